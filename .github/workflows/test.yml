@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - parts: lint host verbs dlopen
+          - parts: lint host verbs release dlopen
             bindings: verbs
           - parts: verbs packages instructions
             bindings: verbs-dlopen
@@ -30,6 +30,9 @@ jobs:
       BINDINGS: ${{ matrix.bindings }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The part `release` builds the released commits.
+          fetch-depth: 0
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: rustup component add clippy rustfmt
       - run: scripts/test ${{ matrix.parts }}

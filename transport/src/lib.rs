@@ -32,6 +32,7 @@ mod fabric;
 pub mod fuzz;
 mod host;
 mod messaging;
+mod os;
 #[allow(unsafe_code)]
 mod region;
 mod settings;
@@ -62,6 +63,7 @@ pub mod engine {
     pub use crate::error::printable;
     pub use crate::fabric::{Key, Lease, Progress, Ticket, Token, locked_bytes};
     pub use crate::host::{Host, Spinner};
+    pub use crate::os::fork::{CloseOnFork, PerProcess, Process, ProcessLocal};
     pub use crate::region::{Loan, Rights, Span};
     pub use crate::time::{Clock, Nanos, Time, Timers};
 }

@@ -1,0 +1,4 @@
+//! Helpers over the operating system, which every layer may use.
+
+#[allow(unsafe_code)]
+pub mod fork;

@@ -21,9 +21,13 @@ pub struct Options {
     #[arg(required = true, value_name = "ADDRESS")]
     addresses: Vec<String>,
 
-    /// Run a worker on each of these cores, as in 0,2-3 [default: the highest core]
+    /// Run a worker on each of these cores, as in 0,2-3 [default: the highest free core, or not pinned if it sleeps]
     #[arg(long, value_name = "LIST")]
     cores: Option<Cores>,
+
+    /// Do not pin the worker to a core
+    #[arg(long, conflicts_with = "cores")]
+    unpinned: bool,
 
     /// What a thread does while nothing arrives
     #[arg(long, value_enum, default_value = "spin")]
@@ -53,6 +57,9 @@ pub fn run(options: Options) -> Outcome {
         .settings(options.idle.into());
     if let Some(Cores(cores)) = options.cores {
         builder = builder.cores(cores);
+    }
+    if options.unpinned {
+        builder = builder.unpinned();
     }
     if let Some(count) = options.max_connections {
         builder = builder.max_connections(count);

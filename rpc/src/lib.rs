@@ -59,6 +59,7 @@ mod server;
 mod stats;
 mod stream;
 pub mod testing;
+mod threads;
 mod wire;
 mod worker;
 
@@ -136,6 +137,7 @@ pub use self::server::{
     Context, Incoming, Peer, Reply, Server, ServerBuilder, Service, Worker, WorkerInfo, WorkerSeat,
 };
 pub use self::stats::{MethodStats, WorkerStats};
+pub use self::threads::{BlockingHandle, spawn_blocking};
 pub use self::worker::{JoinHandle, Sleep, sleep, spawn_local};
 
 /// Compiles and runs the code of the manual.

@@ -10,6 +10,7 @@ use super::gate::Doorway;
 use super::plan::Plan;
 use super::threads::{self, Threads};
 use super::{Peer, Server, Service, WorkerInfo, WorkerSeat};
+use crate::threads::Placement;
 use crate::wire::CallWindow;
 use crate::{Address, Error, ErrorKind, Result, ServerInterceptor, Settings};
 
@@ -20,6 +21,7 @@ pub struct ServerBuilder {
     addresses: Vec<String>,
     workers: Option<usize>,
     cores: Option<Vec<usize>>,
+    is_unpinned: bool,
     settings: Settings,
     plan: Plan,
 }
@@ -113,16 +115,29 @@ impl ServerBuilder {
         self
     }
 
-    /// How many workers to have. Their threads take the highest cores that this thread may run on.
-    /// The default is one.
+    /// How many workers to have. The default is one, and the most is one for each core that this thread
+    /// may run on. Under a pin that it has from another worker, those are the process's cores.
+    ///
+    /// Workers that spin are pinned to the highest cores that no other worker has, in any process of
+    /// this network namespace. One that finds none free is left unpinned, with a `tracing` warning.
+    /// Workers that [sleep](Settings::idle) are not pinned.
     pub fn workers(mut self, count: usize) -> Self {
         self.workers = Some(count);
         self
     }
 
-    /// Has one worker on each of these cores.
+    /// Pins one worker to each of these cores, even if it sleeps or another server has that core.
     pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
         self.cores = Some(cores.into_iter().collect());
+        self
+    }
+
+    /// Leaves the workers to the kernel's scheduler. None is pinned or keeps other servers off a core,
+    /// there may be more [`workers`](Self::workers) than cores, and [`WorkerInfo::core`] is `None`.
+    ///
+    /// It is an error together with [`cores`](Self::cores).
+    pub fn unpinned(mut self) -> Self {
+        self.is_unpinned = true;
         self
     }
 
@@ -215,26 +230,33 @@ impl ServerBuilder {
         self
     }
 
-    /// Starts a pinned thread for each worker, and listens once all are ready.
-    pub fn start(self) -> Result<Server> {
-        let cores = threads::choose_cores(self.cores.clone(), self.workers)?;
-        let (server, _) = self
-            .launch(cores.into_iter().map(Some).collect(), |threads, seats| {
-                threads.start(seats).map(|()| Vec::new())
-            })?;
+    /// Starts a thread for each worker, and listens once all are ready.
+    pub fn start(mut self) -> Result<Server> {
+        let count = self.cores.as_ref().map(Vec::len).or(self.workers).unwrap_or(1);
+        let addresses = self.prepare(count)?;
+        let placements = match &self.cores {
+            Some(cores) => threads::place_on(cores)?,
+            None if self.is_unpinned => threads::place_unpinned(count),
+            None => threads::place_by_default(count, self.plan.idle)?,
+        };
+        let cores = placements.iter().map(Placement::core).collect();
+        let (server, _) = self.launch(&addresses, cores, |threads, seats| {
+            threads.start(seats, placements).map(|()| Vec::new())
+        })?;
         Ok(server)
     }
 
     /// Listens, and starts no thread. Each seat becomes a [`Worker`](crate::Worker) that a loop of
     /// yours turns.
-    pub fn embed(self) -> Result<(Server, Vec<WorkerSeat>)> {
+    pub fn embed(mut self) -> Result<(Server, Vec<WorkerSeat>)> {
         if self.cores.is_some() {
             return Err(invalid(
                 "embedded workers run where your threads do; use `workers`, not `cores`",
             ));
         }
-        let count = self.workers.unwrap_or(1).min(usize::from(u16::MAX) + 1);
-        self.launch(vec![None; count], |_, seats| Ok(seats))
+        let count = self.workers.unwrap_or(1);
+        let addresses = self.prepare(count)?;
+        self.launch(&addresses, vec![None; count], |_, seats| Ok(seats))
     }
 
     /// Says that a service will be added as the seat is taken.
@@ -249,12 +271,9 @@ impl ServerBuilder {
         if builder.addresses.is_empty() { builder.listen(address) } else { builder }
     }
 
-    fn launch(
-        mut self,
-        cores: Vec<Option<usize>>,
-        fill: impl FnOnce(&mut Threads, Vec<WorkerSeat>) -> Result<Vec<WorkerSeat>>,
-    ) -> Result<(Server, Vec<WorkerSeat>)> {
-        self.check(cores.len())?;
+    /// Checks the description, settles whether the workers sleep, and returns the addresses.
+    fn prepare(&mut self, workers: usize) -> Result<Vec<Address>> {
+        self.check(workers)?;
         let lists = self.addresses.iter().map(|list| Address::parse_list(list));
         let addresses = lists.collect::<Result<Vec<_>>>()?.concat();
         // The workers serve every address, so any one can ask that they sleep.
@@ -262,6 +281,15 @@ impl ServerBuilder {
             .iter()
             .fold(self.settings.clone(), |settings, address| address.apply(&settings));
         self.plan.idle = chosen.chosen_idle().unwrap_or_default();
+        Ok(addresses)
+    }
+
+    fn launch(
+        mut self,
+        addresses: &[Address],
+        cores: Vec<Option<usize>>,
+        fill: impl FnOnce(&mut Threads, Vec<WorkerSeat>) -> Result<Vec<WorkerSeat>>,
+    ) -> Result<(Server, Vec<WorkerSeat>)> {
         self.plan.meters = cores.iter().map(|_| Arc::default()).collect();
         let (plan, count) = (Arc::new(self.plan), cores.len());
         let seat = |(index, core)| WorkerSeat::new(WorkerInfo { index, count, core }, plan.clone());
@@ -283,7 +311,7 @@ impl ServerBuilder {
             publisher: None,
         };
         let seats = fill(&mut server.threads, seats)?;
-        for address in &addresses {
+        for address in addresses {
             let binding = Binding::new(address, &self.settings, Protocol::RPC, gate.clone())?;
             server.addresses.push(binding.address().clone());
             server.bindings.push(binding);
@@ -305,6 +333,10 @@ impl ServerBuilder {
             "the server has no address; call `listen`"
         } else if !self.plan.has_service {
             "the server has no service; call `service`"
+        } else if self.is_unpinned && self.cores.is_some() {
+            "`unpinned` and `cores` disagree; set only one of them"
+        } else if self.workers.is_some_and(|count| count != workers) {
+            "`workers` and `cores` disagree; set only one of them"
         } else if !(1..=u16::MAX.into()).contains(&workers) {
             "a server has from 1 to 65,535 workers"
         } else if !fits(self.plan.window.calls) || !fits(self.plan.window.bytes) {

@@ -5,13 +5,11 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use core_affinity::CoreId;
-use rustix::process::getpid;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-
 use super::WorkerSeat;
 use super::builder::invalid;
-use crate::{Error, ErrorKind, Result};
+pub(crate) use crate::threads::pin;
+use crate::threads::{Placement, allowed_cores};
+use crate::{Error, ErrorKind, Idle, Result};
 
 /// As much as a main thread has: handlers are ordinary code.
 const STACK_BYTES: usize = 8 << 20;
@@ -19,24 +17,30 @@ const STACK_BYTES: usize = 8 << 20;
 /// How long past the deadline a thread has to notice it and drop its calls.
 const EXIT_MARGIN: Duration = Duration::from_millis(500);
 
-/// The cores that were asked for, or the highest `workers`: the lowest tend to take interrupts.
-pub(super) fn choose_cores(
-    cores: Option<Vec<usize>>,
-    workers: Option<usize>,
-) -> Result<Vec<usize>> {
-    let allowed: Vec<_> =
-        core_affinity::get_core_ids().unwrap_or_default().iter().map(|core| core.id).collect();
-    let Some(cores) = cores else {
-        let count = workers.unwrap_or(1);
-        return allowed.len().checked_sub(count).map(|spare| allowed[spare..].to_vec()).ok_or_else(|| {
-            invalid(format!(
-                "{count} workers need a core each, but the cpuset is {allowed:?}; use fewer, or widen it"
-            ))
-        });
+/// Places `count` workers whose cores the user left open. Only those that spin are pinned.
+pub(super) fn place_by_default(count: usize, idle: Idle) -> Result<Vec<Placement>> {
+    let allowed = allowed_cores();
+    let Some(spare) = allowed.len().checked_sub(count) else {
+        return Err(invalid(format!(
+            "{count} workers need a core each, but the cpuset is {allowed:?}; use fewer, widen it, \
+             or call `unpinned`"
+        )));
     };
-    if workers.is_some_and(|workers| workers != cores.len()) {
-        return Err(invalid("`workers` and `cores` disagree; set only one of them"));
+    if idle == Idle::Spin {
+        return Ok(Placement::on_free_cores(&allowed, count));
     }
+    Ok(allowed[spare..].iter().map(|&core| Placement::unpinned(&allowed, Some(core))).collect())
+}
+
+/// Places `count` workers that have no core of their own.
+pub(super) fn place_unpinned(count: usize) -> Vec<Placement> {
+    let allowed = allowed_cores();
+    (0..count).map(|_| Placement::unpinned(&allowed, None)).collect()
+}
+
+/// Places a worker on each of the cores that the user named.
+pub(super) fn place_on(cores: &[usize]) -> Result<Vec<Placement>> {
+    let allowed = allowed_cores();
     for (index, core) in cores.iter().enumerate() {
         if !allowed.contains(core) {
             return Err(invalid(format!(
@@ -47,7 +51,7 @@ pub(super) fn choose_cores(
             return Err(invalid(format!("core {core} is listed twice; each worker needs its own")));
         }
     }
-    Ok(cores)
+    Ok(cores.iter().map(|&core| Placement::named(&allowed, core)).collect())
 }
 
 #[derive(Default)]
@@ -59,17 +63,17 @@ pub(super) struct Threads {
 
 impl Threads {
     /// Starts a thread for each seat, and waits until all have built their services.
-    pub fn start(&mut self, seats: Vec<WorkerSeat>) -> Result<()> {
+    pub fn start(&mut self, seats: Vec<WorkerSeat>, placements: Vec<Placement>) -> Result<()> {
         let ((running, ended), (report, reports)) = (mpsc::channel(), mpsc::channel());
         self.running = Some(Mutex::new(ended));
-        for seat in seats {
+        for (seat, placement) in seats.into_iter().zip(placements) {
             let (running, report) = (running.clone(), report.clone());
             let thread = thread::Builder::new()
                 .name(format!("spinrpc-{}", seat.info().index()))
                 .stack_size(STACK_BYTES);
             let spawned = thread.spawn(move || {
                 let _running = running;
-                let worker = pin(seat.info().core()).and_then(|()| seat.occupy());
+                let worker = placement.enter().and_then(|()| seat.occupy());
                 let _ = report.send(worker.as_ref().map(drop).map_err(Error::clone));
                 drop(report);
                 if let Ok(mut worker) = worker {
@@ -95,16 +99,4 @@ impl Threads {
             _ => tracing::warn!("a worker is stuck in a handler, and is left to end by itself"),
         }
     }
-}
-
-/// Pins the calling thread, or without a `core` frees it from the one that its parent is pinned to.
-pub(crate) fn pin(core: Option<usize>) -> Result<()> {
-    let Some(id) = core else {
-        let _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
-        return Ok(());
-    };
-    if id < CpuSet::MAX_CPU && core_affinity::set_for_current(CoreId { id }) {
-        return Ok(());
-    }
-    Err(invalid(format!("cannot pin a worker to core {id}; is it in the cpuset?")))
 }

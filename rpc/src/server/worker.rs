@@ -39,7 +39,11 @@ impl WorkerInfo {
         self.count
     }
 
-    /// The core that the worker is pinned to, unless it is embedded.
+    /// The core that the worker was allotted, unless it is embedded or
+    /// [unpinned](crate::ServerBuilder::unpinned).
+    ///
+    /// The worker is pinned to a core that was [named](crate::ServerBuilder::cores). Otherwise it is
+    /// pinned only if it spins, and found a core free.
     pub fn core(&self) -> Option<usize> {
         self.core
     }

@@ -24,7 +24,7 @@ impl Publisher {
     ) -> Result<Self> {
         let (server, (stop, stopped)) = (server.to_string(), mpsc::channel());
         let run = move || {
-            let _ = crate::server::pin(None);
+            let _ = crate::threads::pin(None);
             let (mut last, mut is_running) = (vec![WorkerStats::default(); workers.len()], true);
             while is_running {
                 is_running = stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout);

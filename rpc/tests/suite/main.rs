@@ -7,6 +7,7 @@
 mod support;
 
 mod conformance;
+mod cores;
 mod golden;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod guest;

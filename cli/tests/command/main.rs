@@ -32,6 +32,7 @@ mod crowd;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod guest;
 mod lifecycle;
+mod names;
 mod operating;
 mod process;
 mod reflection;

@@ -3,6 +3,7 @@
 mod fallback;
 mod query;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::net::{SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::str::FromStr;
@@ -27,6 +28,12 @@ const MAX_SHM_NAME_BYTES: usize = 96;
 /// also have `worker`, to choose one of the server's, and `timeout`, for its calls.
 ///
 /// Where a connection is asked for, a list with commas between the addresses is tried in order.
+///
+/// A host name may have several addresses. A client starts on the next whenever one fails or has
+/// been silent for 250 ms, and keeps the first that answers. A listener takes all that this host
+/// can use, on one port, and fails if one of them is in use.
+///
+/// `[::]` is IPv6 only, whatever the system's default. To serve IPv4 too, also listen on `0.0.0.0`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     text: String,
@@ -123,6 +130,16 @@ impl Address {
         &self.place
     }
 
+    /// Whether a listener on this address also gets the clients of `other`.
+    pub(crate) fn covers(&self, other: &Address) -> bool {
+        let (Some(ours), Some(theirs)) = (self.socket_addr(), other.socket_addr()) else {
+            return false;
+        };
+        let is_its_wildcard = ours.ip().is_unspecified()
+            && (ours.is_ipv4(), ours.port()) == (theirs.is_ipv4(), theirs.port());
+        self.scheme == other.scheme && (ours == theirs || is_its_wildcard)
+    }
+
     /// Another place on the same fabric, without a query.
     pub(crate) fn at(&self, place: Place) -> Self {
         Self::new(self.scheme, place, String::new())
@@ -136,7 +153,7 @@ impl Place {
         address
     }
 
-    /// The places that a host name stands for, best first and at least one. It may block.
+    /// The places that a host name stands for, best first, each once and at least one. It may block.
     pub(crate) fn look_up(&self) -> Result<Vec<Place>> {
         let Place::Host(host, port) = self else { return Ok(vec![self.clone()]) };
         let unknown = |why: &dyn fmt::Display| {
@@ -144,7 +161,8 @@ impl Place {
             Error::new(ErrorKind::Unreachable, message)
         };
         let found = (host.as_str(), *port).to_socket_addrs().map_err(|error| unknown(&error))?;
-        let mut found: Vec<_> = found.collect();
+        let mut seen = HashSet::new();
+        let mut found: Vec<_> = found.filter(|socket| seen.insert(*socket)).collect();
         if found.is_empty() {
             return Err(unknown(&"it has no address"));
         }

@@ -1,6 +1,5 @@
-//! A client's attempts to reach a server: over each address of the host, and again if stale.
+//! A client's attempt to reach a server at one place, which starts over after a stale reject.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::{Action, Greeting, Input, Refusal, ending};
@@ -17,19 +16,15 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub(crate) struct Dial {
-    /// The place being tried comes first. There is always one.
-    places: VecDeque<Place>,
+    place: Place,
     hello: Greeting,
     step: Step,
     stale_retries: u32,
-    /// Why an earlier place failed. It is the better cause, as the best place goes first.
-    first_failure: Option<Error>,
     rng: fastrand::Rng,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
-    LookingUp,
     Resolving,
     Connecting,
     BackingOff { until: Time },
@@ -39,20 +34,17 @@ impl Dial {
     /// `seed` drives the nonces and the jitter.
     pub fn new(place: Place, hello: Greeting, seed: u64) -> Self {
         Self {
-            places: [place].into(),
+            place,
             hello,
-            step: Step::LookingUp,
+            step: Step::Resolving,
             stale_retries: 0,
-            first_failure: None,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
 
     pub(super) fn start(&mut self) -> Vec<Action> {
-        match &self.places[0] {
-            host @ Place::Host(..) => vec![Action::LookUp(host.clone())],
-            _ => vec![self.attempt()],
-        }
+        self.step = Step::Resolving;
+        vec![Action::Resolve(self.place.clone())]
     }
 
     pub(super) fn retry_at(&self) -> Time {
@@ -64,7 +56,6 @@ impl Dial {
 
     pub(super) fn timed_out(&self) -> Error {
         let doing = match self.step {
-            Step::LookingUp => "looking up the host's name",
             Step::Resolving => "finding a route; check that the host is up and on this network",
             Step::Connecting => "waiting for the server's answer; check that it is running",
             Step::BackingOff { .. } => "waiting for the server to forget an old connection",
@@ -72,14 +63,10 @@ impl Dial {
         Error::new(ErrorKind::TimedOut, format_args!("timed out while {doing}"))
     }
 
-    /// An error is the end of all attempts.
+    /// An error is the end of the attempt.
     pub(super) fn step(&mut self, input: Input, now: Time) -> Result<Vec<Action>> {
         Ok(match (self.step, input) {
-            (Step::LookingUp, Input::Found(places)) => {
-                self.places = places?.into();
-                vec![self.attempt()]
-            }
-            (Step::BackingOff { .. }, Input::Deadline) => vec![self.attempt()],
+            (Step::BackingOff { .. }, Input::Deadline) => self.start(),
             (Step::Resolving, Input::Fabric(Event::Resolved)) => {
                 self.step = Step::Connecting;
                 self.hello.nonce = self.rng.u32(..);
@@ -95,28 +82,13 @@ impl Dial {
             (_, Input::Fabric(Event::Rejected(Rejection::Stale))) => self.back_off(now)?,
             (_, Input::Fabric(Event::Rejected(Rejection::NoListener))) => {
                 let message = "nobody is listening; start the server, or check the address";
-                self.next_place(Error::new(ErrorKind::NotListening, message))?
+                return Err(Error::new(ErrorKind::NotListening, message));
             }
             (_, Input::Fabric(Event::Rejected(Rejection::Other(data)))) => {
-                let silent = || Refusal::refused("it gave no reason, and may not be spinrpc");
-                return Err(Refusal::parse(&data).unwrap_or_else(silent).into());
+                return Err(rejected(&data));
             }
-            (_, input) => ending(input).map_or(Ok(vec![]), |cause| self.next_place(cause))?,
+            (_, input) => ending(input).map_or(Ok(vec![]), Err)?,
         })
-    }
-
-    fn attempt(&mut self) -> Action {
-        self.step = Step::Resolving;
-        Action::Resolve(self.places[0].clone())
-    }
-
-    fn next_place(&mut self, cause: Error) -> Result<Vec<Action>> {
-        let cause = self.first_failure.get_or_insert(cause);
-        if self.places.len() == 1 {
-            return Err(cause.clone());
-        }
-        self.places.pop_front();
-        Ok(vec![Action::Destroy, self.attempt()])
     }
 
     fn back_off(&mut self, now: Time) -> Result<Vec<Action>> {
@@ -130,4 +102,16 @@ impl Dial {
         self.step = Step::BackingOff { until: now + longest.mul_f64(0.5 + self.rng.f64() / 2.0) };
         Ok(vec![Action::Retire])
     }
+}
+
+/// The error for a reject with this private data.
+fn rejected(data: &[u8]) -> Error {
+    // A server always gives a reason. Its kernel, which rejects for it once it is dead, gives none.
+    if data.iter().all(|byte| *byte == 0) {
+        return Error::lost(
+            "the server dropped the handshake without a reason; it may have died, or not be spinrpc",
+        );
+    }
+    let foreign = || Refusal::refused("it gave no reason, and may not be spinrpc");
+    Refusal::parse(data).unwrap_or_else(foreign).into()
 }

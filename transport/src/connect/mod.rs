@@ -1,10 +1,14 @@
-//! The life of a connection, from name lookup to teardown, as a state machine.
+//! The life of a connection, from finding a route to teardown, as a state machine.
 //!
 //! An [`Input`] and the time go in, and [`Action`]s come out. The machine waits for no event
-//! without a deadline, and takes any ending in any state.
+//! without a deadline, and takes any ending in any state. A client has one machine for each address
+//! that it tries, and a [`Race`] that decides when each starts.
 
 mod dial;
 mod handshake;
+mod race;
+#[cfg(test)]
+mod race_tests;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +17,7 @@ use std::time::Duration;
 pub(crate) use self::dial::Dial;
 pub(crate) use self::handshake::Greeting;
 pub use self::handshake::{Protocol, Refusal};
+pub(crate) use self::race::{Race, RaceAction, Rank};
 use crate::address::Place;
 use crate::channel::Side;
 use crate::fabric::Event;
@@ -26,7 +31,7 @@ const LINGER: Duration = Duration::from_secs(1);
 pub(crate) enum Input {
     /// From the fabric. An action that fails comes back as [`Event::Failed`].
     Fabric(Event),
-    /// The answer to [`Action::LookUp`].
+    /// The answer to [`RaceAction::LookUp`].
     Found(Result<Vec<Place>>),
     /// The answer to [`Action::Admit`]: the welcome, once a worker has the link.
     Admitted(Result<Greeting, Refusal>),
@@ -42,7 +47,6 @@ pub(crate) enum Input {
 
 #[derive(Debug)]
 pub(crate) enum Action {
-    LookUp(Place),
     /// Take a new id, and find a route with it.
     Resolve(Place),
     /// Make a new queue pair, post its ring, and only then connect.

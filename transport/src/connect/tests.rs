@@ -69,10 +69,18 @@ fn a_wrong_version_is_told_apart_from_a_stranger() {
         assert_eq!(answer_to(stranger).kind(), ErrorKind::Refused);
     }
     assert_eq!(
-        client_error(Event::Rejected(Rejection::Other(vec![0; 148]))).kind(),
+        client_error(Event::Rejected(Rejection::Other(b"go away".into()))).kind(),
         ErrorKind::Refused
     );
     assert_eq!(client_error(Event::Established(vec![0; 196])).kind(), ErrorKind::Protocol);
+}
+
+#[test]
+fn an_empty_reject_is_a_passing_failure() {
+    for data in [vec![], vec![0; 148]] {
+        let error = client_error(Event::Rejected(Rejection::Other(data)));
+        assert_eq!((error.kind(), error.is_lasting()), (ErrorKind::ConnectionLost, false));
+    }
 }
 
 #[test]

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Claim, Control, Dialling, Listening, Request, Ticket};
+use super::dialling::{Attempt, Connect, Outcome};
+use super::{Claim, Control, Listening, Request, Ticket};
 use crate::address::{Address, Place};
 use crate::channel::Side;
-use crate::connect::{Action, Dial, Greeting, Input, Machine, Refusal};
+use crate::connect::{Action, Greeting, Input, Machine, Refusal};
 use crate::endpoint::{Adoption, Home, Notice, Opened};
 use crate::fabric::{Event, Id, Manager};
 use crate::time::{Time, Timers};
@@ -20,14 +21,17 @@ const BATCH: usize = 64;
 const RELISTEN_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Driver<M> {
-    manager: M,
-    control: Control,
+    pub(super) manager: M,
+    pub(super) control: Control,
+    pub(super) connects: BTreeMap<Ticket, Connect>,
+    /// The outcomes of attempts that their races have yet to hear. It is empty between steps.
+    pub(super) outcomes: VecDeque<Outcome>,
     connections: BTreeMap<Ticket, Connection>,
     listeners: BTreeMap<Ticket, Listener>,
     /// Whom each live id belongs to. An event for any other id is late, and is dropped.
     owners: BTreeMap<Id, Ticket>,
-    timers: Timers<Ticket>,
-    rng: fastrand::Rng,
+    pub(super) timers: Timers<Ticket>,
+    pub(super) rng: fastrand::Rng,
 }
 
 struct Listener {
@@ -37,19 +41,21 @@ struct Listener {
     id: Option<Id>,
 }
 
-struct Connection {
+pub(super) struct Connection {
     ticket: Ticket,
+    /// The race that a client's connection is in, until it is handed over.
+    pub attempt: Option<Attempt>,
     machine: Machine,
     due: Time,
-    /// The current attempt.
+    /// The id in use.
     id: Option<Id>,
-    /// The attempt before it, after [`Action::Retire`].
+    /// The id before it, after [`Action::Retire`].
     retired: Option<Id>,
     peer: Address,
     settings: Settings,
     /// The listener that a server's connection came through.
     listener: Option<Ticket>,
-    home: Option<Home>,
+    pub home: Option<Home>,
     seat: Option<Arc<()>>,
     /// Counts a server's connection among the handshakes under way.
     handshake: Option<Arc<()>>,
@@ -60,6 +66,8 @@ impl<M: Manager> Driver<M> {
         Self {
             manager,
             control,
+            connects: BTreeMap::new(),
+            outcomes: VecDeque::new(),
             connections: BTreeMap::new(),
             listeners: BTreeMap::new(),
             owners: BTreeMap::new(),
@@ -151,17 +159,6 @@ impl<M: Manager> Driver<M> {
         }
     }
 
-    fn dial(&mut self, ticket: Ticket, dialling: Dialling, now: Time) {
-        let Dialling { address, settings, protocol, payload, home } = dialling;
-        let (ring, max_message_bytes) = (settings.ring(M::RING), settings.max_message_size as u32);
-        let hello = Greeting { protocol, nonce: 0, ring, max_message_bytes, payload };
-        let dial = Dial::new(address.place().clone(), hello, self.rng.u64(..));
-        let (machine, actions) = Machine::dial(dial, now + settings.connect_timeout);
-        let connection =
-            Connection { home: Some(home), ..Connection::new(ticket, machine, address, settings) };
-        self.run(connection, actions, now);
-    }
-
     fn arrive(&mut self, id: Id, listener: Id, peer: Place, now: Time) {
         let listener = self.owners.get(&listener).copied();
         let Some(Listener { listening, .. }) =
@@ -185,6 +182,15 @@ impl<M: Manager> Driver<M> {
     }
 
     fn step(&mut self, ticket: Ticket, input: Input, now: Time) {
+        if self.connects.contains_key(&ticket) {
+            self.step_race(ticket, input, now);
+        } else {
+            self.step_connection(ticket, input, now);
+        }
+        self.settle_races(now);
+    }
+
+    pub(super) fn step_connection(&mut self, ticket: Ticket, input: Input, now: Time) {
         if let Some(mut connection) = self.connections.remove(&ticket) {
             let actions = connection.machine.step(input, now);
             self.run(connection, actions, now);
@@ -192,7 +198,7 @@ impl<M: Manager> Driver<M> {
     }
 
     /// Carries out actions, and those that their outcomes lead to, and then files the connection.
-    fn run(&mut self, mut connection: Connection, actions: Vec<Action>, now: Time) {
+    pub(super) fn run(&mut self, mut connection: Connection, actions: Vec<Action>, now: Time) {
         let mut actions = VecDeque::from(actions);
         while let Some(action) = actions.pop_front() {
             let outcome = self.perform(&mut connection, action);
@@ -212,11 +218,6 @@ impl<M: Manager> Driver<M> {
     fn perform(&mut self, connection: &mut Connection, action: Action) -> Result<Option<Input>> {
         let ticket = connection.ticket;
         match action {
-            Action::LookUp(host) => {
-                let control = self.control.clone();
-                let done = move |found| control.send(ticket, Request::Step(Input::Found(found)));
-                self.manager.look_up(host, Box::new(done))?;
-            }
             Action::Resolve(place) => {
                 let id = self.manager.resolve(&place, &connection.settings)?;
                 self.owners.insert(id, ticket);
@@ -244,6 +245,7 @@ impl<M: Manager> Driver<M> {
             Action::Notify => self.manager.notify(connection.id()),
             Action::Disconnect => self.manager.disconnect(connection.id()),
             Action::Retire => {
+                let ticket = connection.attempt.map_or(ticket, |attempt| attempt.connect);
                 tracing::debug!(connection = %ticket, peer = %connection.peer, "trying again");
                 self.owners.remove(&connection.id());
                 self.destroy(std::mem::replace(&mut connection.retired, connection.id.take()));
@@ -252,7 +254,10 @@ impl<M: Manager> Driver<M> {
                 self.destroy(connection.id.take());
                 self.destroy(connection.retired.take());
             }
-            Action::Report(cause) => connection.home().post(Notice::Ended(ticket, cause)),
+            Action::Report(cause) => match connection.attempt {
+                Some(attempt) => self.outcomes.push_back((attempt, Err(cause))),
+                None => connection.home().post(Notice::Ended(ticket, cause)),
+            },
         }
         Ok(None)
     }
@@ -278,13 +283,14 @@ impl<M: Manager> Driver<M> {
     /// Gives the link to the worker. From here on, nothing is destroyed until the worker lets go.
     fn hand_over(
         &mut self,
-        connection: &Connection,
+        connection: &mut Connection,
         ours: &Greeting,
         theirs: Greeting,
         tag: Option<u64>,
     ) -> Result<()> {
         let terms = ours.agree(if tag.is_some() { Side::Server } else { Side::Client }, &theirs);
         let link = self.manager.link(connection.id(), theirs.ring)?;
+        self.win_race(connection);
         let claim = Claim::new(
             self.control.clone(),
             connection.ticket,
@@ -308,6 +314,15 @@ impl<M: Manager> Driver<M> {
         Ok(())
     }
 
+    /// Moves a client's connection to the ticket that its worker knows the connect by.
+    fn win_race(&mut self, connection: &mut Connection) {
+        let Some(attempt) = connection.attempt.take() else { return };
+        self.timers.reset(connection.ticket, &mut connection.due, Time::NEVER);
+        connection.ticket = attempt.connect;
+        self.owners.insert(connection.id(), attempt.connect);
+        self.outcomes.push_back((attempt, Ok(())));
+    }
+
     fn destroy(&mut self, id: Option<Id>) {
         if let Some(id) = id {
             self.owners.remove(&id);
@@ -317,9 +332,10 @@ impl<M: Manager> Driver<M> {
 }
 
 impl Connection {
-    fn new(ticket: Ticket, machine: Machine, peer: Address, settings: Settings) -> Self {
+    pub fn new(ticket: Ticket, machine: Machine, peer: Address, settings: Settings) -> Self {
         Self {
             ticket,
+            attempt: None,
             machine,
             due: Time::NEVER,
             id: None,

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, mpsc};
 
+use super::places::{cannot_listen, share_out};
 use super::{Control, Request, Ticket};
-use crate::address::Address;
+use crate::address::{Address, Place};
 use crate::connect::{Protocol, Refusal};
 use crate::endpoint::Home;
 use crate::host::Host;
@@ -44,51 +45,84 @@ pub(crate) struct Listening {
 /// An address that is listened on, until this is dropped.
 pub struct Binding {
     address: Address,
-    ticket: Ticket,
-    control: Control,
-    host: Host,
+    _listeners: Vec<OpenListener>,
 }
 
 impl Binding {
-    /// Listens on the first address of the host that works.
+    /// Listens on an address. A host name stands for all of its addresses that this host can use,
+    /// and fails if one of them is in use.
     pub fn new(
         address: &Address,
         settings: &Settings,
         protocol: Protocol,
         gate: Arc<dyn Gate>,
     ) -> Result<Self> {
-        let settings = address.apply(settings);
-        settings.validate()?;
-        let listening = Listening { address: address.clone(), settings, protocol, gate };
-        Self::open(listening)
-            .map_err(|error| error.context(format_args!("cannot listen on {address}")))
+        Ok(Self::all(std::slice::from_ref(address), settings, protocol, gate)?.remove(0))
     }
 
-    fn open(listening: Listening) -> Result<Self> {
-        let asked = &listening.address;
-        asked.check_for_listening()?;
+    /// Listens on all of a server's addresses or on none, and returns a binding for each, in order.
+    ///
+    /// A host name leaves out what the other addresses cover, so keep the bindings together.
+    pub fn all(
+        addresses: &[Address],
+        settings: &Settings,
+        protocol: Protocol,
+        gate: Arc<dyn Gate>,
+    ) -> Result<Vec<Self>> {
         let host = Host::current();
-        let control = host.control(asked, &listening.settings)?;
-        let mut first_failure = None;
-        for place in asked.place().look_up()? {
-            let (ticket, (reply, answer)) = (Ticket::new(), mpsc::channel());
-            let listening = Listening { address: asked.at(place), ..listening.clone() };
-            control.send(ticket, Request::Listen(Box::new(listening), reply));
-            match host.wait_for(&answer).expect("control answers every listen") {
-                Ok(bound) => return Ok(Self { address: asked.at(bound), ticket, control, host }),
-                Err(error) => _ = first_failure.get_or_insert(error),
-            }
+        let prepare = |address: &Address| {
+            let settings = address.apply(settings);
+            address.check_for_listening()?;
+            Ok((host.control(address, &settings)?, address.place().look_up()?))
+        };
+        let (mut controls, mut wanted) = (Vec::new(), Vec::new());
+        for address in addresses {
+            address.apply(settings).validate()?;
+            let (control, places) =
+                prepare(address).map_err(|error| cannot_listen(address, error))?;
+            controls.push(control);
+            wanted.push((address, places));
         }
-        Err(first_failure.expect("a lookup finds at least one place"))
+        let shares = share_out(&wanted, |index, place| {
+            let listening = Listening {
+                address: addresses[index].at(place.clone()),
+                settings: addresses[index].apply(settings),
+                protocol,
+                gate: gate.clone(),
+            };
+            OpenListener::new(listening, &controls[index], &host)
+        })?;
+        let bindings = addresses.iter().zip(shares).map(|(address, share)| Self {
+            address: address.at(share.place),
+            _listeners: share.listeners,
+        });
+        Ok(bindings.collect())
     }
 
-    /// The address that was bound, with its real port.
+    /// The address that was bound, with its real port. For a host name it is the first one bound.
     pub fn address(&self) -> &Address {
         &self.address
     }
 }
 
-impl Drop for Binding {
+/// A listener on one place, which control keeps open until this is dropped.
+struct OpenListener {
+    ticket: Ticket,
+    control: Control,
+    host: Host,
+}
+
+impl OpenListener {
+    /// Opens a listener, and also returns the place that was bound.
+    fn new(listening: Listening, control: &Control, host: &Host) -> Result<(Self, Place)> {
+        let (ticket, (reply, answer)) = (Ticket::new(), mpsc::channel());
+        control.send(ticket, Request::Listen(Box::new(listening), reply));
+        let bound = host.wait_for(&answer).expect("control answers every listen")?;
+        Ok((Self { ticket, control: control.clone(), host: host.clone() }, bound))
+    }
+}
+
+impl Drop for OpenListener {
     fn drop(&mut self) {
         let (done, answer) = mpsc::channel();
         self.control.send(self.ticket, Request::Unlisten(done));

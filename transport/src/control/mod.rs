@@ -4,8 +4,12 @@
 //! [`Driver`] feeds both those requests and its fabric's events to each connection's state machine,
 //! and carries out what the machine asks for.
 
+mod dialling;
 mod driver;
 mod listen;
+mod places;
+#[cfg(test)]
+mod places_tests;
 mod thread;
 
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -1,12 +1,12 @@
 //! The races of a handshake.
 
 use spinrpc::ErrorKind::*;
-use spinrpc::{Connection, Server, Settings};
+use spinrpc::{Connection, Idle, Server, Settings, SharedConnection};
 use spinrpc_transport::sim::{CmMessage, Operation, Trouble};
 
-use super::scene;
+use super::{Scene, scene};
 use crate::support::probe::ProbeClient;
-use crate::support::{fails, millis, poll_once};
+use crate::support::{Served, fails, millis, poll_once};
 
 #[test]
 fn data_before_established_leads_to_notify_and_nothing_is_lost() {
@@ -207,5 +207,120 @@ fn each_address_of_a_host_is_tried_in_turn() {
             3
         );
         fails(Connection::connect("rdma://host-3-9:1"), NotListening, "nobody");
+    });
+}
+
+/// Serves port 1 of the scene's server, `host-1`, and of `host-3`.
+fn serve_two_hosts(scene: &Scene<'_>) -> [Served; 2] {
+    let builder = || Server::builder().listen("rdma://0.0.0.0:1");
+    let other = Served::simulated(scene.sim, &scene.sim.boot(3), builder(), Idle::Spin);
+    [scene.serve_exactly(builder()), other]
+}
+
+#[test]
+fn a_silent_first_address_costs_only_a_short_delay() {
+    scene(|scene| {
+        let ([second, _first], options) = (serve_two_hosts(&scene), Connection::builder());
+        scene.sim.set_faults(|faults| faults.stalled = vec![Operation::Resolve]);
+        let start = scene.now();
+        let mut connecting = Box::pin(options.connect_async("rdma://host-3-1:1"));
+        assert!(poll_once(&mut connecting).is_none());
+        scene.idle(millis(10));
+        scene.sim.set_faults(|faults| faults.stalled.clear());
+
+        let probe = ProbeClient::new(scene.until_some(|| poll_once(&mut connecting)).unwrap());
+        assert!((millis(250)..millis(280)).contains(&scene.now().since(start)));
+        assert_eq!(scene.sim.live_objects(), 8, "only two listeners and one connection are left");
+        // The winner outlasts the deadline of the race.
+        scene.idle(millis(6000));
+        probe.record(1, vec![]).wait().unwrap();
+        assert_eq!(*second.tally.ran.lock().unwrap(), [1]);
+    });
+}
+
+#[test]
+fn a_slow_first_address_wins_over_a_silent_second() {
+    scene(|scene| {
+        let ([first, _second], options) = (serve_two_hosts(&scene), Connection::builder());
+        scene.sim.set_faults(|faults| faults.lost = vec![CmMessage::Request]);
+        let mut connecting = Box::pin(options.connect_async("rdma://host-1-3:1"));
+        assert!(poll_once(&mut connecting).is_none());
+        scene.idle(millis(10));
+        scene.sim.set_faults(|faults| faults.stalled = vec![Operation::Resolve]);
+        scene.until(|| scene.sim.history(Operation::Resolve).len() == 2);
+        scene.sim.set_faults(|faults| faults.lost.clear());
+
+        let probe = ProbeClient::new(scene.until_some(|| poll_once(&mut connecting)).unwrap());
+        probe.record(1, vec![]).wait().unwrap();
+        assert_eq!(*first.tally.ran.lock().unwrap(), [1]);
+        assert_eq!(scene.sim.live_objects(), 8);
+    });
+}
+
+#[test]
+fn addresses_that_answer_together_make_one_connection() {
+    scene(|scene| {
+        let (_served, options) = (serve_two_hosts(&scene), Connection::builder());
+        scene.sim.set_faults(|faults| faults.lost = vec![CmMessage::Reply]);
+        let mut connecting = Box::pin(options.connect_async("rdma://host-1-3:1"));
+        assert!(poll_once(&mut connecting).is_none());
+        scene.until(|| scene.sim.history(Operation::Accept).len() == 2);
+        scene.sim.set_faults(|faults| faults.lost.clear());
+
+        let probe = ProbeClient::new(scene.until_some(|| poll_once(&mut connecting)).unwrap());
+        assert_eq!(probe.add(1, 2).wait().unwrap(), 3);
+        scene.until_objects(8);
+        assert_eq!(probe.add(1, 2).wait().unwrap(), 3);
+    });
+}
+
+#[test]
+fn a_race_times_out_or_is_cancelled_at_any_step_and_leaves_nothing() {
+    let steps = [
+        (vec![Operation::Resolve], vec![], "finding a route"),
+        (vec![], vec![CmMessage::Request], "the server's answer"),
+        (vec![], vec![CmMessage::Reply], "the server's answer"),
+    ];
+    for (stalled, lost, doing) in steps {
+        scene(|scene| {
+            let (_served, options) = (serve_two_hosts(&scene), Connection::builder());
+            let (address, start) = ("rdma://host-1-3:1?connect_timeout=200ms", scene.now());
+            let attempts = || scene.sim.history(Operation::Resolve).len();
+            scene.sim.set_faults(|faults| (faults.stalled, faults.lost) = (stalled, lost));
+            fails(options.connect(address), TimedOut, doing);
+            assert!((millis(200)..millis(230)).contains(&scene.now().since(start)));
+            assert_eq!(attempts(), 2);
+            scene.until_objects(2);
+            // A connect during the servers' timewait would be stale, and resolve again.
+            scene.idle(millis(300));
+
+            for (wait, attempts_so_far) in [(50, 3), (130, 5)] {
+                let mut connecting = Box::pin(options.connect_async(address));
+                assert!(poll_once(&mut connecting).is_none());
+                scene.idle(millis(wait));
+                drop(connecting);
+                scene.idle(millis(30));
+                assert_eq!(scene.sim.live_objects(), 2);
+                scene.idle(millis(300));
+                assert_eq!(attempts(), attempts_so_far);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_shared_connection_waits_for_a_server_that_dies_during_the_connect() {
+    scene(|scene| {
+        let builder = || Server::builder().listen("rdma://0.0.0.0:1");
+        let _dead = scene.serve_exactly(builder());
+        let probe = ProbeClient::new(SharedConnection::lazy("rdma://host-1:1"));
+        let call = probe.add(1, 2).start();
+        // The request has reached the server's host, and its process has not answered.
+        scene.until(|| !scene.sim.history(Operation::Connect).is_empty());
+        assert!(scene.sim.history(Operation::Accept).is_empty());
+        scene.server.suffer(Trouble::Kill);
+        scene.idle(millis(300));
+        let _restarted = Served::simulated(scene.sim, &scene.sim.boot(1), builder(), Idle::Spin);
+        assert_eq!(call.wait().unwrap(), 3);
     });
 }

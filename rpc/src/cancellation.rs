@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Waker};
 
 use event_listener::{Event, EventListener};
+use spinrpc_transport::engine::shielded;
 
 #[derive(Default)]
 pub(crate) struct Cancellation {
@@ -28,7 +29,7 @@ impl Cancellation {
     pub fn watch(&mut self, waker: &Waker) -> bool {
         let listener = self.listener.get_or_insert_with(|| self.shared.1.listen());
         self.shared.0.load(Ordering::SeqCst)
-            || Pin::new(listener).poll(&mut Context::from_waker(waker)).is_ready()
+            || Pin::new(listener).poll(&mut Context::from_waker(&shielded(waker))).is_ready()
     }
 }
 

@@ -47,7 +47,7 @@ pub fn call(data: &[u8]) {
     );
     if let Ok(value) = codec::decode::<Value<'_>>(body) {
         let mut again = Vec::new();
-        codec::encode(&mut again, &value).unwrap();
+        codec::encode_unchecked(&mut again, &value).unwrap();
         assert!(again.len() <= body.len());
     }
 }

@@ -100,8 +100,9 @@ pub use futures_core::Stream;
 ///   `connect`.
 /// - Arguments and results are serde types. `&str` and `&[u8]` arguments point into the request. A
 ///   result may borrow, and the client gets its owned form.
-/// - The default encoding is positional, so it cannot carry types that ask what comes next:
-///   `#[serde(untagged)]`, `#[serde(tag)]`, `#[serde(flatten)]`, `skip_serializing_if`. If the two
+/// - A value arrives as it was sent, or its call fails. The default encoding is positional, so it
+///   refuses values that need names: `#[serde(untagged)]`, `#[serde(tag)]`, `#[serde(flatten)]`,
+///   `skip_serializing_if`. The codec `msgpack` carries them. If the two
 ///   sides' types for a method differ, its calls fail with [`SchemaMismatch`](ErrorKind::SchemaMismatch). The
 ///   manual's page on clusters lists what that cannot see.
 /// - `&[u8]`, `Vec<u8>` and [`Bytes`] are copied in bulk. Inside another type, only `Bytes` is. A
@@ -160,11 +161,11 @@ pub mod __private {
     pub use crate::client::{Ends, call, open};
     #[cfg(feature = "msgpack")]
     pub use crate::codec::msgpack;
-    pub use crate::codec::{ByteVec, Codec, Decode, decode, encode};
+    pub use crate::codec::{ByteVec, Codec, Decode, Encoder, Format, decode};
     pub use crate::method::Shape;
     #[cfg(feature = "reflection")]
     pub use crate::reflection::{MethodInfo, Reflected, ReflectionClient, json};
-    pub use crate::schema::Schema;
+    pub use crate::schema::{Schema, find};
     pub use crate::server::{Router, arguments, deferred, incoming, result, send_all, send_one};
     pub use crate::{__if_reflection as if_reflection, __require_msgpack as require_msgpack};
 }

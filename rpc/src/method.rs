@@ -3,8 +3,11 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use crate::codec::Codec;
-use crate::schema::Schema;
+use spinrpc_transport::engine::log;
+
+use crate::codec::{Codec, needs_self_describing};
+use crate::schema::{Findings, Schema};
+use crate::{Error, ErrorKind, Result};
 
 /// A method of a service, under its names on the wire. It prints as `Service.method`.
 pub struct Method {
@@ -15,7 +18,12 @@ pub struct Method {
     pub(crate) is_idempotent: bool,
     describe: fn(&mut Schema),
     /// Its types can be traced only at run time.
-    identity: OnceLock<(MethodId, String)>,
+    identity: OnceLock<Identity>,
+}
+
+struct Identity {
+    id: MethodId,
+    types: Findings,
 }
 
 /// How a method is called.
@@ -79,7 +87,7 @@ impl Method {
     /// For a method whose types only the server has.
     #[cfg(feature = "reflection")]
     pub(crate) fn with_id(self, id: MethodId) -> Self {
-        Self { identity: (id, String::new()).into(), ..self }
+        Self { identity: Identity { id, types: Findings::default() }.into(), ..self }
     }
 
     /// The name of its service.
@@ -94,26 +102,49 @@ impl Method {
 
     #[inline(always)]
     pub(crate) fn id(&self) -> MethodId {
-        self.identity().0
+        self.identity().id
     }
 
     pub(crate) fn schema(&self) -> &str {
-        &self.identity().1
+        &self.identity().types.text
     }
 
-    #[inline(always)]
-    fn identity(&self) -> &(MethodId, String) {
+    /// Fails if its codec can carry no value of its result, so that to run it would be in vain.
+    #[inline]
+    pub(crate) fn check_result(&self) -> Result<()> {
+        match self.identity().types.uncarried_result {
+            Some(rust_type) => Err(uncarried_result(rust_type)),
+            None => Ok(()),
+        }
+    }
+
+    /// Tells `tracing` if its codec cannot carry some values of its types.
+    pub(crate) fn warn_if_uncarried(&self) {
+        if let Some((place, rust_type)) = &self.identity().types.uncarried_part {
+            let why = needs_self_describing(rust_type);
+            log!(warn, "{self}: calls that have a value in `{place}` will fail: {why}");
+        }
+    }
+
+    #[inline]
+    fn identity(&self) -> &Identity {
         self.identity.get_or_init(|| {
-            let schema = Schema::of(self.shape, self.codec, self.describe);
-            if let Some(place) = schema.lines().find_map(|line| line.strip_suffix(": unknown")) {
-                tracing::warn!("{self}: the type of `{place}` cannot be traced, so a change to it goes unnoticed");
+            let types = Schema::of(self.shape.name(), self.codec == Codec::Bincode, self.describe);
+            if let Some(place) = types.text.lines().find_map(|line| line.strip_suffix(": unknown")) {
+                log!(warn, "{self}: the type of `{place}` cannot be traced, so a change to it goes unnoticed");
             }
             let id = hash(self.service, 16) << 48
                 | hash(&self.to_string(), 24) << 24
-                | hash(&schema, 24);
-            (MethodId(id), schema)
+                | hash(&types.text, 24);
+            Identity { id: MethodId(id), types }
         })
     }
+}
+
+#[cold]
+fn uncarried_result(rust_type: &str) -> Error {
+    let why = needs_self_describing(rust_type);
+    Error::new(ErrorKind::BadReply, format_args!("no result could be returned: {why}"))
 }
 
 impl MethodId {

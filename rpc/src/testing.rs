@@ -148,7 +148,7 @@ impl TestContext {
     pub fn reply<T: Serialize + DeserializeOwned>(
         &self,
     ) -> (Reply<T>, impl Future<Output = Result<T>> + use<T>) {
-        let (reply, result) = deferred(&self.0, |buffer, value| codec::encode(buffer, value));
+        let (reply, result) = deferred(&self.0, codec::encode_owned);
         (reply, async { arguments(codec::decode(&result.await?)) })
     }
 }

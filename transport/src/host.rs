@@ -1,16 +1,16 @@
 //! What an endpoint takes from its surroundings: a clock, the fabrics, and a way to wait.
 
-use std::process;
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use crate::address::{Address, Scheme};
 use crate::control::{self, Control};
 #[cfg(feature = "sim")]
 use crate::fabric::sim::Node;
 use crate::fabric::{Pollable, shm, tcp};
+use crate::os::fork::PerProcess;
 use crate::time::{Clock, Time};
-use crate::{Error, ErrorKind, Idle, Result, Settings};
+use crate::{Idle, Result, Settings};
 
 /// The machine that this thread runs on: the real one, or a simulated one.
 #[derive(Clone)]
@@ -100,33 +100,31 @@ impl Host {
         if let Some(node) = &self.node {
             return Ok(node.control.clone());
         }
-        static SHM: Mutex<Option<Control>> = Mutex::new(None);
-        static TCP: Mutex<Option<Control>> = Mutex::new(None);
+        static SHM: Started = PerProcess::new();
+        static TCP: Started = PerProcess::new();
         match address.scheme() {
             Scheme::Tcp => started(&TCP, tcp::Tcp::new),
             Scheme::Shm => started(&SHM, shm::Shm::new),
             #[cfg(rdma)]
             Scheme::Rdma => {
-                static VERBS: Mutex<Option<Control>> = Mutex::new(None);
+                static VERBS: Started = PerProcess::new();
                 started(&VERBS, crate::fabric::verbs::Verbs::new)
             }
             #[cfg(not(rdma))]
-            Scheme::Rdma => Err(Error::new(
-                ErrorKind::Unsupported,
+            Scheme::Rdma => Err(crate::Error::new(
+                crate::ErrorKind::Unsupported,
                 "this build has no RDMA support; rebuild with `--features verbs` (or `verbs-dlopen`), or use tcp:// or shm://",
             )),
         }
     }
 }
 
+/// A fabric's control thread, once this process has one.
+type Started = PerProcess<Mutex<Option<Control>>>;
+
 /// A failure is not remembered, since a device may appear later.
-fn started<M: Pollable>(slot: &Mutex<Option<Control>>, open: fn() -> Result<M>) -> Result<Control> {
-    static PROCESS: OnceLock<u32> = OnceLock::new();
-    if *PROCESS.get_or_init(process::id) != process::id() {
-        let message = "this process was forked after it used spinrpc; fork first, or exec";
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    }
-    let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+fn started<M: Pollable>(slot: &Started, open: fn() -> Result<M>) -> Result<Control> {
+    let mut slot = slot.get().lock().unwrap_or_else(PoisonError::into_inner);
     match &*slot {
         Some(control) => Ok(control.clone()),
         None => Ok(slot.insert(control::spawn(open()?)?).clone()),

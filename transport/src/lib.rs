@@ -20,6 +20,7 @@ mod address;
 mod bell;
 mod channel;
 mod connect;
+mod contain;
 mod control;
 #[allow(unsafe_code)]
 mod copy;
@@ -56,6 +57,7 @@ pub mod engine {
     pub use crate::bell::Bell;
     pub use crate::channel::{Lane, Payload};
     pub use crate::connect::{Protocol, Refusal};
+    pub use crate::contain::{contain, log, shielded, wake};
     pub use crate::control::{Admission, Binding, Gate};
     pub use crate::copy::append;
     pub use crate::counter::Counter;

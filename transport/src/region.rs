@@ -11,7 +11,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use event_listener::{Event, EventListener};
 use slab::Slab;
 
+use crate::contain::contain;
 use crate::fabric::Mapping;
+use crate::os::fork::ProcessLocal;
 use crate::{Error, ErrorKind, Result};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -20,11 +22,12 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 pub(crate) struct Region {
     base: NonNull<u8>,
     len: usize,
-    loans: Mutex<Slab<(Range<usize>, Rights)>>,
+    /// A forked child lacks the pages, and must not undo the registrations.
+    loans: ProcessLocal<Mutex<Slab<(Range<usize>, Rights)>>>,
     returned: Event,
     /// One for each device that has used it. Before `owner`, so that they go first.
     #[cfg_attr(not(rdma), expect(dead_code))]
-    pub registrations: Mutex<Vec<Box<dyn Any + Send>>>,
+    pub registrations: ProcessLocal<Mutex<Vec<Box<dyn Any + Send>>>>,
     _owner: Owner,
 }
 
@@ -43,11 +46,6 @@ impl Drop for Owner {
         let owner = unsafe { Box::from_raw(self.0) };
         contain(|| drop(owner));
     }
-}
-
-/// A loan is dropped in the middle of a poll, which a panic in a user's waker or destructor must not cut short.
-fn contain(code: impl FnOnce()) {
-    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(code));
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -87,7 +85,7 @@ impl Region {
     }
 
     fn at(&self, range: &Range<usize>) -> *mut [u8] {
-        assert!(range.end <= self.len);
+        assert!(range.end <= self.len && !self.loans.is_inherited());
         ptr::slice_from_raw_parts_mut(self.base.as_ptr().wrapping_add(range.start), range.len())
     }
 }
@@ -155,7 +153,8 @@ impl Span {
 
     fn free(&self, part: Range<usize>, rights: Rights) -> Result<*mut [u8]> {
         let range = within(&self.range, part)?;
-        check_free(&lock(&self.region.loans), &range, rights).map(|()| self.region.at(&range))
+        check_free(&lock(self.region.loans.owned()?), &range, rights)
+            .map(|()| self.region.at(&range))
     }
 
     /// Bytes that no loan can write.
@@ -181,10 +180,11 @@ impl Span {
     }
 
     fn lend_with(&self, part: Range<usize>, rights: Rights) -> Result<Loan> {
-        let (range, mut loans) = (within(&self.range, part)?, lock(&self.region.loans));
+        let (range, mut loans) = (within(&self.range, part)?, lock(self.region.loans.owned()?));
         check_free(&loans, &range, rights)?;
         let index = loans.insert((range.clone(), rights));
-        Ok(Loan { record: Arc::new(Record { region: self.region.clone(), index }), range, rights })
+        let record = Record { region: self.region.clone(), index, copying: Mutex::new(()) };
+        Ok(Loan { record: Arc::new(record), range, rights })
     }
 
     /// Ends at the next return of any loan of the region.
@@ -194,8 +194,6 @@ impl Span {
 }
 
 /// Lent bytes. They return when the last clone, or slice, is dropped.
-///
-/// Clones are for handing it along: one thread at a time may copy through them.
 #[derive(Clone)]
 pub struct Loan {
     record: Arc<Record>,
@@ -206,12 +204,16 @@ pub struct Loan {
 struct Record {
     region: Arc<Region>,
     index: usize,
+    /// Held while a thread copies into the loan, since its clones may be on several.
+    copying: Mutex<()>,
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
-        lock(&self.region.loans).remove(self.index);
-        contain(|| _ = self.region.returned.notify(usize::MAX));
+        if let Ok(loans) = self.region.loans.owned() {
+            lock(loans).remove(self.index);
+            contain(|| _ = self.region.returned.notify(usize::MAX));
+        }
     }
 }
 
@@ -226,8 +228,9 @@ impl Loan {
         self.rights
     }
 
-    /// `len` bytes of it, from `offset`.
+    /// `len` bytes of it, from `offset`. It fails in a forked child.
     pub fn slice(&self, offset: usize, len: usize) -> Result<Self> {
+        self.record.region.loans.owned()?;
         Ok(Self { range: within(&self.range, offset..offset.saturating_add(len))?, ..self.clone() })
     }
 
@@ -240,8 +243,15 @@ impl Loan {
     /// Overwrites all of it. It panics unless it is for writing, and as long as `bytes`.
     pub fn fill(&self, bytes: &[u8]) {
         assert!(self.rights == Rights::Write && self.size() == bytes.len());
-        // SAFETY: no reference to the target exists while it is lent for writing.
+        let _copying = self.lock();
+        // SAFETY: no reference to the target exists while it is lent for writing, and the lock keeps
+        // other threads' copies out.
         unsafe { self.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Keeps other threads from copying into the loan.
+    pub(crate) fn lock(&self) -> MutexGuard<'_, ()> {
+        lock(&self.record.copying)
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
@@ -256,5 +266,31 @@ impl Loan {
     #[cfg(rdma)]
     pub(crate) fn region(&self) -> &Region {
         &self.record.region
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_that_fill_one_loan_take_turns() {
+        const BYTES: usize = 1 << 20;
+        let mut span = Span::allocate(BYTES).unwrap();
+        for _ in 0..50 {
+            let (loan, start) = (span.lend_mut(0..BYTES).unwrap(), std::sync::Barrier::new(2));
+            std::thread::scope(|scope| {
+                for bytes in [vec![1; BYTES], vec![2; BYTES]] {
+                    let (loan, start) = (loan.clone(), &start);
+                    scope.spawn(move || {
+                        start.wait();
+                        loan.fill(&bytes);
+                    });
+                }
+            });
+            drop(loan);
+            let bytes = span.get(0..BYTES).unwrap();
+            assert!(bytes.iter().all(|byte| *byte == bytes[0]));
+        }
     }
 }

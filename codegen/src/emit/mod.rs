@@ -8,7 +8,7 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::Type;
 
-use crate::model::{Codec, Method, Output, Service};
+use crate::model::{Argument, Codec, Method, Output, Service};
 use crate::types::{self, at};
 
 pub fn service(service: &Service) -> TokenStream {
@@ -57,12 +57,15 @@ fn describer(method: &Method) -> TokenStream {
     let arguments =
         method.arguments().map(|argument| add("argument", &argument.wire_name, &argument.ty));
     let incoming = method.incoming().map(|item| add("part", "incoming item", item));
-    let output = if let Output::Stream(_) = method.output { "outgoing item" } else { "the result" };
-    let output = add("part", output, &types::owned(method.output.ty()));
+    let owned = types::owned(method.output.ty());
+    let output = match method.output {
+        Output::Stream(_) => add("part", "outgoing item", &owned),
+        _ => add("result", "the result", &owned),
+    };
     quote!(|#schema| { #(#arguments)* #incoming #output })
 }
 
-/// The module with a codec's `encode` and `decode`.
+/// The module with a codec's `Format` and `decode`.
 fn module(codec: Codec, span: Span) -> TokenStream {
     match codec {
         Codec::Bincode => quote_spanned!(span=> ::spinrpc::__private),
@@ -70,25 +73,37 @@ fn module(codec: Codec, span: Span) -> TokenStream {
     }
 }
 
-/// An expression that appends `value`, which is a `ty`, to `buffer`.
+/// An expression that gives the `&'static Encoder` for values that the peer takes as a `received`.
+fn encoder_for(codec: Codec, received: &Type) -> TokenStream {
+    let (module, bytes, digest) = (module(codec, at(received)), local("bytes"), local("digest"));
+    let (wire, _) = types::decoded(&bytes, received);
+    quote_spanned!(at(received)=> {
+        static __ENCODER: ::spinrpc::__private::Encoder<#module::Format> = ::spinrpc::__private::Encoder::new(
+            ::spinrpc::__private::find::<#wire>,
+            |#bytes, #digest| #digest.of(&#module::decode::<#wire>(#bytes)?),
+        );
+        &__ENCODER
+    })
+}
+
+/// An expression that appends `value`, which is a result or an item of type `ty`, to `buffer`.
 fn encode(codec: Codec, buffer: &Ident, value: &str, ty: &Type) -> TokenStream {
-    let (module, value) = (module(codec, at(ty)), types::encoded(&Ident::new(value, at(ty)), ty));
-    quote_spanned!(at(ty)=> #module::encode(#buffer, #value))
+    let encoder = encoder_for(codec, &types::owned(ty));
+    let value = types::encoded(&Ident::new(value, at(ty)), ty);
+    quote_spanned!(at(ty)=> ::spinrpc::__private::Encoder::encode(#encoder, #buffer, #value))
 }
 
 /// An expression that appends the method's arguments, which are in the variables `values`, to `request`.
 fn encode_arguments(method: &Method, request: &Ident, values: &[impl ToTokens]) -> TokenStream {
-    let encoded =
-        method.arguments().zip(values).map(|(argument, value)| types::encoded(value, &argument.ty));
-    let (count, keys) = (values.len(), method.arguments().map(|argument| &argument.wire_name));
-    match method.codec {
-        Codec::Bincode => {
-            quote_spanned!(at(&method.name)=> ::spinrpc::__private::encode(#request, &(#(#encoded,)*)))
-        }
-        Codec::Msgpack => quote_spanned!(at(&method.name)=>
-            ::spinrpc::__private::msgpack::Writer::new(#request, #count) #(.argument(#keys, #encoded))* .finish()
-        ),
-    }
+    let arguments = method.arguments().zip(values).map(|(Argument { wire_name, ty, .. }, value)| {
+        let (encoder, value) = (encoder_for(method.codec, ty), types::encoded(value, ty));
+        quote_spanned!(at(ty)=> ::spinrpc::__private::Encoder::argument(#encoder, #request, #wire_name, #value)?;)
+    });
+    let count = values.len();
+    let begin = (method.codec == Codec::Msgpack).then(|| {
+        quote_spanned!(at(&method.name)=> ::spinrpc::__private::msgpack::begin_arguments(#request, #count)?;)
+    });
+    quote!({ let _ = &#request; #begin #(#arguments)* ::core::result::Result::Ok(()) })
 }
 
 /// A closure that appends a `&ty` to a buffer.

@@ -9,7 +9,7 @@ use spinrpc_transport::engine::{Loan, Rights};
 
 use super::scope;
 use crate::server::Borrowing;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, codec};
 
 /// Bytes that a handler may [`pull`](Self::pull), from [`Memory::readable`](crate::Memory::readable).
 ///
@@ -57,13 +57,13 @@ impl Handle {
                 "only a loan of this process's own memory will do, and each only once",
             ));
         };
-        let loan = loan.clone();
+        let loan = loan.slice(0, loan.size())?;
         *place = Place::Nowhere;
         Ok(loan)
     }
 
     fn lend<S: Serializer>(&self) -> Result<u16, S::Error> {
-        scope::lend(|| self.take_own()).map_err(ser::Error::custom)
+        codec::loans::add(|| self.take_own()).map_err(ser::Error::custom)
     }
 
     fn borrow(index: u16, rights: Rights) -> Self {

@@ -6,11 +6,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use event_listener::EventListener;
-use spinrpc_transport::engine::Span;
+use spinrpc_transport::engine::{Span, shielded};
 
 use super::{Readable, Writable};
-use crate::Result;
 use crate::worker::{Core, block_anywhere};
+use crate::{ErrorKind, Result};
 
 /// Memory that calls can lend, and that handlers move lent bytes from and to.
 ///
@@ -107,12 +107,14 @@ impl<'a> Reclaim<'a> {
 
     fn poll_returned(&mut self, waker: &Waker) -> Poll<Result<()>> {
         let memory = self.memory.as_mut().expect("it was polled again after it ended");
-        while memory.get_mut(..).is_err() {
+        while memory.get_mut(..).is_err_and(|error| error.kind() == ErrorKind::Lent) {
             match &mut self.listener {
                 // It looks once more, now that it listens.
                 None => self.listener = Some(memory.0.next_return()),
                 Some(listener) => {
-                    std::task::ready!(Pin::new(listener).poll(&mut Context::from_waker(waker)));
+                    std::task::ready!(
+                        Pin::new(listener).poll(&mut Context::from_waker(&shielded(waker)))
+                    );
                     self.listener = None;
                 }
             }

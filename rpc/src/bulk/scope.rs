@@ -1,61 +1,19 @@
-//! What serde cannot pass to a value: the call that it is being encoded for, or decoded from.
+//! What serde cannot pass to a value: the request that it is being decoded from.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::mem::{self, ManuallyDrop};
 use std::rc::Rc;
 
-use serde::{Deserialize, Deserializer};
-use spinrpc_transport::engine::Loan;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::loan::not_lent;
+use crate::Bytes;
 use crate::server::Borrowing;
-use crate::wire::MAX_LOANS;
-use crate::{Bytes, Error, ErrorKind, Result};
 
 thread_local! {
-    /// How many loans the arguments have, while those of a unary call are being encoded.
-    static LOAN_COUNT: Cell<Option<u16>> = const { Cell::new(None) };
-    static LOANS: RefCell<Vec<Loan>> = const { RefCell::new(Vec::new()) };
-    static DECODING: RefCell<Decoding> = const { RefCell::new(Decoding { message: None, borrowing: None }) };
-}
-
-/// Runs `encode`, and adds to `loans` those that it came across.
-#[inline(always)]
-pub(crate) fn encoding<T>(loans: &mut Vec<Loan>, encode: impl FnOnce() -> T) -> T {
-    /// It also runs after a panic, which would otherwise strand the loans.
-    struct Collect<'a>(&'a mut Vec<Loan>, Option<u16>);
-    impl Drop for Collect<'_> {
-        #[inline(always)]
-        fn drop(&mut self) {
-            if let Some(count @ 1..) = LOAN_COUNT.replace(self.1) {
-                take_loans(self.0, count);
-            }
-        }
-    }
-    let _collect = Collect(loans, LOAN_COUNT.replace(Some(0)));
-    encode()
-}
-
-#[cold]
-fn take_loans(into: &mut Vec<Loan>, count: u16) {
-    LOANS.with_borrow_mut(|loans| into.extend(loans.drain(loans.len() - usize::from(count)..)));
-}
-
-/// Adds a loan to the call that is being encoded, and returns its number.
-pub(super) fn lend(loan: impl FnOnce() -> Result<Loan>) -> Result<u16> {
-    let index = LOAN_COUNT
-        .get()
-        .ok_or_else(|| not_lent("memory can be lent only in the arguments of a unary call"))?;
-    if index == MAX_LOANS {
-        return Err(Error::new(
-            ErrorKind::TooLarge,
-            format_args!("a call has at most {MAX_LOANS} loans"),
-        ));
-    }
-    let loan = loan()?;
-    LOANS.with_borrow_mut(|loans| loans.push(loan));
-    LOAN_COUNT.set(Some(index + 1));
-    Ok(index)
+    /// It is empty between handlers. So it needs no destructor, and works in those of other thread-locals.
+    static DECODING: RefCell<ManuallyDrop<Decoding>> =
+        const { RefCell::new(ManuallyDrop::new(Decoding { message: None, borrowing: None })) };
 }
 
 /// The request whose handler is starting.
@@ -71,11 +29,15 @@ impl Decoding {
         struct Leave(Option<Decoding>);
         impl Drop for Leave {
             fn drop(&mut self) {
-                self.0.take().map(|outer| DECODING.replace(outer));
+                drop(self.0.take().map(Decoding::install));
             }
         }
-        (self.message.is_some() || self.borrowing.is_some())
-            .then(|| Leave(Some(DECODING.replace(self))))
+        (self.message.is_some() || self.borrowing.is_some()).then(|| Leave(Some(self.install())))
+    }
+
+    /// Returns the one that it replaces.
+    fn install(self) -> Self {
+        DECODING.with_borrow_mut(|current| mem::replace(&mut **current, self))
     }
 }
 
@@ -84,6 +46,8 @@ pub(super) fn borrowing() -> Option<Rc<Borrowing>> {
 }
 
 /// An argument that is spelled `Bytes`. If it is one, and most of its request, it shares that buffer.
+#[derive(Serialize)]
+#[serde(transparent)]
 pub struct Shared<T>(pub T);
 
 impl<'de, T: Deserialize<'de> + 'static> Deserialize<'de> for Shared<T> {

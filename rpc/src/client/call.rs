@@ -9,8 +9,7 @@ use super::carrier::Carrier;
 use super::extras::Extras;
 use super::pending::Flight;
 use super::{Caller, Pending};
-use crate::bulk::scope;
-use crate::codec::{CodecError, Decode};
+use crate::codec::{self, CodecError, Decode};
 use crate::method::Shape;
 use crate::worker::Buffer;
 use crate::{Connection, Context, Error, ErrorKind, Method, Result, wire};
@@ -45,11 +44,12 @@ pub fn call<T, C: Caller>(
     wire::begin_request(&mut request, method.shape, method.codec);
     let (bytes, loans) = request.parts();
     let encoded = if method.shape == Shape::Unary {
-        scope::encoding(loans, || encode(bytes))
+        codec::loans::collect(loans, || encode(bytes))
     } else {
         encode(bytes)
     };
-    let request = encoded.map(|()| request).map_err(cannot_encode);
+    let request =
+        encoded.map_err(cannot_encode).and_then(|()| method.check_result()).map(|()| request);
     let extras = (!defaults.interceptors.is_empty() && method.shape != Shape::Flush)
         .then(|| Extras::new(method));
     Call { carrier, method, decode, request, timeout: None, extras }
@@ -57,7 +57,7 @@ pub fn call<T, C: Caller>(
 
 #[cold]
 fn cannot_encode(error: CodecError) -> Error {
-    Error::new(ErrorKind::Encode, format_args!("cannot encode the arguments: {error}"))
+    error.encoding("cannot encode the arguments", ErrorKind::BadArguments)
 }
 
 impl<T, C: Caller> Call<T, C> {

@@ -79,13 +79,15 @@ impl Connection {
     /// handlers start are always batched.
     pub fn batch<T>(&self, scope: impl FnOnce() -> T) -> T {
         let core = &self.0.core;
-        if core.activity() != Activity::Outside {
+        if core.activity() != Activity::Outside || core.endpoint.is_inherited() {
             return scope();
         }
         core.turn(BUDGET);
         let _restore = core.begin(Activity::Batching);
         let value = scope();
-        core.endpoint.flush();
+        if let Ok(endpoint) = core.endpoint.owned() {
+            endpoint.flush();
+        }
         value
     }
 
@@ -188,6 +190,7 @@ impl Carrier for Rc<Handle> {
 
     fn start(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<Ticket> {
         let Handle { session, core, .. } = &**self;
+        core.endpoint.owned()?;
         let is_outside = core.activity() == Activity::Outside;
         if is_outside {
             // If the connection has ended meanwhile, nothing is sent.
@@ -242,8 +245,10 @@ impl Carrier for Rc<Handle> {
     }
 
     fn abandon(&self, ticket: Ticket) {
-        self.session.abandon(&self.core, ticket.call());
-        self.core.flush_if_unattended();
+        if !self.core.endpoint.is_inherited() {
+            self.session.abandon(&self.core, ticket.call());
+            self.core.flush_if_unattended();
+        }
     }
 
     #[inline]
@@ -272,7 +277,7 @@ fn give_up(handle: &Rc<Handle>, call: CallId, error: Error) -> Result<Buffer> {
 impl Drop for Handle {
     fn drop(&mut self) {
         let Self { session, core, idle, .. } = self;
-        if session.is_closed() {
+        if session.is_closed() || core.endpoint.is_inherited() {
             return;
         }
         core.endpoint.close(session.key);
@@ -303,6 +308,7 @@ impl Duct for LocalDuct {
     }
 
     fn write(&self, mut frame: Buffer) -> Result<()> {
+        self.handle.core.endpoint.owned()?;
         self.pipe.write(&mut frame)?;
         self.handle.recycle(frame);
         Ok(())

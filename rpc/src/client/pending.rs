@@ -35,8 +35,9 @@ const USED_AGAIN: &str = "a call was used again after it ended";
 
 #[cold]
 pub(super) fn cannot_decode(what: &str, error: CodecError) -> Error {
-    let message = format!("cannot decode {what} ({error}); do both sides have the same trait?");
-    Error::new(ErrorKind::BadReply, message).with_may_have_run(true)
+    error
+        .decoding(format_args!("cannot decode {what}"), ErrorKind::BadReply)
+        .with_may_have_run(true)
 }
 
 impl<T, C: Caller> Pending<T, C> {

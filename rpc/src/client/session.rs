@@ -8,7 +8,7 @@ use std::mem;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
-use spinrpc_transport::engine::{Key, Nanos, Opened, Refusal, Time, printable};
+use spinrpc_transport::engine::{Key, Nanos, Opened, Refusal, Time, printable, wake};
 
 use super::table::{Table, Unsent};
 use crate::stream::{Limits, Pipe, Pipes};
@@ -61,7 +61,7 @@ fn release(mut state: RefMut<'_, State>) {
     if !state.calls.to_wake.is_empty() {
         let wakers = mem::take(&mut state.calls.to_wake);
         drop(state);
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(wake);
     }
 }
 
@@ -221,8 +221,15 @@ impl Session {
     /// Sends a call that was admitted. If the connection is ending, the call waits to hear why.
     #[inline(always)]
     fn send(&self, core: &Core, calls: &mut Table, mut unsent: Unsent, remaining: Nanos) -> bool {
-        if !unsent.request.loans().is_empty() && !self.lend(core, calls, &mut unsent) {
-            return true;
+        if !unsent.request.loans().is_empty() {
+            // Only an answer ends a lending, so none may begin for a request that will not leave.
+            if !core.endpoint.is_live(self.key) {
+                calls.defer(unsent);
+                return false;
+            }
+            if !self.lend(core, calls, &mut unsent) {
+                return true;
+            }
         }
         let lane =
             wire::address_request(&mut unsent.request, unsent.call, unsent.method.id(), remaining);
@@ -394,7 +401,7 @@ impl Session {
         } else {
             drop(state);
         }
-        waker.into_iter().for_each(Waker::wake);
+        waker.into_iter().for_each(wake);
         Ok(())
     }
 

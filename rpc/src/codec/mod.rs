@@ -1,18 +1,32 @@
 //! Values to bytes and back. The only module that names `bincode`.
 
+mod audit;
+mod checked;
+mod encoder;
+mod error;
 mod limits;
+pub(crate) mod loans;
 #[cfg(feature = "msgpack")]
 pub mod msgpack;
+#[allow(unsafe_code)]
+mod slices;
 
 use std::borrow::Cow;
-use std::io;
 use std::marker::PhantomData;
 
 use bincode::Options;
-use serde::{Deserialize, Deserializer, Serialize};
-use spinrpc_transport::engine::{append, printable};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use spinrpc_transport::engine::append;
 
+use self::audit::Place;
+use self::checked::Guided;
+pub use self::encoder::Encoder;
+pub use self::error::CodecError;
+pub(crate) use self::error::needs_self_describing;
+use self::error::{Cause, USE_MSGPACK};
 use self::limits::Budget;
+use crate::schema::find;
 
 /// How a method's values are encoded. Its number is on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,10 +36,6 @@ pub enum Codec {
     /// With the names of arguments, fields and variants.
     Msgpack = 1,
 }
-
-/// Why a value could not be encoded or decoded.
-#[derive(Debug)]
-pub struct CodecError(bincode::Error);
 
 /// A stub's way to append one of its values to a frame.
 pub type Encode<T> = fn(&mut Vec<u8>, &T) -> Result<(), CodecError>;
@@ -39,38 +49,67 @@ fn options() -> impl Options {
     bincode::DefaultOptions::new()
 }
 
-/// Appends `value` to `buffer`.
-#[inline]
-pub fn encode<T: Serialize + ?Sized>(buffer: &mut Vec<u8>, value: &T) -> Result<(), CodecError> {
-    value.serialize(&mut bincode::Serializer::new(Appender(buffer), options())).map_err(CodecError)
+/// The codec `bincode`.
+pub struct Format;
+
+impl encoder::Format for Format {
+    const IS_POSITIONAL: bool = true;
+
+    #[inline]
+    fn write<T: Serialize + ?Sized>(value: &T, place: Place<'_, '_>) -> Result<(), CodecError> {
+        let serializer = &mut bincode::Serializer::new(place.audit.output(), options());
+        Guided { value, place }.serialize(serializer).map_err(explain)
+    }
+
+    #[inline]
+    fn write_name(_: &mut Vec<u8>, _: &str) -> Result<(), CodecError> {
+        Ok(())
+    }
 }
 
-struct Appender<'a>(&'a mut Vec<u8>);
+/// Appends a value that has no stub. It traces the type each time, so it is for tests.
+pub(crate) fn encode_owned<T: Serialize + DeserializeOwned>(
+    buffer: &mut Vec<u8>,
+    value: &T,
+) -> Result<(), CodecError> {
+    Encoder::<Format>::new(find::<T>, |bytes, digest| digest.of(&decode::<T>(bytes)?))
+        .encode(buffer, value)
+}
 
-impl io::Write for Appender<'_> {
-    #[inline(always)]
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_all(bytes).map(|()| bytes.len())
-    }
+/// Appends `value` as stock bincode would.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn encode_unchecked(
+    buffer: &mut Vec<u8>,
+    value: &impl Serialize,
+) -> bincode::Result<()> {
+    options().serialize_into(buffer, value)
+}
 
-    #[inline(always)]
-    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
-        // A number's length is a constant, which the standard library copies best.
-        if bytes.len() <= 8 {
-            self.0.extend_from_slice(bytes)
-        } else {
-            append(self.0, bytes)
-        }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+#[cold]
+#[expect(clippy::boxed_local, reason = "bincode's errors come in a box")]
+fn explain(error: bincode::Error) -> CodecError {
+    use bincode::ErrorKind::{Custom, DeserializeAnyNotSupported, Io, SequenceMustHaveLength};
+    let needs_more = || {
+        let why =
+            format!("the type needs a self-describing codec, which bincode is not; {USE_MSGPACK}");
+        CodecError::new(Cause::Codec, why)
+    };
+    match *error {
+        Io(_) => CodecError::custom("the bytes end too early"),
+        DeserializeAnyNotSupported | SequenceMustHaveLength => needs_more(),
+        Custom(why) if why.starts_with("Bincode does not support") => needs_more(),
+        other => CodecError::custom(other),
     }
 }
 
 /// A `Vec<u8>` that is decoded in one copy.
 pub struct ByteVec(pub Vec<u8>);
+
+impl Serialize for ByteVec {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
 
 impl<'de> Deserialize<'de> for ByteVec {
     #[inline(always)]
@@ -90,7 +129,7 @@ impl<'de> Deserialize<'de> for ByteVec {
 #[inline(always)]
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> {
     let budget = Budget::for_input(bytes.len());
-    options().deserialize_seed(budget.limit(PhantomData), bytes).map_err(CodecError)
+    options().deserialize_seed(budget.limit(PhantomData), bytes).map_err(explain)
 }
 
 /// Decodes from another format, within the limits for an input of this many bytes.
@@ -102,26 +141,7 @@ pub(crate) fn within_limits<'a, T: Deserialize<'a>, D: Deserializer<'a>>(
     serde::de::DeserializeSeed::deserialize(Budget::for_input(bytes).limit(PhantomData), input)
 }
 
-#[cfg(feature = "msgpack")]
-impl CodecError {
-    pub(crate) fn custom(why: impl std::fmt::Display) -> Self {
-        Self(serde::de::Error::custom(why))
-    }
-}
-
-impl std::fmt::Display for CodecError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        use bincode::ErrorKind::{DeserializeAnyNotSupported, Io, SequenceMustHaveLength};
-        match &*self.0 {
-            Io(_) => f.write_str("the bytes end too early"),
-            DeserializeAnyNotSupported | SequenceMustHaveLength => f.write_str(
-                "the type needs a self-describing format, as untagged enums and flattened fields do",
-            ),
-            // It may quote the peer, as for an unknown variant.
-other => f.write_str(&printable(other.to_string().as_bytes())),
-        }
-    }
-}
-
+#[cfg(test)]
+mod round_trips;
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,8 @@
 //! MessagePack with names: a request is a map of its arguments, and a struct a map of its fields.
+//!
+//! Types such as `IpAddr` have a compact and a readable form, and are written in the compact one. But
+//! serde reads a tagged, untagged or flattened type through a buffer that knows only the readable one.
+//! So a value that does not survive in the compact form is written in the other, after [`READABLE`].
 
 use std::marker::PhantomData;
 
@@ -6,16 +10,42 @@ use rmp::Marker;
 use serde::de::DeserializeSeed;
 use serde::{Deserialize, Serialize};
 
-use super::CodecError;
+use super::audit::Place;
+use super::checked::Guided;
 use super::limits::Budget;
+use super::{CodecError, encoder};
 
 const NIL: &[u8] = &[0xc0];
 
-/// Appends `value` to `buffer`.
-pub fn encode<T: Serialize + ?Sized>(buffer: &mut Vec<u8>, value: &T) -> Result<(), CodecError> {
-    value
-        .serialize(&mut rmp_serde::Serializer::new(buffer).with_struct_map())
+/// The one byte that MessagePack never uses.
+const READABLE: u8 = 0xc1;
+
+/// The codec `msgpack`.
+pub struct Format;
+
+impl encoder::Format for Format {
+    const IS_POSITIONAL: bool = false;
+
+    fn write<T: Serialize + ?Sized>(value: &T, place: Place<'_, '_>) -> Result<(), CodecError> {
+        let (value, output) = (Guided { value, place }, place.audit.output());
+        let serializer = rmp_serde::Serializer::new(output).with_struct_map();
+        if place.audit.is_second_try {
+            output.append(&[READABLE]);
+            value.serialize(&mut serializer.with_human_readable())
+        } else {
+            value.serialize(&mut { serializer })
+        }
         .map_err(CodecError::custom)
+    }
+
+    fn write_name(buffer: &mut Vec<u8>, name: &str) -> Result<(), CodecError> {
+        rmp::encode::write_str(buffer, name).map_err(CodecError::custom)
+    }
+}
+
+/// Starts a request that has `count` arguments.
+pub fn begin_arguments(buffer: &mut Vec<u8>, count: usize) -> Result<(), CodecError> {
+    rmp::encode::write_map_len(buffer, count as u32).map(drop).map_err(CodecError::custom)
 }
 
 /// Decodes all of `bytes`, within the limits on nesting, elements and memory.
@@ -27,10 +57,12 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> 
 }
 
 fn decode_value<'a, T: Deserialize<'a>>(value: &'a [u8], budget: &Budget) -> Result<T, CodecError> {
-    budget
-        .limit(PhantomData)
-        .deserialize(&mut rmp_serde::Deserializer::from_read_ref(value))
-        .map_err(CodecError::custom)
+    let (seed, reader) = (budget.limit(PhantomData), rmp_serde::Deserializer::from_read_ref);
+    match value {
+        [READABLE, value @ ..] => seed.deserialize(&mut reader(value).with_human_readable()),
+        _ => seed.deserialize(&mut reader(value)),
+    }
+    .map_err(CodecError::custom)
 }
 
 /// The first value, and what follows it. It shows that every count is honest, without recursion.
@@ -43,7 +75,8 @@ fn split_value(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
         };
         use Marker::*;
         let (skip, parts) = match marker {
-            FixPos(_) | FixNeg(_) | Null | True | False | Reserved => (0, 0),
+            FixPos(_) | FixNeg(_) | Null | True | False => (0, 0),
+            Reserved => (0, 1),
             U8 | I8 => (1, 0),
             U16 | I16 | FixExt1 => (2, 0),
             U32 | I32 | F32 => (4, 0),
@@ -70,32 +103,6 @@ fn split_value(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
         values = Some(values - 1 + parts).filter(|values| *values <= rest.len() as u64)?;
     }
     Some(bytes.split_at(bytes.len() - rest.len()))
-}
-
-/// Appends a request's arguments.
-pub struct Writer<'a>(Result<&'a mut Vec<u8>, CodecError>);
-
-impl<'a> Writer<'a> {
-    /// For `count` arguments.
-    pub fn new(buffer: &'a mut Vec<u8>, count: usize) -> Self {
-        Self(
-            rmp::encode::write_map_len(buffer, count as u32)
-                .map(|_| buffer)
-                .map_err(CodecError::custom),
-        )
-    }
-
-    /// Appends the next.
-    pub fn argument<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Self {
-        Self(self.0.and_then(|buffer| {
-            encode(buffer, name).and_then(|()| encode(buffer, value)).map(|()| buffer)
-        }))
-    }
-
-    /// Whether all were encoded.
-    pub fn finish(self) -> Result<(), CodecError> {
-        self.0.map(drop)
-    }
 }
 
 /// A request's arguments. Those that the method does not have are ignored.

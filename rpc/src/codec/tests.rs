@@ -10,7 +10,7 @@ use crate::fuzz::Value;
 
 fn encoded(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = Vec::new();
-    encode(&mut bytes, value).unwrap();
+    encode_unchecked(&mut bytes, value).unwrap();
     bytes
 }
 
@@ -106,6 +106,10 @@ fn msgpack_carries_types_that_ask_what_comes_next() {
     }
     let (value, mut bytes) =
         (Loose::Fields { text: "a".into(), list: vec![Loose::Number(1.5)] }, Vec::new());
-    msgpack::encode(&mut bytes, &value).unwrap();
+    static ENCODER: Encoder<msgpack::Format> =
+        Encoder::new(crate::schema::find::<Loose>, |bytes, digest| {
+            digest.of(&msgpack::decode::<Loose>(bytes)?)
+        });
+    ENCODER.encode(&mut bytes, &value).unwrap();
     assert_eq!(msgpack::decode::<Loose>(&bytes).unwrap(), value);
 }

@@ -3,6 +3,7 @@
 //! It has a line for each part of each value, as in `point.x: u32`, and is found by asking the types'
 //! own `Deserialize`. Its hash is on the wire, so the text for a given type must never change.
 
+pub(crate) mod layout;
 mod probe;
 mod sample;
 #[cfg(test)]
@@ -14,9 +15,9 @@ use std::fmt::Write;
 use serde::Deserialize;
 use spinrpc_transport::engine::printable;
 
-use self::probe::{Found, Node};
-use crate::codec::Codec;
-use crate::method::Shape;
+use self::layout::Layout;
+use self::probe::{ANY, Found, IDENTIFIER, Node};
+pub use self::probe::{Find, find};
 use crate::{Error, ErrorKind};
 
 /// Only a type that recurses through nothing with a name goes this deep.
@@ -28,6 +29,7 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_REPEATED_LINES: usize = 256;
 
 /// Collects the types of a method.
+#[derive(Default)]
 pub struct Schema {
     /// Under a self-describing codec, types are free to differ.
     is_positional: bool,
@@ -35,21 +37,32 @@ pub struct Schema {
     lines: String,
     /// Where each named type was described, by its Rust name, which is not part of the text.
     described: BTreeMap<&'static str, String>,
+    findings: Findings,
+}
+
+/// What tracing a method's types has found.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// The text that two programs compare.
+    pub text: String,
+    /// The first place, with its Rust type, whose values need a self-describing codec and lack one.
+    pub uncarried_part: Option<(String, &'static str)>,
+    /// The Rust type of the result, if that is so for every value of it.
+    pub uncarried_result: Option<&'static str>,
 }
 
 impl Schema {
-    pub(crate) fn of(shape: Shape, codec: Codec, describe: fn(&mut Schema)) -> String {
-        let (arguments, lines, described) = Default::default();
-        let mut schema =
-            Schema { is_positional: codec == Codec::Bincode, arguments, lines, described };
+    /// `shape` is the name of the kind of call.
+    pub(crate) fn of(shape: &str, is_positional: bool, describe: fn(&mut Schema)) -> Findings {
+        let mut schema = Schema { is_positional, ..Schema::default() };
         describe(&mut schema);
-        let call = shape.name();
-        let codec = if schema.is_positional {
+        let codec = if is_positional {
             format!("bincode\nthe arguments: ({})", schema.arguments.join(", "))
         } else {
             "msgpack".into()
         };
-        format!("the call: {call}\nthe codec: {codec}\n{}", schema.lines)
+        let text = format!("the call: {shape}\nthe codec: {codec}\n{}", schema.lines);
+        Findings { text, ..schema.findings }
     }
 
     /// Adds an argument.
@@ -60,10 +73,18 @@ impl Schema {
         }
     }
 
-    /// Adds the result, or a stream's items.
+    /// Adds the result.
+    pub fn result<T: Deserialize<'static>>(&mut self, name: &str) {
+        self.part::<T>(name);
+        if self.findings.uncarried_part.is_some() && sample::asks_what_comes_next::<T>() {
+            self.findings.uncarried_result = Layout::trace(find::<T>, true).unavoidable_any();
+        }
+    }
+
+    /// Adds a stream's items.
     pub fn part<T: Deserialize<'static>>(&mut self, name: &str) {
         match self.is_positional {
-            true => self.describe(probe::find::<T>, &mut Vec::new(), name),
+            true => self.describe(find::<T>, &mut Vec::new(), name),
             false => self.line(name, "any"),
         }
     }
@@ -72,13 +93,8 @@ impl Schema {
         let _ = writeln!(self.lines, "{place}: {what}");
     }
 
-    fn describe(
-        &mut self,
-        find: fn(&[usize]) -> Option<Found>,
-        path: &mut Vec<usize>,
-        place: &str,
-    ) {
-        let Some(Found { node, name }) =
+    fn describe(&mut self, find: Find, path: &mut Vec<usize>, place: &str) {
+        let Some(Found { node, name, rust_type, .. }) =
             find(path).filter(|_| path.len() < MAX_DEPTH && self.lines.len() < MAX_BYTES)
         else {
             return self.line(place, "unknown");
@@ -92,6 +108,16 @@ impl Schema {
         let named =
             |mark: &str, names: &[&str]| names.iter().map(|name| format!("{mark}{name}")).collect();
         let (what, parts): (String, Vec<String>) = match node {
+            Node::Leaf(what @ (ANY | IDENTIFIER)) => {
+                // A flattened struct shows itself by its keys, whose own type says nothing.
+                let part = match place.strip_suffix("[key]").filter(|_| what == IDENTIFIER) {
+                    Some(place) => (place, find(&path[..path.len() - 1]).map(|map| map.rust_type)),
+                    None => (place, None),
+                };
+                let part = (part.0.into(), part.1.unwrap_or(rust_type));
+                self.findings.uncarried_part.get_or_insert(part);
+                (ANY.into(), vec![])
+            }
             Node::Leaf(what) => (what.into(), vec![]),
             Node::List
                 if matches!(

@@ -7,8 +7,11 @@
 
 use std::any::type_name;
 use std::cell::Cell;
+use std::hash::BuildHasher;
+use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use foldhash::quality::FixedState;
 use serde::Deserialize;
 use serde::de::value::{BorrowedStrDeserializer, Error};
 use serde::de::{
@@ -17,11 +20,24 @@ use serde::de::{
 
 use super::sample::{Sample, TEXTS};
 
-pub(super) struct Found {
-    pub node: Node,
+/// [`find`], for one type.
+pub type Find = fn(&[usize]) -> Option<Found>;
+
+/// What one part of a type is.
+pub struct Found {
+    pub(super) node: Node,
     /// The Rust name of a type that may contain itself.
-    pub name: Option<&'static str>,
+    pub(super) name: Option<&'static str>,
+    /// The Rust name of the nearest field or element, for messages.
+    pub(super) rust_type: &'static str,
+    /// Is the same for a field or a variant and for each of its aliases.
+    pub(super) member: Option<u64>,
 }
+
+/// The leaf of a type that asks the format what comes next.
+pub(super) const ANY: &str = "any";
+/// The leaf of a type that asks for the name of a field, as one with a flattened field does.
+pub(super) const IDENTIFIER: &str = "identifier";
 
 #[derive(Clone, Copy)]
 pub(super) enum Node {
@@ -35,10 +51,17 @@ pub(super) enum Node {
 }
 
 /// `path` numbers the field, element or variant at each level. `None` if it cannot be reached.
-pub(super) fn find<T: Deserialize<'static>>(path: &[usize]) -> Option<Found> {
+pub fn find<T: Deserialize<'static>>(path: &[usize]) -> Option<Found> {
     let found = Cell::new(None);
     TEXTS.into_iter().find_map(|text| {
-        let probe = Probe { path, found: &found, wrapper: None, sample: Sample::new(text) };
+        let probe = Probe {
+            path,
+            found: &found,
+            wrapper: None,
+            rust_type: type_name::<T>(),
+            member: &Cell::new(None),
+            sample: Sample::new(text),
+        };
         let _ = catch_unwind(AssertUnwindSafe(|| T::deserialize(probe).is_ok()));
         found.take()
     })
@@ -50,6 +73,8 @@ struct Probe<'a> {
     found: &'a Cell<Option<Found>>,
     /// The innermost newtype around this part. It has no bytes, but a cycle may go through it.
     wrapper: Option<&'static str>,
+    rust_type: &'static str,
+    member: &'a Cell<Option<u64>>,
     sample: Sample,
 }
 
@@ -62,10 +87,28 @@ impl Probe<'_> {
     fn step(self, node: Node, name: Option<&'static str>) -> Result<(usize, Self), Error> {
         let Some((&index, path)) = self.path.split_first() else {
             let wrapper = self.wrapper.filter(|_| !matches!(node, Node::Leaf(_)));
-            self.found.set(Some(Found { node, name: name.or(wrapper) }));
+            let (rust_type, member) = (self.rust_type, self.member.get());
+            self.found.set(Some(Found { node, name: name.or(wrapper), rust_type, member }));
             return Err(stop());
         };
         Ok((index, Self { path, wrapper: None, ..self }))
+    }
+
+    fn feed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value, Error> {
+        seed.deserialize(Self { rust_type: type_name::<S::Value>(), ..self })
+    }
+
+    /// Gives `seed` the name of a field or a variant. A derived type turns that into a small enum, in
+    /// which a name and its aliases are one variant.
+    fn identify<S: DeserializeSeed<'static>>(
+        self,
+        seed: S,
+        name: &'static str,
+    ) -> Result<S::Value, Error> {
+        let member = seed.deserialize(BorrowedStrDeserializer::new(name))?;
+        let hash = FixedState::default().hash_one(mem::discriminant(&member));
+        self.member.set((size_of::<S::Value>() <= size_of::<u16>()).then_some(hash));
+        Ok(member)
     }
 
     fn leaf<T>(self, what: &'static str) -> Result<T, Error> {
@@ -94,7 +137,7 @@ impl Probe<'_> {
 }
 
 macro_rules! leaves {
-    ($($method:ident $what:literal)*) => {$(
+    ($($method:ident $what:tt)*) => {$(
         fn $method<V: Visitor<'static>>(self, _: V) -> Result<V::Value, Error> {
             self.leaf($what)
         }
@@ -105,7 +148,7 @@ impl Deserializer<'static> for Probe<'_> {
     type Error = Error;
 
     leaves! {
-        deserialize_any "any" deserialize_ignored_any "any" deserialize_identifier "any"
+        deserialize_any ANY deserialize_ignored_any ANY deserialize_identifier IDENTIFIER
         deserialize_unit "()" deserialize_bool "bool" deserialize_char "char"
         deserialize_f32 "f32" deserialize_f64 "f64"
         deserialize_i8 "i8" deserialize_i16 "i16" deserialize_i32 "i32" deserialize_i64 "i64" deserialize_i128 "i128"
@@ -195,7 +238,7 @@ struct Elements<'a> {
 
 impl Elements<'_> {
     fn next<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        let Some(left) = self.skip.checked_sub(1) else { return seed.deserialize(self.probe) };
+        let Some(left) = self.skip.checked_sub(1) else { return self.probe.feed(seed) };
         self.skip = left;
         seed.deserialize(self.probe.sample)
     }
@@ -233,9 +276,9 @@ impl MapAccess<'static> for Elements<'_> {
         value: V,
     ) -> Result<Option<(K::Value, V::Value)>, Error> {
         if self.skip == 0 {
-            key.deserialize(self.probe).map(drop)
+            self.probe.feed(key).map(drop)
         } else {
-            value.deserialize(self.probe).map(drop)
+            self.probe.feed(value).map(drop)
         }
         .and(Err(stop()))
     }
@@ -252,13 +295,12 @@ impl MapAccess<'static> for Named<'_> {
         seed: S,
     ) -> Result<Option<S::Value>, Error> {
         // A visitor that swallows the probe's error must not be fed for ever.
-        let name =
-            Some(std::mem::take(&mut self.0)).filter(|name| !name.is_empty()).ok_or_else(stop)?;
-        seed.deserialize(BorrowedStrDeserializer::new(name)).map(Some)
+        let name = Some(mem::take(&mut self.0)).filter(|name| !name.is_empty()).ok_or_else(stop)?;
+        self.1.identify(seed, name).map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(self.1)
+        self.1.feed(seed)
     }
 }
 
@@ -270,7 +312,7 @@ impl<'a> EnumAccess<'static> for Named<'a> {
         self,
         seed: S,
     ) -> Result<(S::Value, Probe<'a>), Error> {
-        Ok((seed.deserialize(BorrowedStrDeserializer::new(self.0))?, self.1))
+        Ok((self.1.identify(seed, self.0)?, self.1))
     }
 }
 
@@ -282,7 +324,7 @@ impl VariantAccess<'static> for Probe<'_> {
     }
 
     fn newtype_variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(self)
+        self.feed(seed)
     }
 
     fn tuple_variant<V: Visitor<'static>>(self, len: usize, visitor: V) -> Result<V::Value, Error> {

@@ -1,5 +1,8 @@
 //! The smallest value of a type, to get past an element of a tuple or the key of a map.
 
+use std::panic::catch_unwind;
+
+use serde::Deserialize;
 use serde::de::value::{Error, MapDeserializer, SeqDeserializer};
 use serde::de::{
     self, DeserializeSeed, Deserializer, EnumAccess, IntoDeserializer, VariantAccess, Visitor,
@@ -25,11 +28,24 @@ pub(super) struct Sample {
     text: &'static str,
     depth: u8,
     variant: u32,
+    /// Whether it fails with [`UNTOLD`] where a positional format would.
+    is_positional: bool,
+}
+
+const UNTOLD: &str = "a positional format cannot tell what comes next";
+
+/// Whether even the smallest value of a type asks the format what comes next.
+pub(super) fn asks_what_comes_next<T: Deserialize<'static>>() -> bool {
+    TEXTS.into_iter().any(|text| {
+        let sample = Sample { is_positional: true, ..Sample::new(text) };
+        catch_unwind(|| T::deserialize(sample).is_err_and(|why| why.to_string().contains(UNTOLD)))
+            .unwrap_or(false)
+    })
 }
 
 impl Sample {
     pub fn new(text: &'static str) -> Self {
-        Self { text, depth: 0, variant: 0 }
+        Self { text, depth: 0, variant: 0, is_positional: false }
     }
 
     fn deeper(self) -> Result<Self, Error> {
@@ -56,7 +72,7 @@ impl Deserializer<'static> for Sample {
 
     // Numbers are one, which `NonZero` takes too.
     give! {
-        deserialize_any deserialize_ignored_any deserialize_identifier deserialize_unit => visit_unit();
+        deserialize_unit => visit_unit();
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128 => visit_u8(1);
         deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128 => visit_i8(1);
         deserialize_f32 deserialize_f64 => visit_f32(1.0);
@@ -67,6 +83,12 @@ impl Deserializer<'static> for Sample {
         deserialize_seq => visit_seq(SeqDeserializer::new(std::iter::empty::<()>()));
         deserialize_map => visit_map(MapDeserializer::new(std::iter::empty::<((), ())>()));
     }
+
+    fn deserialize_any<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
+        if self.is_positional { Err(de::Error::custom(UNTOLD)) } else { visitor.visit_unit() }
+    }
+
+    serde::forward_to_deserialize_any! { <W: Visitor<'static>> identifier ignored_any }
 
     fn deserialize_str<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_borrowed_str(self.text)

@@ -8,7 +8,7 @@ use super::*;
 use crate::Bytes;
 
 fn lines<T: Deserialize<'static>>() -> String {
-    let text = Schema::of(Shape::Unary, Codec::Bincode, |schema| schema.part::<T>("v"));
+    let text = Schema::of("unary", true, |schema| schema.part::<T>("v")).text;
     text.lines().skip(3).collect::<Vec<_>>().join("; ")
 }
 
@@ -37,7 +37,7 @@ fn the_text_of_version_1_does_not_change() {
     #[derive(Deserialize)]
     struct Id(u128);
 
-    let text = Schema::of(Shape::Stream, Codec::Bincode, |schema| {
+    let text = Schema::of("stream", true, |schema| {
         schema.argument::<Tree>("tree");
         schema.argument::<BTreeMap<NonZeroU8, Vec<Option<&[u8]>>>>("index");
         schema.part::<()>("outgoing item");
@@ -64,7 +64,7 @@ index[value][]: option
 index[value][]?: bytes
 outgoing item: ()
 ";
-    assert_eq!(text, expected);
+    assert_eq!(text.text, expected);
 }
 
 #[test]

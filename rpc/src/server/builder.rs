@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use spinrpc_transport::engine::{Binding, Host, Protocol};
+use spinrpc_transport::engine::{Binding, Host, Process, Protocol};
 
 use super::gate::Doorway;
 use super::plan::Plan;
@@ -306,16 +306,15 @@ impl ServerBuilder {
             homes,
             threads,
             host,
+            process: Process::current(),
             meters: plan.meters.clone(),
             #[cfg(feature = "metrics")]
             publisher: None,
         };
         let seats = fill(&mut server.threads, seats)?;
-        for address in addresses {
-            let binding = Binding::new(address, &self.settings, Protocol::RPC, gate.clone())?;
-            server.addresses.push(binding.address().clone());
-            server.bindings.push(binding);
-        }
+        server.bindings = Binding::all(addresses, &self.settings, Protocol::RPC, gate)?;
+        server.addresses =
+            server.bindings.iter().map(|binding| binding.address().clone()).collect();
         #[cfg(feature = "metrics")]
         if let Some(interval) = plan.metrics_interval {
             server.publisher = Some(crate::stats::Publisher::start(

@@ -13,11 +13,11 @@ mod stub;
 mod threads;
 mod worker;
 
-use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use std::{fmt, mem};
 
-use spinrpc_transport::engine::{Binding, Home, Host, Time};
+use spinrpc_transport::engine::{Binding, Home, Host, Process, Time};
 
 pub use self::builder::ServerBuilder;
 pub use self::context::{Context, Peer};
@@ -46,6 +46,7 @@ pub struct Server {
     homes: Vec<Home>,
     threads: Threads,
     host: Host,
+    process: Process,
     meters: Vec<Arc<WorkerMeters>>,
     #[cfg(feature = "metrics")]
     publisher: Option<crate::stats::Publisher>,
@@ -84,6 +85,12 @@ impl Server {
     }
 
     fn stop(&mut self, grace: Duration) {
+        if self.process.is_ancestor() {
+            // The threads that these would wait for are the parent's.
+            #[cfg(feature = "metrics")]
+            mem::forget(self.publisher.take());
+            return mem::forget((mem::take(&mut self.bindings), mem::take(&mut self.threads)));
+        }
         let deadline = self.host.clock().now() + grace;
         self.bindings.clear();
         if self.stop.set(deadline).is_ok() {

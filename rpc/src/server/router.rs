@@ -66,6 +66,11 @@ pub struct Router {
 
 impl Router {
     fn add(&mut self, method: &'static Method, handler: Handler, is_protected: bool) {
+        method.warn_if_uncarried();
+        let handler = match method.check_result() {
+            Ok(()) => handler,
+            Err(refusal) => Handler::Bare(Box::new(move |_, _| Err(refusal.clone()))),
+        };
         self.routes.push(Route {
             id: method.id(),
             method,

@@ -17,13 +17,12 @@ pub fn result(encoded: Result<(), CodecError>) -> Result<()> {
 
 #[cold]
 pub(super) fn cannot_decode(what: &str, error: CodecError) -> Error {
-    let message =
-        format!("the server cannot decode {what} ({error}); do both sides have the same trait?");
-    Error::new(ErrorKind::BadArguments, message)
+    error.decoding(format_args!("the server cannot decode {what}"), ErrorKind::BadArguments)
 }
 
 #[cold]
 pub(super) fn cannot_encode(error: CodecError) -> Error {
-    Error::new(ErrorKind::Encode, format_args!("the server cannot encode the result: {error}"))
+    error
+        .encoding("the server cannot encode the result", ErrorKind::BadReply)
         .with_may_have_run(true)
 }

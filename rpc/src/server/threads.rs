@@ -5,6 +5,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use spinrpc_transport::engine::log;
+
 use super::WorkerSeat;
 use super::builder::invalid;
 pub(crate) use crate::threads::pin;
@@ -96,7 +98,7 @@ impl Threads {
             Err(RecvTimeoutError::Disconnected) => {
                 self.handles.drain(..).for_each(|thread| _ = thread.join())
             }
-            _ => tracing::warn!("a worker is stuck in a handler, and is left to end by itself"),
+            _ => log!(warn, "a worker is stuck in a handler, and is left to end by itself"),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use spinrpc_transport::engine::Mailbox;
+use spinrpc_transport::engine::{Mailbox, ProcessLocal};
 
 use super::gate::Door;
 use super::plan::{Parts, Plan};
@@ -55,7 +55,7 @@ impl WorkerInfo {
 pub struct WorkerSeat {
     info: WorkerInfo,
     plan: Arc<Plan>,
-    mailbox: Mailbox,
+    mailbox: ProcessLocal<Mailbox>,
     tag: u64,
     load: Arc<()>,
 }
@@ -64,7 +64,7 @@ impl WorkerSeat {
     pub(super) fn new(info: WorkerInfo, plan: Arc<Plan>) -> Self {
         static NEXT_TAG: AtomicU64 = AtomicU64::new(0);
         let tag = NEXT_TAG.fetch_add(1, Ordering::Relaxed);
-        Self { info, plan, mailbox: Mailbox::default(), tag, load: Arc::new(()) }
+        Self { info, plan, mailbox: ProcessLocal::default(), tag, load: Arc::new(()) }
     }
 
     pub(super) fn door(&self) -> Door {
@@ -83,6 +83,7 @@ impl WorkerSeat {
 
     pub(crate) fn occupy_with(self, register: impl FnOnce(&mut Router)) -> Result<Worker> {
         let Self { info, plan, mailbox, tag, load } = self;
+        let mailbox = mailbox.into_inner()?;
         let (core, mut parts) = (Core::current(), Parts::default());
         guard(|| {
             plan.on_start
@@ -130,7 +131,7 @@ impl Worker {
     /// packet may hold several small calls. Inside a handler, a turn does nothing.
     #[inline]
     pub fn turn(&mut self, budget: usize) -> bool {
-        if self.core.is_turning() {
+        if self.core.check_can_wait().is_err() {
             return false;
         }
         let busy = self.core.turn(budget.max(1));
@@ -144,7 +145,7 @@ impl Worker {
     /// Call it before each wait, and use none of this thread's connections between the two. It takes a
     /// turn itself, so nothing that came before it is missed.
     pub fn prepare_to_sleep(&mut self) -> Duration {
-        if self.core.is_turning() {
+        if self.core.check_can_wait().is_err() {
             return Duration::ZERO;
         }
         self.core.prepare_to_sleep().since(self.core.clock().now()).min(LONGEST_SLEEP)
@@ -157,11 +158,15 @@ impl Worker {
         }
     }
 
-    /// Whether the server has shut down, and this worker has no connection or call left.
+    /// Whether the server has shut down, and this worker has no connection or call left. A worker that
+    /// a forked child has inherited is finished too.
     #[inline]
     pub fn is_finished(&self) -> bool {
         // A client that was let in just before the stop may still be in the mail.
-        self.shard.is_stopping() && self.shard.is_finished() && !self.core.endpoint.has_mail()
+        self.core.endpoint.is_inherited()
+            || (self.shard.is_stopping()
+                && self.shard.is_finished()
+                && !self.core.endpoint.has_mail())
     }
 
     pub(super) fn run(&mut self) {
@@ -181,6 +186,9 @@ impl AsFd for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if self.core.endpoint.is_inherited() {
+            return std::mem::forget(self.core.clone());
+        }
         self.core.shards.borrow_mut().retain(|shard| !Rc::ptr_eq(shard, &self.shard));
         self.shard.stop(&self.core);
         if self.core.shards.borrow().is_empty() {

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use spinrpc_transport::engine::Lane;
+use spinrpc_transport::engine::{Lane, wake};
 
 use super::idle::{Idle, Waiter};
 use super::{Limits, Pipes, Read};
@@ -119,7 +119,7 @@ impl Pipe {
         };
         let waker = state.wakers[waiter as usize].take();
         drop(state);
-        waker.into_iter().for_each(Waker::wake);
+        waker.into_iter().for_each(wake);
         Ok(())
     }
 
@@ -281,7 +281,7 @@ impl Pipe {
         }
         let wakers = mem::take(&mut state.wakers);
         drop(state);
-        wakers.into_iter().flatten().for_each(Waker::wake);
+        wakers.into_iter().flatten().for_each(wake);
     }
 
     fn note_frame(&self, state: &mut State) {

@@ -12,7 +12,7 @@ use core_affinity::CoreId;
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
-use spinrpc_transport::engine::PerProcess;
+use spinrpc_transport::engine::{PerProcess, log};
 
 use super::claim::{self, Claim};
 use super::lock;
@@ -199,12 +199,14 @@ impl Placement {
 
 fn warn_of_no_core(cpuset: &[usize], cause: Errno) {
     if cause == Errno::ADDRINUSE {
-        tracing::warn!(
+        log!(
+            warn,
             "a spinning worker is left unpinned, since other workers have every core of the cpuset \
              {cpuset:?}; widen it, run fewer workers, or let them sleep with `idle=sleep`"
         );
     } else {
-        tracing::warn!(
+        log!(
+            warn,
             "a spinning worker is left unpinned, since the Unix socket that claims a core cannot be \
              bound: {cause}; name its core with `cores`"
         );

@@ -4,8 +4,7 @@ use bytes::{Buf, BufMut};
 use spinrpc_transport::engine::{Loan, Rights, Ticket, Token};
 
 use super::{CallId, HAS_LOANS, header};
-
-pub(crate) const MAX_LOANS: u16 = 1024;
+use crate::codec::loans::MAX_LOANS;
 
 /// The most in one pull or push.
 pub(crate) const MAX_PART_BYTES: usize = 128 << 10;

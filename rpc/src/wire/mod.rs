@@ -11,7 +11,7 @@ use spinrpc_transport::engine::{Lane, Nanos, Protocol, Token};
 
 pub(crate) use self::failure::{MAX_TEXT_BYTES, failure};
 pub(crate) use self::handshake::{Hello, Welcome};
-pub(crate) use self::loans::{Lent, MAX_LOANS, MAX_PART_BYTES, Part};
+pub(crate) use self::loans::{Lent, MAX_PART_BYTES, Part};
 pub(crate) use self::window::CallWindow;
 use crate::codec::Codec;
 use crate::method::{MethodId, Shape};

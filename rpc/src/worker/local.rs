@@ -10,8 +10,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_channel::oneshot;
+use spinrpc_transport::engine::shielded;
 
-use super::{Alarm, Core, Guarded};
+use super::{Alarm, Core, Guarded, guard};
 use crate::{Error, ErrorKind, Result};
 
 /// Runs `future` as a task of this thread's worker, until it ends or the worker does.
@@ -36,7 +37,8 @@ pub fn spawn_local<T: 'static>(future: impl Future<Output = T> + 'static) -> Joi
         })
         .await;
         ours.remove(&core());
-        let _ = sender.send(outcome);
+        // If nobody wants the output, it is dropped here.
+        let _ = guard(|| drop(sender.send(outcome)));
     }));
     drop(free);
     JoinHandle { core, listing, outcome }
@@ -78,7 +80,9 @@ impl<T> Future for JoinHandle<T> {
         let (Self { core, outcome, .. }, waker) = (&mut *self, cx.waker());
         let dropped = |_| Err(Error::new(ErrorKind::Cancelled, "the task's worker has stopped"));
         core.drive(waker, || {
-            Pin::new(&mut *outcome).poll(cx).map(|sent| sent.unwrap_or_else(dropped))
+            Pin::new(&mut *outcome)
+                .poll(&mut Context::from_waker(&shielded(waker)))
+                .map(|sent| sent.unwrap_or_else(dropped))
         })
     }
 }

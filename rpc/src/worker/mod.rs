@@ -10,11 +10,12 @@ mod waiting;
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
+use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use spinrpc_transport::engine::{
-    Clock, Endpoint, Events, Host, Key, Opened, Spinner, Time, Timers, Token,
+    Clock, Endpoint, Events, Host, Key, Opened, ProcessLocal, Spinner, Time, Timers, Token, wake,
 };
 
 pub(crate) use self::alarms::Alarm;
@@ -36,16 +37,17 @@ pub(crate) const BUDGET: usize = 32;
 const SPINS_PER_CLOCK_READ: u32 = 32;
 
 thread_local! {
-    /// One at most, but for the simulator, whose threads share a real one.
-    static CORES: RefCell<Vec<Weak<Core>>> = const { RefCell::new(Vec::new()) };
+    /// One at most, but for the simulator, whose threads share a real one. Each core takes itself off. So
+    /// the list needs no destructor, and works in those of other thread-locals.
+    static CORES: RefCell<ManuallyDrop<Vec<Weak<Core>>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 /// What a thread's connections and tasks share. It lasts as long as one of them has a handle.
 #[derive(Default)]
 pub(crate) struct Core {
     /// First, since dropping a task may run any of the user's code.
-    pub tasks: Tasks,
-    pub endpoint: Endpoint,
+    pub tasks: ProcessLocal<Tasks>,
+    pub endpoint: ProcessLocal<Endpoint>,
     pub buffers: Buffers,
     /// One for each session: the earliest deadline of its calls.
     pub timers: RefCell<Timers<Key>>,
@@ -61,7 +63,20 @@ pub(crate) struct Core {
     activity: Cell<Activity>,
     spins: Cell<u32>,
     executor_spinner: Cell<Spinner>,
-    this: Weak<Core>,
+    this: Listed,
+}
+
+/// A core's handle to itself, which takes it off the thread's list as it ends.
+#[derive(Default)]
+struct Listed(Weak<Core>);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        CORES.with_borrow_mut(|cores| {
+            cores.retain(|core| !core.ptr_eq(&self.0));
+            cores.shrink_to_fit();
+        });
+    }
 }
 
 #[derive(Clone)]
@@ -100,27 +115,24 @@ impl Core {
     pub fn current() -> Rc<Core> {
         Self::existing().unwrap_or_else(|| {
             let core = Self::new();
-            let _ = CORES.try_with(|cores| {
-                let mut cores = cores.borrow_mut();
-                cores.retain(|core| core.strong_count() > 0);
-                cores.push(Rc::downgrade(&core));
-            });
+            CORES.with_borrow_mut(|cores| cores.push(Rc::downgrade(&core)));
             core
         })
     }
 
+    /// The calling thread's core. One that a forked child has inherited does not count.
     pub fn existing() -> Option<Rc<Core>> {
-        let is_ours = |core: &Rc<Core>| core.endpoint.host().thread() == Host::current().thread();
-        CORES
-            .try_with(|cores| cores.borrow().iter().filter_map(Weak::upgrade).find(is_ours))
-            .ok()?
+        let is_ours = |core: &Rc<Core>| {
+            core.endpoint.owned().is_ok_and(|ours| ours.host().thread() == Host::current().thread())
+        };
+        CORES.with_borrow(|cores| cores.iter().filter_map(Weak::upgrade).find(is_ours))
     }
 
     fn new() -> Rc<Core> {
         let core = Self::default();
         Rc::new_cyclic(|this| Self {
-            this: this.clone(),
-            tasks: Tasks::new(core.endpoint.bell()),
+            this: Listed(this.clone()),
+            tasks: ProcessLocal::new(Tasks::new(core.endpoint.bell())),
             ..core
         })
     }
@@ -130,7 +142,7 @@ impl Core {
     }
 
     pub fn downgrade(&self) -> Weak<Core> {
-        self.this.clone()
+        self.this.0.clone()
     }
 
     /// Runs the loop once, and returns whether there was work.
@@ -204,7 +216,7 @@ impl Core {
             any = true;
         }
         for waker in std::iter::from_fn(|| self.alarms.borrow_mut().ring(now)).take(BUDGET) {
-            waker.wake();
+            wake(waker);
             any = true;
         }
         self.endpoint.flush();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::time::Duration;
 
-use spinrpc_transport::engine::{Nanos, Time};
+use spinrpc_transport::engine::{Nanos, Time, log};
 
 /// A handler that stalls each time it runs is named this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(1);
@@ -60,7 +60,8 @@ impl Pace {
             && now >= self.next_warning.get()
         {
             self.next_warning.set(now + WARNING_INTERVAL);
-            tracing::warn!(
+            log!(
+                warn,
                 "{culprit} stalled its worker for {} ms; move what blocks to another thread",
                 took.0 / 1_000_000
             );

@@ -4,13 +4,14 @@ use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
+use std::rc::Weak;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use async_task::{Runnable, Task};
 use crossbeam_queue::SegQueue;
 use slab::Slab;
-use spinrpc_transport::engine::Bell;
+use spinrpc_transport::engine::{Bell, Process, contain};
 
 use super::Core;
 use crate::{Error, ErrorKind, Result};
@@ -31,13 +32,18 @@ impl Tasks {
         Self { ready: Arc::default(), bell, owed: Cell::new(0), free: RefCell::default() }
     }
 
-    /// A cancelled task's future is dropped when it would next have run.
+    /// A cancelled task's future is dropped when it would next have run. A panic ends only its own task.
     pub fn spawn(&self, future: impl Future<Output = ()> + 'static) -> Task<()> {
         let (ready, bell) = (self.ready.clone(), self.bell.clone());
-        let (runnable, task) = async_task::spawn_local(future, move |runnable| {
-            ready.push(runnable);
-            bell.ring();
-        });
+        let (future, process) = (Guarded::new(future), Process::current());
+        let (runnable, task) =
+            async_task::spawn_local(async { _ = future.await }, move |runnable| {
+                if process.is_ancestor() {
+                    return std::mem::forget(runnable);
+                }
+                ready.push(runnable);
+                bell.ring();
+            });
         runnable.schedule();
         self.owed.update(|owed| owed + 1);
         task
@@ -62,15 +68,32 @@ impl Tasks {
         }
     }
 
+    /// Starts a task that nothing holds, and that runs until it ends or its worker does.
+    pub fn detach(&self, core: Weak<Core>, future: impl Future<Output = ()> + 'static) {
+        let (mut free, future) = (self.free.borrow_mut(), Guarded::new(future));
+        let index = free.vacant_key();
+        free.insert(self.spawn(async move {
+            let _ = future.await;
+            if let Some(core) = core.upgrade() {
+                core.tasks.free.borrow_mut().try_remove(index).map(Task::detach);
+            }
+        }));
+    }
+
     pub fn cancel_free(&self) {
         drop(self.free.take());
+    }
+
+    /// Drops the tasks that nothing holds, and those that they hold, without running any.
+    pub fn drop_all(&self) {
+        self.cancel_free();
+        while self.ready.pop().is_some() {}
     }
 }
 
 impl Drop for Tasks {
     fn drop(&mut self) {
-        self.cancel_free();
-        while self.ready.pop().is_some() {}
+        self.drop_all();
     }
 }
 
@@ -120,6 +143,7 @@ fn panicked(panic: Box<dyn Any + Send>) -> Error {
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     let message =
         formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    Error::new(ErrorKind::Panicked, format_args!("the handler panicked: {message}"))
-        .with_may_have_run(true)
+    let error = Error::new(ErrorKind::Panicked, format_args!("the handler panicked: {message}"));
+    contain(|| drop(panic));
+    error.with_may_have_run(true)
 }

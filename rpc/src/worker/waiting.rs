@@ -1,8 +1,6 @@
 //! How code that waits keeps its thread's loop turning, whoever runs that code.
 
-use std::sync::Arc;
-use std::task::{Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use spinrpc_transport::engine::{Host, Spinner, Time};
@@ -74,6 +72,7 @@ impl Core {
         waker: &Waker,
         mut poll: impl FnMut() -> Poll<Result<T>>,
     ) -> Poll<Result<T>> {
+        self.endpoint.owned()?;
         match (poll(), self.activity()) {
             (Poll::Ready(outcome), _) => Poll::Ready(outcome),
             (Poll::Pending, Activity::Task) => Poll::Pending,
@@ -100,6 +99,7 @@ impl Core {
     #[inline]
     pub fn is_unattended(&self) -> bool {
         matches!(self.activity(), Activity::Outside | Activity::Waiting)
+            && !self.endpoint.is_inherited()
     }
 
     /// Sends what is queued, unless a turn or a batch is about to.
@@ -111,15 +111,8 @@ impl Core {
 
     #[inline]
     pub fn check_can_wait(&self) -> Result<()> {
+        self.endpoint.owned()?;
         if self.is_turning() { Err(would_deadlock()) } else { Ok(()) }
-    }
-}
-
-struct Unparker(Thread);
-
-impl Wake for Unparker {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }
 
@@ -133,11 +126,12 @@ pub(crate) fn block_anywhere<T>(
     {
         return Core::current().block_on(Idle::Spin, poll);
     }
-    let waker = Waker::from(Arc::new(Unparker(thread::current())));
+    let (parker, unparker) = parking::pair();
+    let waker = Waker::from(unparker);
     loop {
         match poll(&waker) {
             Poll::Ready(outcome) => return outcome,
-            Poll::Pending => thread::park(),
+            Poll::Pending => parker.park(),
         }
     }
 }

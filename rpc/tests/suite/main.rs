@@ -8,6 +8,7 @@ mod support;
 
 mod conformance;
 mod cores;
+mod forks;
 mod golden;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod guest;
@@ -16,3 +17,4 @@ mod runtimes;
 mod service_macro;
 mod setup_errors;
 mod sim;
+mod values;

@@ -3,6 +3,7 @@
 use std::vec;
 
 use super::Address;
+use crate::contain::log;
 use crate::{Error, ErrorKind, Result};
 
 /// Goes through a list such as `rdma://host:7471,tcp://host:7471`.
@@ -52,7 +53,7 @@ impl Fallback {
     /// The addresses that were passed over, now that `taken` has worked.
     pub fn finish(self, taken: &Address) -> Vec<(Address, Error)> {
         for (address, cause) in &self.failed {
-            tracing::info!("connected to {taken} in place of {address}: {cause}");
+            log!(info, "connected to {taken} in place of {address}: {cause}");
         }
         self.failed
     }

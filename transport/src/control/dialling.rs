@@ -8,6 +8,7 @@ use super::{Dialling, Request, Ticket};
 use crate::Result;
 use crate::address::Place;
 use crate::connect::{Dial, Greeting, Input, Machine, Race, RaceAction, Rank};
+use crate::contain::log;
 use crate::endpoint::Notice;
 use crate::fabric::Manager;
 use crate::time::Time;
@@ -97,7 +98,7 @@ impl<M: Manager> Driver<M> {
     fn start_attempt(&mut self, connect: &mut Connect, attempt: Attempt, place: Place, now: Time) {
         let Dialling { address, settings, protocol, payload, home } = &connect.request;
         if attempt.rank > 0 {
-            tracing::debug!(connection = %attempt.connect, peer = %address, "trying {place}");
+            log!(debug, connection = %attempt.connect, peer = %address, "trying {place}");
         }
         let hello = Greeting {
             protocol: *protocol,

@@ -9,6 +9,7 @@ use super::{Claim, Control, Listening, Request, Ticket};
 use crate::address::{Address, Place};
 use crate::channel::Side;
 use crate::connect::{Action, Greeting, Input, Machine, Refusal};
+use crate::contain::log;
 use crate::endpoint::{Adoption, Home, Notice, Opened};
 use crate::fabric::{Event, Id, Manager};
 use crate::time::{Time, Timers};
@@ -127,10 +128,7 @@ impl<M: Manager> Driver<M> {
         let Some(&ticket) = self.owners.get(&id) else { return };
         match (self.listeners.get_mut(&ticket), event) {
             (Some(listener), Event::Failed(cause)) => {
-                tracing::warn!(
-                    "stopped listening on {} for now: {cause}",
-                    listener.listening.address
-                );
+                log!(warn, "stopped listening on {} for now: {cause}", listener.listening.address);
                 self.timers.reset(ticket, &mut listener.due, now + RELISTEN_INTERVAL);
                 let id = listener.id.take();
                 self.destroy(id);
@@ -142,7 +140,7 @@ impl<M: Manager> Driver<M> {
     fn listen(&mut self, ticket: Ticket, mut listening: Listening) -> Result<Place> {
         let (id, bound) = self.manager.listen(listening.address.place(), &listening.settings)?;
         listening.address = listening.address.at(bound.clone());
-        tracing::info!(address = %listening.address, "listening");
+        log!(info, address = %listening.address, "listening");
         self.owners.insert(id, ticket);
         self.listeners.insert(ticket, Listener { listening, due: Time::NEVER, id: Some(id) });
         Ok(bound)
@@ -240,13 +238,13 @@ impl<M: Manager> Driver<M> {
             }
             Action::Reject(refusal) => {
                 self.manager.reject(connection.id(), &refusal.encode());
-                tracing::warn!("turned {} away: {}", connection.peer, Error::from(refusal));
+                log!(warn, "turned {} away: {}", connection.peer, Error::from(refusal));
             }
             Action::Notify => self.manager.notify(connection.id()),
             Action::Disconnect => self.manager.disconnect(connection.id()),
             Action::Retire => {
                 let ticket = connection.attempt.map_or(ticket, |attempt| attempt.connect);
-                tracing::debug!(connection = %ticket, peer = %connection.peer, "trying again");
+                log!(debug, connection = %ticket, peer = %connection.peer, "trying again");
                 self.owners.remove(&connection.id());
                 self.destroy(std::mem::replace(&mut connection.retired, connection.id.take()));
             }

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 
 use crate::address::{Address, Place};
+use crate::contain::log;
 use crate::{Error, ErrorKind, Result};
 
 /// How many ports a name with port 0 tries. The system picks each as free on the first place only,
@@ -159,10 +160,10 @@ impl<'a, L> Taker<'a, L> {
     fn finish(self) -> Share<L> {
         let Self { address, bound, covered, unusable, .. } = self;
         for (place, cause) in unusable {
-            tracing::info!("{address} leaves out {place}: {cause}");
+            log!(info, "{address} leaves out {place}: {cause}");
         }
         for place in &covered {
-            tracing::info!("{address} leaves {place} to another of the server's addresses");
+            log!(info, "{address} leaves {place} to another of the server's addresses");
         }
         let (listeners, bound): (Vec<_>, Vec<_>) = bound.into_iter().unzip();
         let place = bound.into_iter().chain(covered).next();

@@ -8,6 +8,7 @@ use super::liveness::Liveness;
 use crate::channel::packet::Frames;
 use crate::channel::{Channel, Terms};
 use crate::connect::Input;
+use crate::contain::log;
 use crate::control::Claim;
 use crate::fabric::{Event, OneSided, Sender, Token};
 use crate::time::Time;
@@ -72,7 +73,7 @@ impl Connection {
     /// Tells `tracing` of a step in its life.
     pub fn trace(&self, step: &str, cause: Option<&Error>) {
         let cause = cause.map(tracing::field::display);
-        tracing::info!(connection = %self.claim.ticket(), peer = %self.peer, cause, "{step}");
+        log!(info, connection = %self.claim.ticket(), peer = %self.peer, cause, "{step}");
     }
 
     /// The wire, while it may be used for sending.

@@ -22,6 +22,7 @@ use self::table::Table;
 use crate::channel::packet::{Fragment, Frame, Frames};
 use crate::channel::{Lane, Payload};
 use crate::connect::{Input, Protocol};
+use crate::contain::log;
 use crate::control::{Claim, Dialling, Request, Ticket};
 use crate::counter::Counter;
 use crate::fabric::{Completion, Key, Pollers, Readiness, Token};
@@ -142,7 +143,7 @@ impl Endpoint {
         settings.validate()?;
         let (control, ticket) = (self.host.control(address, &settings)?, Ticket::new());
         let due = self.host.clock().now() + settings.connect_timeout + CONTROL_GRACE;
-        tracing::debug!(connection = %ticket, peer = %address, "connecting");
+        log!(debug, connection = %ticket, peer = %address, "connecting");
         let (peer, address, home) = (address, address.clone(), self.mailbox.home());
         control.send(
             ticket,
@@ -165,6 +166,11 @@ impl Endpoint {
             return Ok(Some(0));
         }
         table.touch(key).map(|wire| wire.channel.send(lane, message)).transpose()
+    }
+
+    /// Whether a message would be taken, and not dropped because the connection is ending.
+    pub fn is_live(&self, key: Key) -> bool {
+        self.table.borrow_mut().connections[key].live_wire().is_some()
     }
 
     /// Says that the next [`send`](Self::send) is to be flushed alone, which lets it skip the queue.

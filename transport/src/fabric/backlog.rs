@@ -6,6 +6,7 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::Error;
+use crate::os::fork::CloseOnFork;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 pub(super) const BACKLOG: i32 = 4096;
@@ -22,14 +23,18 @@ impl Acceptor {
 
     /// A client that comes with an error is to be turned away for it, before the next is taken. Left in
     /// the queue, it would keep the listener readable, and control spinning.
-    pub fn accept(&mut self, listener: impl AsFd) -> Option<(OwnedFd, Option<Error>)> {
+    pub fn accept<S: From<OwnedFd> + AsFd>(
+        &mut self,
+        listener: impl AsFd,
+    ) -> Option<(CloseOnFork<S>, Option<Error>)> {
+        let accept = || CloseOnFork::open(|| accept_with(&listener, SOCKET_FLAGS).map(S::from));
         if self.0.is_none() {
             *self = Self::new();
         }
-        match accept_with(&listener, SOCKET_FLAGS) {
+        match accept() {
             Err(shortage @ (Errno::MFILE | Errno::NFILE)) => {
                 self.0 = None;
-                let client = accept_with(&listener, SOCKET_FLAGS).ok()?;
+                let client = accept().ok()?;
                 Some((client, Some(Error::os("accept", shortage))))
             }
             accepted => Some((accepted.ok()?, None)),

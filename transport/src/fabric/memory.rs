@@ -5,12 +5,14 @@ use std::ptr::{self, NonNull};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::os::fork::Process;
 use crate::{Error, Result};
 
 /// An owned mapping. It lends only a raw pointer: its users know who may touch which bytes when.
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    process: Process,
 }
 
 // SAFETY: a mapping belongs to no thread, and this type never reads or writes it.
@@ -44,7 +46,11 @@ impl Mapping {
         // move ours away from the device on the next write.
         // SAFETY: the advice covers exactly our mapping, and does not change its contents.
         let _ = unsafe { mm::madvise(base, len, mm::Advice::LinuxDontFork) };
-        Ok(Self { base: NonNull::new(base.cast()).expect("mmap does not return null"), len })
+        Ok(Self {
+            base: NonNull::new(base.cast()).expect("mmap does not return null"),
+            len,
+            process: Process::current(),
+        })
     }
 
     pub fn prefer_huge_pages(&self) {
@@ -63,6 +69,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // A forked child lacks the pages, and may have put others in their place.
+        if self.process.is_ancestor() {
+            return;
+        }
         // SAFETY: the mapping is ours, and whoever holds a pointer into it also holds `self`.
         let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
     }

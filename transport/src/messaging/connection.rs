@@ -15,6 +15,7 @@ use crate::connect::Protocol;
 use crate::endpoint::{Endpoint, Events, Opened};
 use crate::fabric::Key;
 use crate::host::Spinner;
+use crate::os::fork::ProcessLocal;
 use crate::time::Time;
 use crate::{Address, Error, ErrorKind, Idle, Result, Settings};
 
@@ -32,7 +33,7 @@ const MAX_UNREAD_BYTES: usize = 1 << 20;
 ///
 /// Dropping it is [`close`](Self::close) without the result.
 pub struct Connection {
-    endpoint: Endpoint,
+    endpoint: ProcessLocal<Endpoint>,
     inbox: RefCell<Inbox>,
     key: Key,
     peer: Address,
@@ -130,7 +131,7 @@ impl Connection {
             if let Some((key, Opened { peer, .. })) = inbox.get_mut().opened.take() {
                 let (skipped, idle) = (Vec::new(), settings.idle.unwrap_or_default());
                 return Ok(Self {
-                    endpoint,
+                    endpoint: ProcessLocal::new(endpoint),
                     inbox,
                     key,
                     peer,
@@ -165,7 +166,7 @@ impl Connection {
 
     /// Sends a message: [`queue`](Self::queue), and then [`flush`](Self::flush).
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.catch_up();
+        self.catch_up()?;
         self.endpoint.expedite(self.key);
         self.queue(message)?;
         self.flush()
@@ -174,6 +175,7 @@ impl Connection {
     /// Queues a copy of a message, without waiting for the peer. Any other method moves the queue
     /// along, and small messages that were queued together share a packet.
     pub fn queue(&mut self, message: &[u8]) -> Result<()> {
+        self.endpoint.owned()?;
         if self.is_open() && self.endpoint.send(self.key, 0, message)?.is_some() {
             return Ok(());
         }
@@ -183,7 +185,7 @@ impl Connection {
 
     /// Waits until the fabric has every queued message, which may need the peer to receive.
     pub fn flush(&mut self) -> Result<()> {
-        self.catch_up();
+        self.catch_up()?;
         self.endpoint.flush();
         self.wait(self.timeout, |this| match this.is_open() {
             true => (this.endpoint.unsent_bytes(this.key) == 0).then_some(Ok(())),
@@ -194,11 +196,13 @@ impl Connection {
     /// Waits for the next message. Once the peer has closed and all was received, the error is
     /// [`Closed`](ErrorKind::Closed).
     pub fn recv(&mut self) -> Result<Bytes> {
+        self.endpoint.owned()?;
         self.wait(self.timeout, |this| this.next_message().transpose())?
     }
 
     /// The same, but it returns `None` where that would wait.
     pub fn try_recv(&mut self) -> Result<Option<Bytes>> {
+        self.endpoint.owned()?;
         if self.inbox.get_mut().messages.is_empty() {
             self.turn();
         }
@@ -214,6 +218,7 @@ impl Connection {
     }
 
     fn finish(&mut self) -> Result<()> {
+        self.endpoint.owned()?;
         self.inbox.get_mut().closing = true;
         self.turn();
         if self.is_open() {
@@ -223,10 +228,11 @@ impl Connection {
     }
 
     /// Learns of a peer that went away while this thread was not polling.
-    fn catch_up(&mut self) {
-        if self.endpoint.has_mail() {
+    fn catch_up(&mut self) -> Result<()> {
+        if self.endpoint.owned()?.has_mail() {
             self.turn();
         }
+        Ok(())
     }
 
     fn is_open(&mut self) -> bool {

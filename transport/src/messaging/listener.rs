@@ -9,6 +9,7 @@ use crate::connect::{Protocol, Refusal};
 use crate::control::{Admission, Binding, Gate};
 use crate::endpoint::Mailbox;
 use crate::host::Host;
+use crate::os::fork::ProcessLocal;
 use crate::{Address, Result, Settings};
 
 /// How many connections may wait to be accepted. Each already holds its rings.
@@ -19,8 +20,8 @@ const BACKLOG: usize = 128;
 /// Handshakes are answered in the background. Up to 128 connections wait for
 /// [`accept`](Self::accept), and further clients get [`ServerFull`](crate::ErrorKind::ServerFull).
 pub struct Listener {
-    binding: Binding,
-    backlog: Mutex<Receiver<Waiting>>,
+    binding: ProcessLocal<Binding>,
+    backlog: ProcessLocal<Mutex<Receiver<Waiting>>>,
     settings: Settings,
     host: Host,
 }
@@ -59,8 +60,8 @@ impl Listener {
         let binding =
             Binding::new(&address, settings, Protocol::MESSAGES, Arc::new(Backlog(sender)))?;
         Ok(Self {
-            binding,
-            backlog: Mutex::new(backlog),
+            binding: ProcessLocal::new(binding),
+            backlog: ProcessLocal::new(Mutex::new(backlog)),
             settings: address.apply(settings),
             host: Host::current(),
         })
@@ -73,7 +74,7 @@ impl Listener {
 
     /// Sleeps until a client has connected.
     pub fn accept(&self) -> Result<Connection> {
-        let backlog = self.backlog.lock().unwrap_or_else(PoisonError::into_inner);
+        let backlog = self.backlog.owned()?.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
             let waiting = self.host.wait_for(&backlog).expect("the binding holds the sender");
             if let Some(connection) = Connection::adopt(waiting, &self.settings) {
@@ -85,7 +86,7 @@ impl Listener {
     /// Returns a client that has connected, if there is one.
     pub fn try_accept(&self) -> Result<Option<Connection>> {
         // A thread that is in `accept` takes the next client itself.
-        let backlog = self.backlog.try_lock().ok();
+        let backlog = self.backlog.owned()?.try_lock().ok();
         Ok(backlog.and_then(|backlog| {
             backlog.try_iter().find_map(|waiting| Connection::adopt(waiting, &self.settings))
         }))

@@ -146,6 +146,13 @@ impl<T> ProcessLocal<T> {
     pub fn owned(&self) -> Result<&T> {
         self.process.check().map(|()| &*self.value)
     }
+
+    /// Gives the value up, unless it is inherited.
+    pub fn into_inner(self) -> Result<T> {
+        self.process.check()?;
+        // SAFETY: `self` is neither used nor dropped afterwards.
+        Ok(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).value) })
+    }
 }
 
 impl<T: Default> Default for ProcessLocal<T> {

@@ -192,9 +192,9 @@ impl Cluster {
         drop(loans);
         match (outcome, stream) {
             (Ok((reply, Some(attempt))), Some((_, relay))) => {
-                relay.open(attempt.connection.session().max_message_bytes());
+                relay.0.open(attempt.connection.session().max_message_bytes());
                 let _ = answer.send(Ok(reply));
-                relay.pump(attempt.duct.as_ref().expect("a stream's attempt has its duct")).await;
+                relay.0.pump(attempt.duct.as_ref().expect("a stream's attempt has its duct")).await;
             }
             (outcome, _) => _ = answer.send(outcome.map(|(reply, _)| reply)),
         }

@@ -37,6 +37,10 @@ pub struct Status {
 }
 
 impl Status {
+    pub(super) fn of_error(error: Error) -> Self {
+        Self { target: String::new(), address: None, skipped: Vec::new(), error: Some(error) }
+    }
+
     /// The address, or the list, that it was given.
     pub fn target(&self) -> &str {
         &self.target

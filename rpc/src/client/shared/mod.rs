@@ -92,12 +92,12 @@ impl Pool {
 
     /// Adds a member, and returns whether it is new.
     pub fn add(&self, member: impl AsRef<str>) -> Result<bool> {
-        Ok(self.0.add(&plain(member.as_ref())?))
+        self.0.add(&plain(member.as_ref())?)
     }
 
     /// Takes a member out, and returns whether there was one. Its calls and streams go on to their end.
     pub fn remove(&self, member: impl AsRef<str>) -> Result<bool> {
-        Ok(self.0.remove(&plain(member.as_ref())?))
+        self.0.remove(&plain(member.as_ref())?)
     }
 
     /// The state of each member, in the order that they were added.

@@ -5,6 +5,8 @@ use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
+use spinrpc_transport::engine::{ProcessLocal, wake};
+
 use super::lock;
 use crate::client::carrier::Duct;
 use crate::stream::Read;
@@ -73,7 +75,7 @@ impl Relay {
             state.wakers[party as usize] = Some(waker.clone());
         }
         drop(state);
-        woken.into_iter().flatten().for_each(Waker::wake);
+        woken.into_iter().flatten().for_each(wake);
         value
     }
 
@@ -150,24 +152,24 @@ impl State {
 
 /// The user's side. The stream is aborted when the last clone is dropped, unless it is over.
 #[derive(Clone)]
-pub struct SharedDuct(Arc<UserSide>);
+pub struct SharedDuct(Arc<ProcessLocal<UserSide>>);
 
 struct UserSide(Arc<Relay>);
 
 impl SharedDuct {
-    pub(super) fn new() -> (Self, Arc<Relay>) {
+    pub(super) fn new() -> (Self, WorkerSide) {
         let relay = Arc::<Relay>::default();
-        (Self(Arc::new(UserSide(relay.clone()))), relay)
+        (Self(Arc::new(ProcessLocal::new(UserSide(relay.clone())))), WorkerSide(relay))
     }
 
-    fn relay(&self) -> &Relay {
-        &self.0.0
+    fn relay(&self) -> Result<&Relay> {
+        Ok(&self.0.owned()?.0)
     }
 }
 
 impl Duct for SharedDuct {
     fn poll_read(&self, waker: &Waker) -> Poll<Result<Read>> {
-        self.relay().change(Party::Reader, Some(waker), |state| {
+        self.relay()?.change(Party::Reader, Some(waker), |state| {
             let was_full = !has_room(state.inbound.len(), state.inbound_bytes);
             let Some(frame) = state.inbound.pop_front() else {
                 let last = state.last_read.clone().or_else(|| state.abort.clone().map(Err));
@@ -182,14 +184,14 @@ impl Duct for SharedDuct {
     }
 
     fn poll_ready(&self, waker: &Waker) -> Poll<Result<()>> {
-        self.relay().change(Party::Writer, Some(waker), |state| match state.refusal() {
+        self.relay()?.change(Party::Writer, Some(waker), |state| match state.refusal() {
             None if !has_room(state.outbound.len(), state.outbound_bytes) => (Poll::Pending, false),
             refusal => (Poll::Ready(refusal.map_or(Ok(()), Err)), false),
         })
     }
 
     fn write(&self, frame: Buffer) -> Result<()> {
-        self.relay().change(Party::Writer, None, |state| {
+        self.relay()?.change(Party::Writer, None, |state| {
             let limit = state.max_message_bytes;
             if let Some(refusal) = state.refusal().or_else(|| {
                 (frame.len() > limit).then(|| wire::too_large("item", frame.len(), limit))
@@ -203,7 +205,7 @@ impl Duct for SharedDuct {
     }
 
     fn end(&self) -> Result<()> {
-        self.relay().change(Party::Writer, None, |state| {
+        self.relay()?.change(Party::Writer, None, |state| {
             state.is_finished = true;
             let failure =
                 state.last_read.clone().and_then(Result::err).or_else(|| state.abort.clone());
@@ -216,24 +218,35 @@ impl Duct for SharedDuct {
     }
 
     fn abort(&self, error: Error) {
-        self.0.abort(error);
+        if let Ok(relay) = self.relay() {
+            relay.abort(error);
+        }
     }
 }
 
-impl UserSide {
+impl Relay {
     fn abort(&self, error: Error) {
-        let mut state = lock(&self.0.0);
+        let mut state = lock(&self.0);
         if state.last_read.is_none() {
             state.abort.get_or_insert(error);
         }
         let wakers = std::mem::take(&mut state.wakers);
         drop(state);
-        wakers.into_iter().flatten().for_each(Waker::wake);
+        wakers.into_iter().flatten().for_each(wake);
     }
 }
 
 impl Drop for UserSide {
     fn drop(&mut self) {
-        self.abort(Error::new(ErrorKind::Cancelled, "the stream was dropped"));
+        self.0.abort(Error::new(ErrorKind::Cancelled, "the stream was dropped"));
+    }
+}
+
+/// The worker's side. If the worker ends before the stream does, the user is told.
+pub(super) struct WorkerSide(pub Arc<Relay>);
+
+impl Drop for WorkerSide {
+    fn drop(&mut self) {
+        self.0.abort(super::remote::worker_gone());
     }
 }

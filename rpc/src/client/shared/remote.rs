@@ -6,12 +6,12 @@ use std::task::{Context, Poll, Waker};
 
 use futures_channel::mpsc::{UnboundedSender, unbounded};
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{Clock, Host, Nanos, Time};
+use spinrpc_transport::engine::{Clock, Host, Nanos, ProcessLocal, Time, shielded};
 
 use super::agent::Agent;
 use super::cluster::Cluster;
 use super::member::{Posting, Status};
-use super::relay::{Relay, SharedDuct};
+use super::relay::{SharedDuct, WorkerSide};
 use super::{ConnectionBuilder, lock};
 use crate::client::carrier::{Carrier, Defaults};
 use crate::codec::Codec;
@@ -25,12 +25,20 @@ pub(super) static READY: Method =
     Method::new("spinrpc", "ready", Shape::Flush, Codec::Bincode, |_| {});
 
 pub struct Remote {
-    commands: UnboundedSender<Command>,
-    members: Mutex<Vec<Arc<Posting>>>,
+    state: ProcessLocal<Mutex<State>>,
+    /// What the worker connects with.
+    options: ConnectionBuilder,
+    /// The policy that the user chose, which gives the connection a worker of its own.
+    idle: Option<Idle>,
     defaults: Defaults,
     clock: Clock,
-    /// Every call gets the error, if there is one.
-    agent: Result<Arc<Agent>>,
+}
+
+#[derive(Default)]
+struct State {
+    members: Vec<Arc<Posting>>,
+    /// The worker, and the way to this connection's task there.
+    worker: Option<(Arc<Agent>, UnboundedSender<Command>)>,
 }
 
 pub(super) enum Command {
@@ -46,7 +54,7 @@ pub(super) struct Order {
     pub deadline: Time,
     /// Its receiver is dropped to cancel the call.
     pub answer: oneshot::Sender<Result<Buffer>>,
-    pub stream: Option<(Limits, Arc<Relay>)>,
+    pub stream: Option<(Limits, WorkerSide)>,
 }
 
 type Ticket = oneshot::Receiver<Result<Buffer>>;
@@ -69,44 +77,63 @@ impl Remote {
         let defaults =
             Defaults { timeout, interceptors: std::mem::take(&mut options.defaults.interceptors) };
 
-        let ((commands, inbox), agent) = (unbounded(), Agent::get(idle, options.core));
         options.settings = options.settings.idle(idle.unwrap_or(Idle::SLEEP));
-        if let Ok(agent) = &agent {
-            agent.run(|spawner| spawner.clone().detach(Cluster::serve(spawner, options, inbox)));
+        let clock = Host::current().clock().clone();
+        let remote = Self { state: ProcessLocal::default(), options, idle, defaults, clock };
+        for member in members {
+            let _ = remote.add(member);
         }
-        let remote = Self {
-            commands,
-            members: Mutex::default(),
-            defaults,
-            clock: Host::current().clock().clone(),
-            agent,
-        };
-        members.into_iter().for_each(|member| _ = remote.add(member));
+        // If no worker can be had, the first call tries again, and says why.
+        let _ = remote.commands(&mut lock(&remote.state));
         Arc::new(remote)
     }
 
-    pub(super) fn add(&self, target: &str) -> bool {
-        let mut members = lock(&self.members);
-        let is_new = members.iter().all(|member| member.target != target);
+    /// The way to the worker. If there is none, or it has ended, this starts another.
+    fn commands<'a>(&self, state: &'a mut State) -> Result<&'a UnboundedSender<Command>> {
+        let has_ended = |(agent, commands): &mut (Arc<Agent>, UnboundedSender<_>)| {
+            !agent.is_running() || commands.is_closed()
+        };
+        state.worker.take_if(has_ended);
+        let vacant = match &mut state.worker {
+            Some((_, commands)) => return Ok(commands),
+            vacant => vacant,
+        };
+        let agent = Agent::get(self.idle, self.options.core)?;
+        let ((commands, inbox), options) = (unbounded(), self.options.clone());
+        for member in &state.members {
+            let _ = commands.unbounded_send(Command::Add(member.clone()));
+        }
+        agent.run(|spawner| spawner.clone().detach(Cluster::serve(spawner, options, inbox)));
+        Ok(&vacant.insert((agent, commands)).1)
+    }
+
+    pub(super) fn add(&self, target: &str) -> Result<bool> {
+        let mut state = lock(self.state.owned()?);
+        let is_new = state.members.iter().all(|member| member.target != target);
         if is_new {
             let posting = Posting::new(target);
-            members.push(posting.clone());
-            let _ = self.commands.unbounded_send(Command::Add(posting));
+            state.members.push(posting.clone());
+            state.tell(Command::Add(posting));
         }
-        is_new
+        Ok(is_new)
     }
 
-    pub(super) fn remove(&self, target: &str) -> bool {
-        let mut members = lock(&self.members);
-        let Some(index) = members.iter().position(|member| member.target == target) else {
-            return false;
+    pub(super) fn remove(&self, target: &str) -> Result<bool> {
+        let mut state = lock(self.state.owned()?);
+        let Some(index) = state.members.iter().position(|member| member.target == target) else {
+            return Ok(false);
         };
-        let _ = self.commands.unbounded_send(Command::Remove(members.remove(index)));
-        true
+        let posting = state.members.remove(index);
+        state.tell(Command::Remove(posting));
+        Ok(true)
     }
 
+    /// In a forked child there is one, with the error.
     pub(super) fn members(&self) -> Vec<Status> {
-        lock(&self.members).iter().map(|member| member.status()).collect()
+        match self.state.owned() {
+            Ok(state) => lock(state).members.iter().map(|member| member.status()).collect(),
+            Err(error) => vec![Status::of_error(error)],
+        }
     }
 
     fn order(
@@ -114,20 +141,32 @@ impl Remote {
         method: &'static Method,
         request: Buffer,
         timeout: Nanos,
-        stream: Option<(Limits, Arc<Relay>)>,
+        stream: Option<(Limits, WorkerSide)>,
     ) -> Result<Ticket> {
-        self.agent.as_ref().map_err(Error::clone)?;
+        let mut state = lock(self.state.owned()?);
         let ((answer, ticket), deadline) = (oneshot::channel(), self.clock.deadline(timeout));
         let order = Order { method, request, deadline, answer, stream };
-        self.commands
+        self.commands(&mut state)?
             .unbounded_send(Command::Call(order))
             .map(|()| ticket)
             .map_err(|_| worker_gone())
     }
 }
 
-fn worker_gone() -> Error {
-    Error::new(ErrorKind::Closed, "the connection's worker has stopped")
+impl State {
+    /// A worker that starts later learns of the members then.
+    fn tell(&self, command: Command) {
+        if let Some((_, commands)) = &self.worker {
+            let _ = commands.unbounded_send(command);
+        }
+    }
+}
+
+pub(super) fn worker_gone() -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        "the connection's worker has stopped; the next call starts another",
+    )
 }
 
 impl Carrier for Arc<Remote> {
@@ -162,7 +201,8 @@ impl Carrier for Arc<Remote> {
     }
 
     fn poll(&self, ticket: &mut Ticket, waker: &Waker) -> Poll<Result<Buffer>> {
-        let polled = Pin::new(ticket).poll(&mut Context::from_waker(waker));
+        self.state.owned()?;
+        let polled = Pin::new(ticket).poll(&mut Context::from_waker(&shielded(waker)));
         polled.map(|answer| answer.unwrap_or_else(|_| Err(worker_gone().with_may_have_run(true))))
     }
 
@@ -180,5 +220,42 @@ impl Carrier for Arc<Remote> {
     fn block_on<T>(&self, poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T> {
         // A thread that is a server's worker goes on serving.
         block_anywhere(|core| !core.shards.borrow().is_empty(), poll)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Server, SharedConnection};
+
+    #[crate::service]
+    trait Stuck {
+        async fn hang(&self) {
+            std::future::pending().await
+        }
+
+        fn silence(&self) -> impl crate::Stream<Item = u8> {
+            futures::stream::pending()
+        }
+
+        fn ping(&self) {}
+    }
+
+    impl Stuck for () {}
+
+    #[test]
+    fn callers_are_told_when_their_worker_ends_and_the_next_call_gets_another() {
+        let address = format!("shm://ended-worker-{}?idle=sleep", std::process::id());
+        let _server = Server::builder().service(|_| StuckServer::new(())).listen(&address).start();
+        let client = StuckClient::new(SharedConnection::lazy(&address));
+        let (call, mut items) = (client.hang().start(), client.silence().wait().unwrap());
+
+        // The loop panics when it next looks at its timers.
+        let agent = lock(&client.as_ref().0.state).worker.as_ref().unwrap().0.clone();
+        agent.run(|spawner| std::mem::forget(spawner.core().timers.borrow_mut()));
+        for error in [call.wait().unwrap_err(), items.wait_next().unwrap().unwrap_err()] {
+            assert!(error.to_string().contains("worker has stopped") && error.may_have_run());
+        }
+        client.ping().wait().unwrap();
     }
 }

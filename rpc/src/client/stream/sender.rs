@@ -58,9 +58,9 @@ impl<T, C: Caller> Sender<T, C> {
     fn encode(&self, item: &T) -> Result<Buffer> {
         let mut frame = self.carrier.buffer();
         frame.extend_from_slice(&[0; HEADER_BYTES]);
-        let failed =
-            |error| Error::new(ErrorKind::Encode, format_args!("cannot encode the item: {error}"));
-        (self.encode)(&mut frame, item).map(|()| frame).map_err(failed)
+        (self.encode)(&mut frame, item)
+            .map_err(|error| error.encoding("cannot encode the item", ErrorKind::BadArguments))?;
+        Ok(frame)
     }
 
     fn poll_room(&mut self, waker: &Waker) -> Poll<Result<()>> {

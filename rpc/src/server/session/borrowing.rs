@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -23,7 +24,9 @@ const MAX_PARTS: usize = 8;
 
 thread_local! {
     /// A loan names its call by number, so that it can be `Send`, as the client's must be.
-    static BORROWINGS: RefCell<BTreeMap<u64, Weak<Borrowing>>> = const { RefCell::new(BTreeMap::new()) };
+    /// The map holds no memory when it is empty, so it needs no destructor.
+    static BORROWINGS: RefCell<ManuallyDrop<BTreeMap<u64, Weak<Borrowing>>>> =
+        const { RefCell::new(ManuallyDrop::new(BTreeMap::new())) };
 }
 
 /// The loans of one call.
@@ -85,6 +88,7 @@ impl Borrowing {
     }
 
     fn check(&self) -> Result<()> {
+        self.session.shard.core().endpoint.owned()?;
         match self.session.phase.get() {
             Phase::Leaving | Phase::Closed => {
                 Err(Error::new(ErrorKind::ConnectionLost, "the connection has ended"))
@@ -158,7 +162,12 @@ impl Borrowing {
 
 impl Drop for Borrowing {
     fn drop(&mut self) {
-        let _ = BORROWINGS.try_with(|all| all.borrow_mut().remove(&self.serial));
+        BORROWINGS.with_borrow_mut(|all| {
+            all.remove(&self.serial);
+            if all.is_empty() {
+                all.clear();
+            }
+        });
     }
 }
 

@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use spinrpc_transport::engine::{Key, Lane, Opened, Time};
+use spinrpc_transport::engine::{Key, Lane, Opened, Time, log};
 
 pub(super) use self::admission::InFlight;
 pub(crate) use self::backlog::Backlog;
@@ -167,7 +167,7 @@ impl Session {
                 self.send(core, CONTROL_LANE, &mut wire::frame(kind::ADMITTED, 0, &[]));
             }
             Err(reason) => {
-                tracing::warn!("turned {} away: {reason:?}", self.peer.address());
+                log!(warn, "turned {} away: {reason:?}", self.peer.address());
                 let reason = &reason.as_bytes()[..reason.len().min(wire::MAX_TEXT_BYTES)];
                 self.leave(core, wire::frame(kind::REFUSED, 0, reason));
             }
@@ -264,7 +264,7 @@ impl Session {
     /// handled. `cause` is `None` after a goodbye.
     pub fn closed(self: &Rc<Self>, core: &Core, cause: Option<Error>) {
         if let Some(offence) = cause.as_ref().filter(|cause| cause.kind() == ErrorKind::Protocol) {
-            tracing::warn!("dropped {}: {offence}", self.peer.address());
+            log!(warn, "dropped {}: {offence}", self.peer.address());
         }
         self.shard.meters.connections.subtract(1);
         self.set_timer(core, Time::NEVER);

@@ -14,7 +14,7 @@ on_every_fabric![
     an_oversized_request_or_reply_fails_that_call,
     a_value_that_cannot_be_encoded_fails_that_call,
     a_panic_fails_that_call,
-    a_waker_that_panics_fails_only_its_own_connection,
+    a_waker_that_panics_fails_no_connection,
     a_call_ends_at_its_deadline_and_its_late_reply_goes_nowhere,
     a_handler_cannot_block_its_worker,
     a_handler_is_dropped_when_its_client_disconnects,
@@ -179,7 +179,7 @@ fn a_handler_is_dropped_when_its_client_disconnects(net: &Net) {
     net.until(|| served.tally.holding.get() == 0);
 }
 
-fn a_waker_that_panics_fails_only_its_own_connection(net: &Net) {
+fn a_waker_that_panics_fails_no_connection(net: &Net) {
     struct Panicking;
 
     impl std::task::Wake for Panicking {
@@ -196,7 +196,7 @@ fn a_waker_that_panics_fails_only_its_own_connection(net: &Net) {
     let polled = std::pin::Pin::new(&mut held).poll(&mut std::task::Context::from_waker(&waker));
     assert!(polled.is_pending());
     net.until(|| served.tally.release(1));
-    net.until(|| other.add(1, 2).wait().unwrap() == 3 && victim.add(1, 2).wait().is_err());
-    fails(victim.add(1, 2).wait(), Panicked, "this thread panicked");
+    assert_eq!(held.wait().unwrap(), 1);
+    assert_eq!(victim.add(1, 2).wait().unwrap(), 3);
     (0..100).for_each(|number| assert_eq!(other.add(number, 1).wait().unwrap(), number + 1));
 }

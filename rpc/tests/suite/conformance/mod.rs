@@ -17,5 +17,6 @@ mod sleeping;
 mod stats;
 mod strangers;
 mod streams;
+mod survival;
 mod versions;
 mod worker;

@@ -2,15 +2,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::os::unix::process::ExitStatusExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
-use std::{env, io, process, thread};
+use std::{env, process, thread};
 
 use futures::StreamExt;
 use spinrpc::ErrorKind::*;
 use spinrpc::testing::{TestContext, TestServer, block_on, incoming};
 use spinrpc::{Error, Server, sleep, spawn_local};
 
+use crate::support::logs::Log;
 use crate::support::model::{Model, ModelClient, ModelServer, Modeller, User};
 use crate::support::probe::Tally;
 use crate::support::{Net, fails, millis};
@@ -103,35 +104,14 @@ fn a_panic_can_abort_the_process(net: &Net) {
 }
 
 fn a_warning_names_a_handler_that_stalls_its_worker(net: &Net) {
-    #[derive(Clone, Default)]
-    struct Log(Arc<Mutex<Vec<u8>>>);
-
-    impl io::Write for Log {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.0.lock().unwrap().write(bytes)
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-
     let log = Log::default();
     let writer = log.clone();
-    let subscribe = move |_| {
-        let writer = writer.clone();
-        tracing::subscriber::set_default(
-            tracing_subscriber::fmt()
-                .with_max_level(tracing::Level::WARN)
-                .with_writer(move || writer.clone())
-                .finish(),
-        )
-    };
+    let subscribe = move |_| writer.subscribe();
     let served = net.serve_with(Server::builder().on_start(subscribe).stall_warning(millis(300)));
     let model = served.model();
     model.nap(millis(400)).wait().and_then(|()| model.stall(millis(400)).wait()).unwrap();
     model.nap(millis(0)).wait().unwrap();
-    let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    let log = log.text();
     assert!(
         log.contains("Model.stall stalled its worker for") && log.lines().count() == 1,
         "{log}"

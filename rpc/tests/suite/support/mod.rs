@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 pub mod allocations;
 pub mod disk;
+pub mod logs;
 pub mod model;
 mod net;
 pub mod probe;

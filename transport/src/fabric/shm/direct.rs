@@ -109,6 +109,7 @@ impl OneSided for Direct {
         }
         let (len, address) =
             (local.size().min(MAX_COPY_BYTES), address.wrapping_add(offset as u64));
+        let _copying = local.lock();
         // SAFETY: the loan is at least this long, and the direction follows its rights.
         let copied = unsafe { copy(peer, local.bytes().is_none(), local.as_ptr(), address, len) };
         self.theirs.word().store(OPEN, Release);

@@ -1,6 +1,5 @@
 //! The data path of `shm`: a ring each way, and a byte on the socket to wake a reader that sleeps.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::direct::Direct;
@@ -8,7 +7,7 @@ use super::knocker::{Door, Knocker};
 use super::poller::RingPoller;
 use super::ring::{Reader, Writer};
 use super::segment::Segment;
-use super::socket;
+use super::socket::{self, UnixSocket};
 use crate::Result;
 use crate::fabric::{Key, Link, OneSided, Pollers, Sender};
 
@@ -25,7 +24,7 @@ pub(super) struct Inlet {
 
 pub(super) struct Outlet {
     pub writer: Writer<Segment>,
-    pub socket: Arc<OwnedFd>,
+    pub socket: Arc<UnixSocket>,
     pub knocker: Knocker,
     pub direct: Direct,
 }

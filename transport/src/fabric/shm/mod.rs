@@ -28,6 +28,7 @@ use self::knocker::{Door, Knocker};
 use self::link::{Inlet, Outlet, Rings};
 use self::ring::{Reader, Writer};
 use self::segment::Segment;
+use self::socket::UnixSocket;
 use super::backlog::Acceptor;
 use super::readiness::Readiness;
 use super::{Event, Id, Link, Manager, Rejection, Ring, WorkerId};
@@ -45,7 +46,7 @@ pub(crate) struct Shm {
 }
 
 struct Socket {
-    fd: Arc<OwnedFd>,
+    fd: Arc<UnixSocket>,
     expects: Expects,
     settings: Settings,
     /// Our ring, until it is linked.
@@ -112,7 +113,7 @@ impl Shm {
         Id(self.last_id)
     }
 
-    fn add(&mut self, fd: OwnedFd, expects: Expects, settings: Settings) -> Result<Id> {
+    fn add(&mut self, fd: UnixSocket, expects: Expects, settings: Settings) -> Result<Id> {
         let id = self.new_id();
         self.readiness.watch(fd.as_fd(), id.0)?;
         self.sockets.insert(

@@ -4,7 +4,7 @@
 //! packet with a byte on the socket and a [knock](super::knocker).
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
@@ -12,7 +12,7 @@ use super::knocker::Door;
 use super::link::Inlet;
 use super::ring::Reader;
 use super::segment::Segment;
-use super::socket;
+use super::socket::{self, UnixSocket};
 use crate::fabric::readiness::{BATCH, Watched};
 use crate::fabric::{Alarm, Completion, Key, Poller, Readiness, Sink};
 
@@ -76,7 +76,7 @@ struct Polled {
     drowsiness: usize,
     /// While draining, how many more packets can date from before the request.
     drain_within: Option<usize>,
-    socket: Watched<Arc<OwnedFd>>,
+    socket: Watched<Arc<UnixSocket>>,
     door: Arc<Door>,
 }
 
@@ -133,7 +133,7 @@ impl Polled {
 }
 
 impl RingPoller {
-    pub fn add(&mut self, key: Key, inlet: Inlet, socket: Arc<OwnedFd>) {
+    pub fn add(&mut self, key: Key, inlet: Inlet, socket: Arc<UnixSocket>) {
         let Inlet { reader, door, is_sleeper } = inlet;
         self.packet.resize(self.packet.len().max(reader.ring.slot_bytes()), 0);
         let (socket, (empty_polls, drowsiness, drain_within)) =
@@ -295,7 +295,11 @@ mod tests {
             let door = Arc::new(Door::new().unwrap());
             let inlet =
                 Inlet { reader: Reader::new(segment, ring), door: door.clone(), is_sleeper: false };
-            poller.add(key, inlet, Arc::new(ours.into()));
+            poller.add(
+                key,
+                inlet,
+                Arc::new(UnixSocket::open(|| Ok::<_, ()>(ours.into())).unwrap()),
+            );
             (Writer::new(Segment::open(&file, ring).unwrap()), theirs, door)
         };
         let mut peers: Vec<_> = (0..=FEW_RINGS).map(add).collect();

@@ -15,23 +15,27 @@ use rustix::net::{
 use rustix::process::{Pid, geteuid};
 
 use crate::fabric::backlog::{BACKLOG, SOCKET_FLAGS};
+use crate::os::fork::CloseOnFork;
+
+pub(super) type UnixSocket = CloseOnFork<OwnedFd>;
 
 /// A handshake message states its length in one byte.
 const MAX_MESSAGE_BYTES: usize = 256;
 
-fn open(name: &str) -> Result<(OwnedFd, SocketAddrUnix)> {
+fn open(name: &str) -> Result<(UnixSocket, SocketAddrUnix)> {
     let address = SocketAddrUnix::new_abstract_name(format!("spinrpc/{name}").as_bytes())?;
-    Ok((net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)?, address))
+    let open = || net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None);
+    Ok((CloseOnFork::open(open)?, address))
 }
 
-pub(super) fn listen(name: &str) -> Result<OwnedFd> {
+pub(super) fn listen(name: &str) -> Result<UnixSocket> {
     let (socket, address) = open(name)?;
     net::bind(&socket, &address)?;
     net::listen(&socket, BACKLOG)?;
     Ok(socket)
 }
 
-pub(super) fn connect(name: &str) -> Result<OwnedFd> {
+pub(super) fn connect(name: &str) -> Result<UnixSocket> {
     let (socket, address) = open(name)?;
     net::connect(&socket, &address)?;
     Ok(socket)

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
-use socket2::Socket;
 
+use super::socket::TcpSocket;
 use super::{LENGTH_BYTES, kernel};
 use crate::copy::append;
 use crate::fabric::readiness::Watched;
@@ -24,13 +24,13 @@ const READ_BYTES: usize = 128 << 10;
 const MAX_IDLE_BYTES: usize = 64 << 10;
 
 pub(super) struct Stream {
-    pub socket: Socket,
+    pub socket: TcpSocket,
     /// The sender has bytes that the kernel would not take. Only the worker uses it.
     wants_room: AtomicBool,
 }
 
 impl Stream {
-    pub fn new(socket: Socket) -> Arc<Self> {
+    pub fn new(socket: TcpSocket) -> Arc<Self> {
         Arc::new(Self { socket, wants_room: AtomicBool::new(false) })
     }
 

@@ -77,7 +77,7 @@ impl Socket {
                         self.received.drain(..).skip(LENGTH_BYTES + 1).collect(),
                     )));
                 }
-                (missing, _) => match (&self.stream.socket)
+                (missing, _) => match (&*self.stream.socket)
                     .take(missing as u64)
                     .read_to_end(&mut self.received)
                 {
@@ -121,7 +121,7 @@ impl Tcp {
         })
     }
 
-    fn add(&mut self, socket: socket2::Socket, expects: Expects) -> Result<Id> {
+    fn add(&mut self, socket: socket::TcpSocket, expects: Expects) -> Result<Id> {
         self.last_id += 1;
         let events =
             if let Expects::Connection = expects { EventFlags::OUT } else { EventFlags::IN };
@@ -140,7 +140,7 @@ impl Tcp {
         let Some(socket) = self.sockets.get_mut(&id) else { return };
         if let Expects::Clients(settings) = &socket.expects {
             if let Some((client, shortage)) = self.acceptor.accept(&socket.stream.socket)
-                && let Some((client, peer)) = socket::accepted(client.into(), settings)
+                && let Some((client, peer)) = socket::accepted(client, settings)
                 && let Ok(client) = self.add(client, Expects::Hello)
             {
                 self.events.push_back((client, Event::Arrived { listener: id, peer }));

@@ -9,10 +9,15 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use crate::address::Place;
 use crate::fabric::backlog::BACKLOG;
 use crate::fabric::{Event, Rejection};
+use crate::os::fork::CloseOnFork;
 use crate::{Error, ErrorKind, Result, Settings};
 
-fn open(address: SocketAddr, settings: &Settings) -> Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
+pub(super) type TcpSocket = CloseOnFork<Socket>;
+
+fn open(address: SocketAddr, settings: &Settings) -> Result<TcpSocket> {
+    let socket = TcpSocket::open(|| {
+        Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+    });
     let socket = socket.and_then(|socket| configure(&socket, address, settings).map(|()| socket));
     socket.map_err(|error| Error::os("opening a socket", error))
 }
@@ -41,7 +46,7 @@ fn bind(socket: &Socket, address: SocketAddr) -> Result<()> {
 }
 
 /// Also returns the address that was bound.
-pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(Socket, SocketAddr)> {
+pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(TcpSocket, SocketAddr)> {
     let (socket, failed) = (open(address, settings)?, |error| Error::os("listening", error));
     socket.set_reuse_address(true).map_err(failed)?;
     if address.is_ipv6() {
@@ -55,13 +60,13 @@ pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(Socket
 }
 
 /// `None` if the client has already gone.
-pub(super) fn accepted(socket: Socket, settings: &Settings) -> Option<(Socket, Place)> {
+pub(super) fn accepted(socket: TcpSocket, settings: &Settings) -> Option<(TcpSocket, Place)> {
     let peer = socket.peer_addr().ok()?.as_socket()?;
     configure(&socket, peer, settings).ok().map(|()| (socket, Place::Socket(peer)))
 }
 
 /// Starts to connect. The socket becomes writable when that has ended.
-pub(super) fn connect(address: SocketAddr, settings: &Settings) -> Result<Socket> {
+pub(super) fn connect(address: SocketAddr, settings: &Settings) -> Result<TcpSocket> {
     let socket = open(address, settings)?;
     settings.source_for(address)?.map_or(Ok(()), |source| bind(&socket, source))?;
     match socket.connect(&address.into()) {

@@ -12,17 +12,22 @@ use std::time::Duration;
 use socket2::{SockAddr, SockAddrStorage};
 
 use super::sys::{self, check, created, rdma_cm_event_type as event_type};
+use crate::contain::log;
 use crate::fabric::Id;
+use crate::os::fork::CloseOnFork;
 
 /// Retransmissions before a send fails: the most that the protocol has.
 const RETRY_COUNT: u8 = 7;
 
-pub(super) struct EventChannel(NonNull<sys::rdma_event_channel>);
+pub(super) struct EventChannel(CloseOnFork<RawChannel>);
+
+/// The kernel keeps every id of a channel, with its address and its connection, until this is closed.
+struct RawChannel(NonNull<sys::rdma_event_channel>);
 
 // SAFETY: librdmacm's objects belong to no thread, and only the control thread makes calls on them.
-unsafe impl Send for EventChannel {}
+unsafe impl Send for RawChannel {}
 // SAFETY: as above.
-unsafe impl Sync for EventChannel {}
+unsafe impl Sync for RawChannel {}
 
 /// An event that has been copied and acknowledged, so it holds up no destroy.
 pub(super) struct CmEvent {
@@ -40,7 +45,8 @@ pub(super) struct CmEvent {
 impl EventChannel {
     pub fn new() -> io::Result<Self> {
         // SAFETY: it takes no arguments.
-        let channel = Self(created(unsafe { sys::rdma_create_event_channel() })?);
+        let create = || created(unsafe { sys::rdma_create_event_channel() }).map(RawChannel);
+        let channel = Self(CloseOnFork::open(create)?);
         rustix::io::ioctl_fionbio(&channel, true)?;
         Ok(channel)
     }
@@ -51,7 +57,7 @@ impl EventChannel {
         // SAFETY: the channel is live. An event, its id and its private data are valid until the
         // acknowledgement, and `conn` is the member in use for reliable connections.
         unsafe {
-            check(sys::rdma_get_cm_event(self.0.as_ptr(), &mut raw)).ok()?;
+            check(sys::rdma_get_cm_event(self.0.0.as_ptr(), &mut raw)).ok()?;
             let (event, data) = (&*raw, &(*raw).param.conn);
             let is_request = event.event == event_type::RDMA_CM_EVENT_CONNECT_REQUEST;
             let copy = CmEvent {
@@ -77,12 +83,18 @@ impl EventChannel {
 
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsFd for RawChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel is.
         unsafe { BorrowedFd::borrow_raw(self.0.as_ref().fd) }
     }
 }
 
-impl Drop for EventChannel {
+impl Drop for RawChannel {
     fn drop(&mut self) {
         // SAFETY: every id holds the channel, so none is left.
         unsafe { sys::rdma_destroy_event_channel(self.0.as_ptr()) }
@@ -105,7 +117,7 @@ impl CmId {
         let (mut raw, port_space) = (ptr::null_mut(), sys::rdma_port_space::RDMA_PS_TCP);
         // SAFETY: the channel is live, and outlasts the id.
         check(unsafe {
-            sys::rdma_create_id(channel.0.as_ptr(), &mut raw, ptr::null_mut(), port_space)
+            sys::rdma_create_id(channel.0.0.as_ptr(), &mut raw, ptr::null_mut(), port_space)
         })?;
         Ok(Self { raw, _channel: channel.clone() }.named(name))
     }
@@ -170,9 +182,7 @@ impl CmId {
         // The timeout is 4.096 µs × 2ⁿ, and n = 0 means none.
         let exponent = timeout.as_nanos().div_ceil(4096).next_power_of_two().ilog2().max(1);
         if let Err(error) = self.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, exponent as u8) {
-            tracing::warn!(
-                "the kernel refused the ACK timeout, so a lost packet costs more: {error}"
-            );
+            log!(warn, "the kernel refused the ACK timeout, so a lost packet costs more: {error}");
         }
     }
 

@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use self::cm::{CmEvent, CmId, EventChannel};
 use self::device::{Device, DeviceEvent};
@@ -29,6 +29,7 @@ use super::rc::{Primed, QueuePair as _};
 use super::readiness::Readiness;
 use super::{Event, Id, Link, Manager, Rejection, Ring, WorkerId};
 use crate::address::Place;
+use crate::os::fork::Process;
 use crate::{Error, ErrorKind, Result, Settings};
 
 /// InfiniBand's reasons for a reject. iWARP gives a negative error number instead.
@@ -65,6 +66,13 @@ impl Socket {
 
 impl Verbs {
     pub fn new() -> Result<Self> {
+        // librdmacm keeps its devices open in statics, which a child would share with its parent.
+        static USER: OnceLock<Process> = OnceLock::new();
+        if USER.get_or_init(Process::current).is_ancestor() {
+            let message = "this process was forked after its parent used rdma://, and rdma-core cannot \
+                           start again in it; fork first, exec, or use tcp:// or shm://";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         #[cfg(feature = "verbs-dlopen")]
         if !loaded::is_installed() {
             let message = "rdma-core is not installed: libibverbs.so.1 or librdmacm.so.1 cannot be loaded; \

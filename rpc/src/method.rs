@@ -1,7 +1,8 @@
 //! The identity of a method.
 
 use std::fmt;
-use std::sync::OnceLock;
+
+use once_cell::race::OnceBox;
 
 use spinrpc_transport::engine::log;
 
@@ -17,8 +18,9 @@ pub struct Method {
     pub(crate) codec: Codec,
     pub(crate) is_idempotent: bool,
     describe: fn(&mut Schema),
-    /// Its types can be traced only at run time.
-    identity: OnceLock<Identity>,
+    /// Its types can be traced only at run time. No thread waits for another to do that, since a forked
+    /// child would wait for ever.
+    identity: OnceBox<Identity>,
 }
 
 struct Identity {
@@ -74,7 +76,7 @@ impl Method {
             codec,
             is_idempotent: false,
             describe,
-            identity: OnceLock::new(),
+            identity: OnceBox::new(),
         }
     }
 
@@ -87,7 +89,10 @@ impl Method {
     /// For a method whose types only the server has.
     #[cfg(feature = "reflection")]
     pub(crate) fn with_id(self, id: MethodId) -> Self {
-        Self { identity: Identity { id, types: Findings::default() }.into(), ..self }
+        Self {
+            identity: OnceBox::with_value(Box::new(Identity { id, types: Findings::default() })),
+            ..self
+        }
     }
 
     /// The name of its service.
@@ -136,7 +141,7 @@ impl Method {
             let id = hash(self.service, 16) << 48
                 | hash(&self.to_string(), 24) << 24
                 | hash(&types.text, 24);
-            Identity { id: MethodId(id), types }
+            Box::new(Identity { id: MethodId(id), types })
         })
     }
 }

@@ -10,9 +10,9 @@
 //! and that is tried too. If that fails as well, the value is refused.
 
 use std::marker::PhantomData;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
+use once_cell::race::OnceRef;
 use serde::Serialize;
 
 use super::audit::{Audit, Doubt, Doubts, Place, Reason};
@@ -40,7 +40,8 @@ type ReadBack<F> = fn(&[u8], Digest<F>) -> Result<u64, CodecError>;
 pub struct Encoder<F> {
     find: Find,
     read_back: ReadBack<F>,
-    layout: OnceLock<&'static Layout>,
+    /// No thread waits for another to trace it, since a forked child would wait for ever.
+    layout: OnceRef<'static, Layout>,
 }
 
 /// Hashes the parts of a value that are opaque in a layout.
@@ -58,7 +59,7 @@ impl<F: Format> Digest<F> {
 impl<F: Format> Encoder<F> {
     /// Both functions are for the type that the peer decodes.
     pub const fn new(find: Find, read_back: ReadBack<F>) -> Self {
-        Self { find, read_back, layout: OnceLock::new() }
+        Self { find, read_back, layout: OnceRef::new() }
     }
 
     #[inline]
@@ -143,7 +144,7 @@ fn name_the_type(error: CodecError, doubt: Doubt) -> CodecError {
 fn refusal(doubt: Doubt, failure: Option<CodecError>, is_positional: bool) -> CodecError {
     const AGREE: &str = "change the type's serde attributes, since no codec can carry this value";
     let cure = match (is_positional, doubt.reason) {
-        (true, Reason::Skipped(_) | Reason::Fields) => USE_MSGPACK,
+        (true, Reason::Skipped(_) | Reason::Fields | Reason::Opaque) => USE_MSGPACK,
         (false, Reason::Opaque) if doubt.layout.kind == Kind::Unknown => {
             "the codec msgpack reads `Some(None)` and `Some(())` as `None`, and bincode does not"
         }

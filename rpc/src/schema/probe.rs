@@ -95,7 +95,9 @@ impl Probe<'_> {
     }
 
     fn feed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(Self { rust_type: type_name::<S::Value>(), ..self })
+        // A derive's own helpers have names that mean nothing to the user.
+        let name = Some(type_name::<S::Value>()).filter(|name| !name.contains("::__"));
+        seed.deserialize(Self { rust_type: name.unwrap_or(self.rust_type), ..self })
     }
 
     /// Gives `seed` the name of a field or a variant. A derived type turns that into a small enum, in

@@ -78,7 +78,12 @@ impl Server {
     }
 
     /// Serves until the process ends.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, which has none of the workers. A daemon starts its server after it has forked.
     pub fn run_forever(self) -> ! {
+        self.process.check().expect("the server cannot run");
         loop {
             std::thread::park();
         }

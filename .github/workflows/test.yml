@@ -21,9 +21,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - parts: lint host verbs release dlopen
+          - parts: lint host verbs release dlopen instructions
             bindings: verbs
-          - parts: verbs packages instructions
+          - parts: verbs packages
             bindings: verbs-dlopen
     env:
       SLOW: 1

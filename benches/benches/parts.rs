@@ -6,7 +6,7 @@ use std::process;
 use criterion::{Criterion, Throughput};
 use futures::executor::block_on;
 use serde::{Deserialize, Serialize};
-use spinrpc::__private::{decode, encode};
+use spinrpc::__private::{Encoder, Format, decode, find};
 use spinrpc::{Server, SharedConnection};
 use spinrpc_benches::{EchoClient, EchoServer, Layer, Mirror, address, serve_if_peer};
 
@@ -20,6 +20,10 @@ struct Record<'a> {
     replicas: Vec<u16>,
 }
 
+/// What a stub has for an argument of this type.
+static RECORDS: Encoder<Format> =
+    Encoder::new(find::<Record>, |bytes, digest| digest.of(&decode::<Record>(bytes)?));
+
 fn codec(criterion: &mut Criterion) {
     let record = Record {
         id: 1 << 40,
@@ -31,11 +35,11 @@ fn codec(criterion: &mut Criterion) {
     criterion.bench_function("codec/encode", |bencher| {
         bencher.iter(|| {
             bytes.clear();
-            encode(&mut bytes, black_box(&record)).unwrap();
+            RECORDS.encode(&mut bytes, black_box(&record)).unwrap();
         })
     });
     let mut bytes = Vec::new();
-    encode(&mut bytes, &record).unwrap();
+    RECORDS.encode(&mut bytes, &record).unwrap();
     criterion.bench_function("codec/decode", |bencher| {
         bencher.iter(|| decode::<Record>(black_box(&bytes)).unwrap())
     });

@@ -29,11 +29,11 @@ impl Target {
         }
     }
 
-    fn dial(&self) -> OwnedFd {
+    fn dial(&self) -> UnixSocket {
         socket::connect(&self.listener.address().place().to_string()).unwrap()
     }
 
-    fn greet(&self, data: &[u8], file: Option<&OwnedFd>) -> (OwnedFd, Vec<u8>, Option<OwnedFd>) {
+    fn greet(&self, data: &[u8], file: Option<&OwnedFd>) -> (UnixSocket, Vec<u8>, Option<OwnedFd>) {
         let socket = self.dial();
         let door = Door::new().unwrap();
         let files: Vec<_> = file.into_iter().chain([&door.file]).map(AsFd::as_fd).collect();
@@ -49,7 +49,7 @@ impl Target {
     }
 }
 
-fn receive(socket: &OwnedFd) -> rustix::io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+fn receive(socket: &UnixSocket) -> rustix::io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let limit = Duration::from_secs(30).try_into().unwrap();
     assert_eq!(poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&limit)), Ok(1));
     socket::receive(socket)
@@ -121,7 +121,7 @@ fn a_ring_that_could_shrink_or_is_too_small_is_refused() {
     let read_only = SealFlags::SHRINK | SealFlags::WRITE;
     for file in [
         None,
-        Some(target.dial()),
+        Some(target.dial().try_clone().unwrap()),
         memfd(size, SealFlags::empty()),
         memfd(1, SealFlags::SHRINK),
         memfd(size, read_only),

@@ -18,12 +18,15 @@ use crate::{Error, ErrorKind, Result};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
+/// The ranges that are lent, and what each borrower may do.
+type Loans = Slab<(Range<usize>, Rights)>;
+
 /// One allocation, which is registered whole.
 pub(crate) struct Region {
     base: NonNull<u8>,
     len: usize,
     /// A forked child lacks the pages, and must not undo the registrations.
-    loans: ProcessLocal<Mutex<Slab<(Range<usize>, Rights)>>>,
+    loans: ProcessLocal<Mutex<Loans>>,
     returned: Event,
     /// One for each device that has used it. Before `owner`, so that they go first.
     #[cfg_attr(not(rdma), expect(dead_code))]

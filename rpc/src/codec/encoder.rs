@@ -96,6 +96,7 @@ impl<F: Format> Encoder<F> {
 
     /// Makes sure of a value whose bytes begin at `start`.
     #[cold]
+    #[expect(clippy::boxed_local, reason = "unboxing would add code to each inlined caller")]
     fn settle<T: Serialize + ?Sized>(
         &self,
         buffer: &mut Vec<u8>,

@@ -2,7 +2,7 @@
 //!
 //! Types such as `IpAddr` have a compact and a readable form, and are written in the compact one. But
 //! serde reads a tagged, untagged or flattened type through a buffer that knows only the readable one.
-//! So a value that does not survive in the compact form is written in the other, after [`READABLE`].
+//! So a value that does not survive in the compact form is written in the other, after `READABLE`.
 
 use std::marker::PhantomData;
 

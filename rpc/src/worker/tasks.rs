@@ -74,8 +74,10 @@ impl Tasks {
         let index = free.vacant_key();
         free.insert(self.spawn(async move {
             let _ = future.await;
-            if let Some(core) = core.upgrade() {
-                core.tasks.free.borrow_mut().try_remove(index).map(Task::detach);
+            if let Some(core) = core.upgrade()
+                && let Some(task) = core.tasks.free.borrow_mut().try_remove(index)
+            {
+                task.detach();
             }
         }));
     }

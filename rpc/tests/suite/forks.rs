@@ -192,3 +192,14 @@ fn an_inherited_worker_is_finished_and_an_inherited_seat_cannot_be_taken() {
         });
     assert_eq!(ProbeClient::connect(address).unwrap().add(1, 2).wait().unwrap(), 3);
 }
+
+#[test]
+fn running_an_inherited_server_for_ever_panics_and_says_why() {
+    let server = probe::add_to(Server::builder()).0.listen(Net::shm().address()).start().unwrap();
+    let server = bequeath(server, |server| {
+        let panic = catch_unwind(AssertUnwindSafe(|| server.run_forever())).unwrap_err();
+        let message = panic.downcast::<String>().unwrap();
+        assert!(message.starts_with("the server cannot run") && message.contains(INHERITED));
+    });
+    assert_eq!(ProbeClient::connect(&server.addresses()[0]).unwrap().add(1, 2).wait().unwrap(), 3);
+}

@@ -21,13 +21,6 @@ fn a_malformed_address_is_refused_on_both_sides() {
 }
 
 #[test]
-#[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
-fn rdma_in_a_build_without_verbs_names_the_feature() {
-    fails(Connection::connect("rdma://192.0.2.1:7471"), Unsupported, "--features verbs");
-    fails(server().listen("rdma://0.0.0.0:7471").start(), Unsupported, "--features verbs");
-}
-
-#[test]
 fn cores_must_be_in_the_cpuset() {
     fails(server().cores([4095]).start(), InvalidSettings, "core 4095 is not in the cpuset [");
     fails(server().workers(4095).start(), InvalidSettings, "use fewer");

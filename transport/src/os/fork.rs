@@ -16,8 +16,8 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -27,7 +27,7 @@ use crate::{Error, ErrorKind, Result};
 /// birth, as by a debugger, takes that long.
 const CHILD_WAIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
-/// How many forks lie between this process and the first that used spinrpc.
+/// Grows with each fork that lies between this process and the first that used spinrpc.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// The descriptors that a child must not keep. The lock is held across each fork.
@@ -50,10 +50,26 @@ fn descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
     DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The handlers may be registered more than once, so each allows for having just run.
+fn register_handlers() {
+    // SAFETY: the handlers are plain functions, which neither unwind nor fork.
+    let error = unsafe {
+        libc::pthread_atfork(
+            Some(before_fork),
+            Some(after_fork_in_parent),
+            Some(after_fork_in_child),
+        )
+    };
+    assert_eq!(error, 0, "no memory for the fork handlers");
+}
+
 extern "C" fn before_fork() {
-    let descriptors = descriptors();
-    let pipe = if descriptors.is_empty() { None } else { io::pipe().ok() };
-    FORKING.set(Some(ManuallyDrop::new(Forking { descriptors, pipe })));
+    let forking = FORKING.take().unwrap_or_else(|| {
+        let descriptors = descriptors();
+        let pipe = if descriptors.is_empty() { None } else { io::pipe().ok() };
+        ManuallyDrop::new(Forking { descriptors, pipe })
+    });
+    FORKING.set(Some(forking));
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -88,18 +104,12 @@ pub struct Process(u32);
 impl Process {
     /// The calling process.
     pub fn current() -> Self {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
-            // SAFETY: the handlers are plain functions, which neither unwind nor fork.
-            let error = unsafe {
-                libc::pthread_atfork(
-                    Some(before_fork),
-                    Some(after_fork_in_parent),
-                    Some(after_fork_in_child),
-                )
-            };
-            assert_eq!(error, 0, "no memory for the fork handlers");
-        });
+        // No thread waits for another to register them, since a forked child would wait for ever.
+        static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+        if !HAS_HANDLERS.load(Ordering::Acquire) {
+            register_handlers();
+            HAS_HANDLERS.store(true, Ordering::Release);
+        }
         Self(FORKS.load(Ordering::Relaxed))
     }
 
@@ -261,5 +271,28 @@ impl<T: Default + Sync> PerProcess<T> {
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::{Pid, WaitOptions, waitpid};
+
+    use super::*;
+
+    #[test]
+    fn a_fork_works_after_two_threads_have_both_registered_the_handlers() {
+        let parent = Process::current();
+        register_handlers();
+        let _reader = CloseOnFork::open(|| io::pipe().map(|(reader, _)| reader)).unwrap();
+        // SAFETY: the child only tries a lock, and never returns.
+        let child = Pid::from_raw(unsafe { libc::fork() }).unwrap_or_else(|| {
+            let is_apart = DESCRIPTORS.try_lock().is_ok_and(|inherited| inherited.is_empty());
+            // SAFETY: it ends the process.
+            unsafe { libc::_exit((!is_apart || !parent.is_ancestor()).into()) }
+        });
+        let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0));
+        assert!(!parent.is_ancestor() && !descriptors().is_empty());
     }
 }

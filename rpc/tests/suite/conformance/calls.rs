@@ -146,6 +146,8 @@ fn a_small_call_allocates_on_neither_side(net: &Net) {
     };
     // Buffers reach their size.
     (0..100).for_each(|_| round());
+    // A method's first reply traces the type of its result, after the handler has read the count.
+    probe.allocations().wait().unwrap();
     let before = (probe.allocations().wait().unwrap(), allocations::count());
     (0..1000).for_each(|_| round());
     assert_eq!((probe.allocations().wait().unwrap(), allocations::count()), before);

@@ -1,30 +1,62 @@
 //! The instructions of one 32-byte call on `shm`, counted by callgrind. It fails if a count is over its limit.
 //!
 //! The client and the server take turns, so no idle poll is counted and the figures repeat.
+//! `SPINRPC_BENCH_PROFILES` names a folder in which to keep the profiles, for `callgrind_annotate`.
 
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::sync::mpsc::channel;
 use std::{env, fs, process, thread};
 
-use spinrpc::{Pending, Server, Worker};
+use spinrpc::{Context, Pending, Server, ServerInterceptor, Worker};
 use spinrpc_benches::{EchoClient, EchoServer, Mirror, is_bench};
 
 const CALLS: usize = 12_800;
+const DEPTH: usize = 32;
+const TRACEPARENT: &str = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
 
-/// The name, the depth, whether the handler is an `async fn`, and the limit for both sides together.
-const CASES: [(&str, usize, bool, usize); 3] =
-    [("plain", 1, false, 2950), ("async", 1, true, 3330), ("pipelined", 32, false, 1700)];
+#[derive(Clone, Copy, PartialEq)]
+enum Case {
+    /// The handler is a plain `fn`.
+    Plain,
+    /// The handler is an `async fn`.
+    Async,
+    /// The client starts [`DEPTH`] calls in one batch.
+    Pipelined,
+    /// The call has a `traceparent`, and an interceptor on the server reads it.
+    Traced,
+}
+
+/// Each case has a name, and a limit for both sides together.
+const CASES: [(&str, Case, usize); 4] = [
+    ("plain", Case::Plain, 1400),
+    ("async", Case::Async, 1700),
+    ("pipelined", Case::Pipelined, 850),
+    ("traced", Case::Traced, 2200),
+];
+
+struct TraceReader;
+
+impl ServerInterceptor for TraceReader {
+    fn before(&self, cx: &Context) -> spinrpc::Result<()> {
+        assert!(cx.metadata().get("traceparent") == Some(TRACEPARENT.as_bytes()));
+        Ok(())
+    }
+}
 
 type Calls = Vec<Pending<Vec<u8>>>;
 
 #[inline(never)]
-fn counted_start(client: &EchoClient, depth: usize, is_async: bool, calls: &mut Calls) {
+fn counted_start(client: &EchoClient, case: Case, calls: &mut Calls) {
     let payload = std::hint::black_box(&[7; 32][..]);
-    match (depth, is_async) {
-        (1, false) => calls.push(client.echo(payload).start()),
-        (1, true) => calls.push(client.echo_async(payload).start()),
-        _ => {
-            client.as_ref().batch(|| calls.extend((0..depth).map(|_| client.echo(payload).start())))
+    match case {
+        Case::Plain => calls.push(client.echo(payload).start()),
+        Case::Async => calls.push(client.echo_async(payload).start()),
+        Case::Traced => {
+            calls.push(client.echo(payload).metadata("traceparent", TRACEPARENT).start())
+        }
+        Case::Pipelined => {
+            client.as_ref().batch(|| calls.extend((0..DEPTH).map(|_| client.echo(payload).start())))
         }
     }
 }
@@ -39,8 +71,11 @@ fn counted_finish(calls: &mut Calls) {
     calls.drain(..).for_each(|call| assert!(call.wait().unwrap() == [7; 32]));
 }
 
-fn make_calls(depth: usize, is_async: bool) {
-    let builder = Server::builder().service(|_| EchoServer::new(Mirror));
+fn make_calls(case: Case) {
+    let mut builder = Server::builder().service(|_| EchoServer::new(Mirror));
+    if case == Case::Traced {
+        builder = builder.interceptor(|_| TraceReader);
+    }
     let (server, mut seats) =
         builder.listen(format!("shm://count-{}", process::id())).embed().unwrap();
     let client = EchoClient::connect(&server.addresses()[0]).unwrap();
@@ -55,50 +90,52 @@ fn make_calls(depth: usize, is_async: bool) {
         }
     });
     let mut calls = Vec::new();
+    let depth = if case == Case::Pipelined { DEPTH } else { 1 };
     for _ in 0..CALLS / depth {
-        counted_start(&client, depth, is_async, &mut calls);
+        counted_start(&client, case, &mut calls);
         ask.send(()).unwrap();
         answered.recv().unwrap();
         counted_finish(&mut calls);
     }
 }
 
-fn count(case: &str, step: &str) -> usize {
-    let output = env::temp_dir().join(format!("spinrpc-callgrind-{}", process::id()));
+/// Runs a case under callgrind, and returns the instructions of `counted_{step}` for one call.
+fn count(name: &str, step: &str) -> usize {
+    let kept = env::var_os("SPINRPC_BENCH_PROFILES").map(PathBuf::from);
+    let output = match &kept {
+        Some(folder) => folder.join(format!("callgrind.{name}.{step}")),
+        None => env::temp_dir().join(format!("spinrpc-callgrind-{}", process::id())),
+    };
+    fs::create_dir_all(output.parent().unwrap()).unwrap();
     let mut valgrind = Command::new("valgrind");
-    valgrind.args([
-        "--quiet",
-        "--tool=callgrind",
-        &format!("--toggle-collect=instructions::counted_{step}"),
-    ]);
+    valgrind.args(["--quiet", "--tool=callgrind"]);
+    valgrind.arg(format!("--toggle-collect=instructions::counted_{step}"));
     valgrind.arg(format!("--callgrind-out-file={}", output.display()));
-    assert!(
-        valgrind
-            .arg(env::current_exe().unwrap())
-            .arg(case)
-            .status()
-            .expect("install valgrind")
-            .success()
-    );
+    valgrind.arg(env::current_exe().unwrap()).arg(name);
+    assert!(valgrind.status().expect("install valgrind").success());
     let profile = fs::read_to_string(&output).unwrap();
-    fs::remove_file(output).unwrap();
-    profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse::<usize>().ok()).unwrap()
-        / CALLS
+    if kept.is_none() {
+        fs::remove_file(output).unwrap();
+    }
+    let total = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok());
+    let total: usize = total.expect("the profile has a total");
+    assert!(total > 0, "callgrind did not find `counted_{step}`");
+    total / CALLS
 }
 
 fn main() -> ExitCode {
     let mut outcome = ExitCode::SUCCESS;
-    for (case, depth, is_async, limit) in CASES {
+    for (name, case, limit) in CASES {
         if is_bench() {
-            let [start, serve, finish] = ["start", "serve", "finish"].map(|step| count(case, step));
+            let [start, serve, finish] = ["start", "serve", "finish"].map(|step| count(name, step));
             let total = start + serve + finish;
             println!(
-                "{case:<10} client {:>5}  server {serve:>5}  in all {total:>5}  limit {limit}",
+                "{name:<10} client {:>5}  server {serve:>5}  in all {total:>5}  limit {limit}",
                 start + finish
             );
             outcome = if total > limit { ExitCode::FAILURE } else { outcome };
-        } else if env::args().nth(1).is_none_or(|wanted| wanted == case) {
-            make_calls(depth, is_async);
+        } else if env::args().nth(1).is_none_or(|wanted| wanted == name) {
+            make_calls(case);
         }
     }
     outcome

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{Frame, Hello, Request, StreamFrame, Welcome, plain_reply, split};
-use crate::{Bytes, codec};
+use crate::wire::{self, Frame, Hello, Part, Welcome, kind};
+use crate::{Bytes, Metadata, codec};
 
 /// Every shape that serde has.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -23,23 +23,18 @@ pub(crate) enum Value<'a> {
 /// Parses bytes as a call frame, as a value, and as RPC's part of each handshake message.
 pub fn call(data: &[u8]) {
     let _ = (Hello::parse(data), Welcome::parse(data));
-    // The shortcuts take nothing that the full parser would refuse.
-    assert!(
-        Frame::parse(data).is_ok()
-            || (Request::plain(data).is_none() && plain_reply(data).is_none())
-    );
-    let body = match Frame::parse(data) {
-        Ok(Frame::Request(request)) => &data[request.arguments],
-        Ok(Frame::Reply(_)) => split(data).expect("the frame has parsed").0,
-        Ok(Frame::Failure(_, error) | Frame::Stream(_, StreamFrame::Abort(error))) => {
-            return assert!(!error.to_string().contains(char::is_control));
-        }
-        Ok(Frame::Mismatch(_, theirs)) => {
-            let error = crate::schema::mismatch("a: u8\n", &String::from_utf8_lossy(theirs));
-            return assert!(!error.to_string().contains(char::is_control));
-        }
-        _ => data,
-    };
+    let body = Frame::parse(data).map_or(data, |frame| {
+        assert!(Metadata::from_encoded(frame.metadata).iter().count() <= 64);
+        let _ = (wire::loans::parse(frame.loans), Part::parse(frame.id, frame.body));
+        let error = match frame.kind {
+            kind::MISMATCH => {
+                Ok(crate::schema::mismatch("a: u8\n", &String::from_utf8_lossy(frame.body)))
+            }
+            _ => wire::parse_failure(frame.body),
+        };
+        assert!(!error.is_ok_and(|error| error.to_string().contains(char::is_control)));
+        frame.request().map_or(frame.body, |request| request.arguments)
+    });
     #[cfg(feature = "msgpack")]
     let _ = (
         codec::msgpack::decode::<Value<'_>>(body),

@@ -1,8 +1,8 @@
-//! Code that sees every call, on either side.
+//! Code that sees every call of a client, and what either side's interceptors learn of a call's end.
 
 use std::time::Duration;
 
-use crate::{Context, Error, Metadata, Method, Result};
+use crate::{Error, Metadata, Method, Result};
 
 /// Sees each call of a connection. See [`ConnectionBuilder::interceptor`](crate::ConnectionBuilder::interceptor).
 ///
@@ -17,22 +17,6 @@ pub trait ClientInterceptor: Send + Sync + 'static {
 
     /// Sees how the call ended.
     fn after(&self, method: &Method, outcome: &Outcome<'_>) {}
-}
-
-/// Sees each call of a worker. See [`ServerBuilder::interceptor`](crate::ServerBuilder::interceptor).
-///
-/// `before` runs in the order that interceptors were added, until one refuses. `after` runs in the
-/// reverse order, once for each `before`, also if the call is cancelled. For a stream it runs at the end.
-#[expect(unused_variables)]
-pub trait ServerInterceptor: 'static {
-    /// After an error, such as an [`Error::application`], the handler does not run and the caller
-    /// gets that error.
-    fn before(&self, cx: &Context) -> Result<()> {
-        Ok(())
-    }
-
-    /// Sees how the call ended, before the answer is sent.
-    fn after(&self, cx: &Context, outcome: &Outcome<'_>) {}
 }
 
 /// How a call ended.

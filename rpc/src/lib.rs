@@ -46,22 +46,26 @@ mod bulk;
 mod cancellation;
 mod client;
 mod codec;
+mod event_loop;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod guard;
 mod interceptor;
+mod local;
 mod metadata;
 mod method;
+mod overload;
 #[cfg(feature = "reflection")]
 mod reflection;
+mod runtime;
 mod schema;
 mod server;
+mod session;
 mod stats;
-mod stream;
 pub mod testing;
 mod threads;
 mod wire;
-mod worker;
 
 pub use bytes::Bytes;
 pub use futures_core::Stream;
@@ -105,9 +109,9 @@ pub use futures_core::Stream;
 ///   `skip_serializing_if`. The codec `msgpack` carries them. If the two
 ///   sides' types for a method differ, its calls fail with [`SchemaMismatch`](ErrorKind::SchemaMismatch). The
 ///   manual's page on clusters lists what that cannot see.
-/// - `&[u8]`, `Vec<u8>` and [`Bytes`] are copied in bulk. Inside another type, only `Bytes` is. A
-///   large `Bytes` argument shares its request's buffer. A [`Readable`] or a [`Writable`] is lent, and
-///   its bytes move only if the handler asks.
+/// - Bytes and vectors of floats are copied in bulk, wherever they stand. A large [`Bytes`] argument, result
+///   or item shares its message's buffer. A [`Readable`] or a [`Writable`] is lent, and its bytes move only
+///   if the handler asks.
 /// - [`&Context`](Context), [`Reply<T>`] and [`Incoming<T>`] are not arguments that a client passes.
 ///   They are known by those names, alone or after `spinrpc::`. Write a type of your own with such
 ///   a name as a longer path, like `self::Context`.
@@ -128,18 +132,17 @@ pub use self::bulk::{Memory, Readable, Reclaim, Writable};
 #[cfg(feature = "tower")]
 pub use self::client::CallService;
 pub use self::client::{
-    Call, Caller, Connection, ConnectionBuilder, Items, Opening, Pending, Pool, Receiver, Response,
-    Sender, Sending, SharedConnection, Status, StreamCall, WithMetadata,
+    Borrowable, Call, Caller, Connection, ConnectionBuilder, Items, Opening, Pending, Pool,
+    Receiver, Response, Sender, Sending, SharedConnection, Status, StreamCall, WithMetadata,
 };
-pub use self::interceptor::{ClientInterceptor, Outcome, ServerInterceptor};
+pub use self::interceptor::{ClientInterceptor, Outcome};
+pub use self::local::{JoinHandle, Sleep, sleep, spawn_local};
 pub use self::metadata::Metadata;
 pub use self::method::Method;
-pub use self::server::{
-    Context, Incoming, Peer, Reply, Server, ServerBuilder, Service, Worker, WorkerInfo, WorkerSeat,
-};
+pub use self::server::{Incoming, Reply, Server, ServerBuilder, Worker, WorkerSeat};
+pub use self::session::{Context, Peer, ServerInterceptor, Service, WorkerInfo};
 pub use self::stats::{MethodStats, WorkerStats};
 pub use self::threads::{BlockingHandle, spawn_blocking};
-pub use self::worker::{JoinHandle, Sleep, sleep, spawn_local};
 
 /// Compiles and runs the code of the manual.
 #[cfg(doctest)]
@@ -157,17 +160,20 @@ pub mod __private {
 
     pub use spinrpc_transport::engine::locked_bytes;
 
-    pub use crate::bulk::scope::Shared;
     pub use crate::client::{Ends, call, open};
     #[cfg(feature = "msgpack")]
     pub use crate::codec::msgpack;
+    pub use crate::codec::sharing::Shared;
     pub use crate::codec::{ByteVec, Codec, Decode, Encoder, Format, decode};
     pub use crate::method::Shape;
     #[cfg(feature = "reflection")]
-    pub use crate::reflection::{MethodInfo, Reflected, ReflectionClient, json};
+    pub use crate::reflection::{MethodInfo, ReflectionClient};
     pub use crate::schema::{Schema, find};
-    pub use crate::server::{Router, arguments, deferred, incoming, result, send_all, send_one};
+    pub use crate::server::{arguments, deferred, incoming, result, send_all, send_one};
+    pub use crate::session::Router;
     pub use crate::{__if_reflection as if_reflection, __require_msgpack as require_msgpack};
+    #[cfg(feature = "reflection")]
+    pub use crate::{codec::json, method::Reflected};
 }
 
 #[cfg(feature = "msgpack")]

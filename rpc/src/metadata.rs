@@ -2,16 +2,38 @@
 
 use std::fmt;
 
+use bytes::Buf;
+use spinrpc_transport::engine::append;
+
 use crate::{Error, ErrorKind, Result};
 
 /// Keys with text or binary values, such as a W3C `traceparent`.
 ///
 /// Keys are case-sensitive. One request or reply carries up to 64 entries, and 64 KiB of them.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Metadata(Vec<(String, Vec<u8>)>);
+pub struct Metadata(Vec<u8>);
 
 const MAX_ENTRIES: usize = 64;
 
+/// In place of a length, it says that a `usize` follows. No field that long can be sent.
+const LONG: u16 = u16::MAX;
+
+/// Takes a field, which comes after its length, off the front of `bytes`.
+#[inline]
+fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let len = match bytes.try_get_u16_le().ok()? {
+        LONG => bytes.try_get_u64_le().ok()? as usize,
+        len => len.into(),
+    };
+    bytes.split_off(..len)
+}
+
+#[inline]
+fn entries(mut bytes: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || Some((take_field(&mut bytes)?, take_field(&mut bytes)?)))
+}
+
+/// The entries are kept as they are on the wire, so that to send or to receive them is one copy.
 impl Metadata {
     /// Without entries.
     pub const fn new() -> Self {
@@ -19,15 +41,35 @@ impl Metadata {
     }
 
     /// Sets the value of `key`, in place of any earlier one.
+    #[inline]
     pub fn insert(&mut self, key: impl Into<String>, value: impl AsRef<[u8]>) {
-        let key = key.into();
-        self.0.retain(|(known, _)| *known != key);
-        self.0.push((key, value.as_ref().into()));
+        self.set(key.into().as_bytes(), value.as_ref());
+    }
+
+    fn set(&mut self, key: &[u8], value: &[u8]) {
+        if entries(&self.0).any(|(known, _)| known == key) {
+            let earlier = std::mem::take(&mut self.0);
+            for (known, value) in entries(&earlier).filter(|(known, _)| *known != key) {
+                self.push(known, value);
+            }
+        }
+        self.push(key, value);
+    }
+
+    fn push(&mut self, key: &[u8], value: &[u8]) {
+        for field in [key, value] {
+            let len = u16::try_from(field.len()).unwrap_or(LONG);
+            self.0.extend_from_slice(&len.to_le_bytes());
+            if len == LONG {
+                self.0.extend_from_slice(&(field.len() as u64).to_le_bytes());
+            }
+            append(&mut self.0, field);
+        }
     }
 
     /// The value of `key`.
     pub fn get(&self, key: &str) -> Option<&[u8]> {
-        self.iter().find(|(known, _)| *known == key).map(|(_, value)| value)
+        entries(&self.0).find(|(known, _)| *known == key.as_bytes()).map(|(_, value)| value)
     }
 
     /// The value of `key`, if it is UTF-8.
@@ -37,7 +79,7 @@ impl Metadata {
 
     /// Every key with its value, in the order that they were set.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.0.iter().map(|(key, value)| (key.as_str(), value.as_slice()))
+        entries(&self.0).map(|(key, value)| (str::from_utf8(key).expect("keys are text"), value))
     }
 
     /// Whether it has no entries.
@@ -48,8 +90,7 @@ impl Metadata {
 
     /// Appends each key and each value after its length, and returns how many bytes that was.
     pub(crate) fn encode(&self, frame: &mut Vec<u8>) -> Result<u16> {
-        let fields = || self.iter().flat_map(|(key, value)| [key.as_bytes(), value]);
-        let (entries, bytes) = (self.0.len(), fields().map(|field| 2 + field.len()).sum::<usize>());
+        let (entries, bytes) = (entries(&self.0).count(), self.0.len());
         let (Ok(bytes), ..=MAX_ENTRIES) = (u16::try_from(bytes), entries) else {
             let message = format!(
                 "the metadata is too large: {entries} entries in {bytes} bytes, \
@@ -57,26 +98,28 @@ impl Metadata {
             );
             return Err(Error::new(ErrorKind::TooLarge, message));
         };
-        for field in fields() {
-            frame.extend_from_slice(&(field.len() as u16).to_le_bytes());
-            frame.extend_from_slice(field);
-        }
+        append(frame, &self.0);
         Ok(bytes)
     }
 
-    pub(crate) fn parse(mut bytes: &[u8]) -> Option<Self> {
-        fn field(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-            let (&len, rest) = bytes.split_first_chunk()?;
-            rest.split_at_checked(u16::from_le_bytes(len).into())
-        }
-        let mut entries = Vec::new();
-        while !bytes.is_empty() && entries.len() < MAX_ENTRIES {
-            let (key, rest) = field(bytes)?;
-            let (value, rest) = field(rest)?;
-            entries.push((str::from_utf8(key).ok()?.into(), value.into()));
-            bytes = rest;
-        }
-        bytes.is_empty().then_some(Self(entries))
+    /// Whether a peer's bytes are whole entries, and few enough, with keys that are text.
+    pub(crate) fn is_well_formed(encoded: &[u8]) -> bool {
+        let is_text = |key: &[u8]| key.is_ascii() || str::from_utf8(key).is_ok();
+        let entries = entries(encoded).take(MAX_ENTRIES).take_while(|(key, _)| is_text(key));
+        entries.map(|(key, value)| 4 + key.len() + value.len()).sum::<usize>() == encoded.len()
+    }
+
+    /// Takes entries that are well-formed.
+    #[inline]
+    pub(crate) fn from_encoded(encoded: &[u8]) -> Self {
+        Self(encoded.into())
+    }
+
+    /// Replaces the entries with well-formed ones, and keeps the allocation.
+    #[inline]
+    pub(crate) fn refill(&mut self, encoded: &[u8]) {
+        self.0.clear();
+        append(&mut self.0, encoded);
     }
 }
 

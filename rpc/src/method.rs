@@ -28,6 +28,26 @@ struct Identity {
     types: Findings,
 }
 
+/// What the macro knows of a method.
+#[cfg(feature = "reflection")]
+pub struct Reflected {
+    /// The method.
+    pub method: &'static Method,
+    /// What follows the name in Rust, without the parameters that a client does not pass.
+    pub signature: &'static str,
+    /// The doc comments of the service, and of the method.
+    pub docs: [&'static str; 2],
+    /// The names of its arguments on the wire.
+    pub arguments: &'static [&'static str],
+    /// Appends a request, given a value or none for each of those.
+    pub encode: fn(
+        &[crate::codec::json::Argument<'_>],
+        &mut Vec<u8>,
+    ) -> Result<(), crate::codec::CodecError>,
+    /// Makes JSON of a result.
+    pub decode: fn(&[u8]) -> Result<String, crate::codec::CodecError>,
+}
+
 /// How a method is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
@@ -54,6 +74,10 @@ impl Shape {
 
 pub(crate) static FLUSH: Method =
     Method::new("spinrpc", "flush", Shape::Flush, Codec::Bincode, |_| {});
+
+/// What asks a shared connection whether it is connected. It is never sent.
+pub(crate) static READY: Method =
+    Method::new("spinrpc", "ready", Shape::Flush, Codec::Bincode, |_| {});
 
 /// Hashes of the service's name (16 bits), of both names (24), and of the schema (24). So checking the
 /// types costs a call nothing, and a server can tell which of the three it does not know.
@@ -105,7 +129,7 @@ impl Method {
         self.name
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn id(&self) -> MethodId {
         self.identity().id
     }
@@ -114,13 +138,11 @@ impl Method {
         &self.identity().types.text
     }
 
-    /// Fails if its codec can carry no value of its result, so that to run it would be in vain.
+    /// Its id. It fails if the codec can carry no value of the result, so that a call would be in vain.
     #[inline]
-    pub(crate) fn check_result(&self) -> Result<()> {
-        match self.identity().types.uncarried_result {
-            Some(rust_type) => Err(uncarried_result(rust_type)),
-            None => Ok(()),
-        }
+    pub(crate) fn callable_id(&self) -> Result<MethodId> {
+        let Identity { id, types } = self.identity();
+        types.uncarried_result.map_or(Ok(*id), |rust_type| Err(uncarried_result(rust_type)))
     }
 
     /// Tells `tracing` if its codec cannot carry some values of its types.

@@ -38,12 +38,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use spinrpc_transport::engine::{Host, Time};
+use spinrpc_transport::engine::Host;
 
 use crate::codec::Codec;
+use crate::event_loop::EventLoop;
 use crate::method::Shape;
-use crate::server::{Router, arguments, deferred};
-use crate::worker::Core;
+use crate::server::{arguments, deferred};
+use crate::session::Router;
 use crate::{
     Address, Context, Idle, Incoming, Metadata, Method, Peer, Reply, Result, Server, ServerBuilder,
     Service, Worker, WorkerInfo, codec,
@@ -107,7 +108,7 @@ impl TestContext {
     pub fn from_peer(peer: Address) -> Self {
         let peer = Peer::new(peer, WorkerInfo::ALONE, Host::current().clock().clone());
         static METHOD: Method = Method::new("Test", "test", Shape::Unary, Codec::Bincode, |_| {});
-        Self(Context::new(&METHOD, Rc::new(peer), Time::NEVER, None))
+        Self(Context::new(&METHOD, Rc::new(peer)))
     }
 
     /// Sets an entry of the request's metadata.
@@ -185,8 +186,8 @@ pub fn incoming<T>(items: impl IntoIterator<Item = Result<T>, IntoIter: 'static>
 ///
 /// Inside a handler.
 pub fn block_on<T>(future: impl IntoFuture<Output = T>) -> T {
-    let (core, mut future) = (Core::current(), pin!(future.into_future()));
-    let output = core.block_on(Idle::Spin, |waker| {
+    let (event_loop, mut future) = (EventLoop::current(), pin!(future.into_future()));
+    let output = event_loop.block_on(Idle::Spin, |waker| {
         future.as_mut().poll(&mut task::Context::from_waker(waker)).map(Ok)
     });
     output.expect("`block_on` is not for handlers")

@@ -1,7 +1,7 @@
 //! Keeps a panic in the user's code from unwinding through one of spinrpc's loops.
 //!
-//! A waker, a destructor and a `tracing` subscriber all run in the middle of other connections' work,
-//! and have no call of their own to fail. The panic hook has already reported their panic.
+//! A waker, a destructor and a `tracing` subscriber all run in the middle of other connections'
+//! work, and have no call of their own to fail. The panic hook has already reported their panic.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

@@ -3,24 +3,24 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// With one writer, an addition needs no locked instruction.
+/// A counter with one writer, so that an addition needs no locked instruction.
 #[derive(Default)]
 pub struct Counter(AtomicU64);
 
 impl Counter {
-    /// Only its owner may call this.
-    #[inline(always)]
+    /// Adds to the counter. Only the thread that owns it may call this.
+    #[inline]
     pub fn add(&self, amount: u64) {
         self.0.store(self.get().wrapping_add(amount), Relaxed);
     }
 
-    /// The same.
+    /// Subtracts from the counter. Only the thread that owns it may call this.
     pub fn subtract(&self, amount: u64) {
         self.add(amount.wrapping_neg());
     }
 
-    /// Its value, a moment ago.
-    #[inline(always)]
+    /// The counter's value, which on another thread may be a moment old.
+    #[inline]
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }

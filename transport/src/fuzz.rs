@@ -4,7 +4,8 @@ use crate::Result;
 use crate::channel::packet::Frame;
 use crate::channel::{Channel, Side, Terms};
 use crate::connect::{Greeting, Refusal};
-use crate::fabric::{Ring, Sender};
+use crate::fabric::Sender;
+use crate::ring::Ring;
 
 /// Parses private data as each kind of handshake message.
 pub fn handshake(data: &[u8]) {
@@ -32,8 +33,8 @@ fn parse_handshake(data: &[u8]) {
 struct Void;
 
 impl Sender for Void {
-    fn room(&self) -> usize {
-        2
+    fn has_room(&self) -> bool {
+        true
     }
 
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
@@ -69,7 +70,7 @@ pub fn packets(mut data: &[u8]) {
                     .expect("it was within the limit");
             }
         }
-        channel.transmit(&mut Void).map(|()| true)
+        channel.transmit(&mut Void, false).map(|()| true)
     };
     while let Some((packet, rest)) =
         data.split_first().and_then(|(len, rest)| rest.split_at_checked((*len).into()))

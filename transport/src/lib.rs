@@ -17,13 +17,11 @@
 //! The [`Address`] picks the fabric. `rdma://` needs the Cargo feature `verbs` or `verbs-dlopen`.
 
 mod address;
-mod bell;
+mod binding;
 mod channel;
 mod connect;
 mod contain;
 mod control;
-#[allow(unsafe_code)]
-mod copy;
 mod counter;
 mod endpoint;
 mod error;
@@ -32,11 +30,16 @@ mod fabric;
 #[doc(hidden)]
 pub mod fuzz;
 mod host;
+mod memory;
 mod messaging;
 mod os;
-#[allow(unsafe_code)]
-mod region;
+mod permit;
+mod ring;
 mod settings;
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+#[allow(unsafe_code)]
+pub mod sim;
 mod sync;
 mod time;
 
@@ -46,26 +49,32 @@ pub use error::{Error, ErrorKind, Result};
 pub use messaging::{Connection, Listener};
 pub use settings::{Idle, Settings};
 
-#[cfg(feature = "sim")]
-#[doc(hidden)]
-pub use fabric::sim;
-
 /// The event-driven interface that `spinrpc` is built on. It may change in any release.
 #[doc(hidden)]
 pub mod engine {
     pub use crate::address::Fallback;
-    pub use crate::bell::Bell;
-    pub use crate::channel::{Lane, Payload};
+    pub use crate::binding::Binding;
+    pub use crate::channel::packet::{Fragment, Frame, Frames};
+    pub use crate::channel::{Assembled, Lane, Payload};
     pub use crate::connect::{Protocol, Refusal};
     pub use crate::contain::{contain, log, shielded, wake};
-    pub use crate::control::{Admission, Binding, Gate};
-    pub use crate::copy::append;
+    pub use crate::control::{Admission, Adoption, ConnectionId, Gate};
+    pub use crate::control::{Mailbox, MailboxSender, Notice, Opened};
     pub use crate::counter::Counter;
-    pub use crate::endpoint::{Burden, Endpoint, Events, Home, LinkCounters, Mailbox, Opened};
+    pub use crate::endpoint::{Connection, Endpoint, Spinner, Standalone, Turns};
     pub use crate::error::printable;
-    pub use crate::fabric::{Key, Lease, Progress, Ticket, Token, locked_bytes};
-    pub use crate::host::{Host, Spinner};
+    #[cfg(feature = "null-device")]
+    #[doc(hidden)]
+    pub use crate::fabric::null::use_null_device;
+    pub use crate::fabric::{Completion, Key, Lease, Progress, RemoteKey, Token};
+    pub use crate::host::Host;
+    pub use crate::memory::copy::append;
+    pub use crate::memory::region::{Loan, Rights, Span};
+    pub use crate::memory::spares;
     pub use crate::os::fork::{CloseOnFork, PerProcess, Process, ProcessLocal};
-    pub use crate::region::{Loan, Rights, Span};
+    pub use crate::os::lock::{lock, lock_briefly};
+    pub use crate::os::wakeup::Wakeup;
+    pub use crate::permit::{Permit, WeakPermit};
+    pub use crate::settings::locked_bytes;
     pub use crate::time::{Clock, Nanos, Time, Timers};
 }

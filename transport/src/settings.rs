@@ -5,12 +5,13 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::fabric::Ring;
+use crate::ring::Ring;
 use crate::{Error, ErrorKind, Result};
 
 /// How one side of a connection behaves. The two sides need not agree.
 ///
-/// An [`Address`](crate::Address)'s query overrides them. Values are checked when the settings are used to listen or connect.
+/// An [`Address`](crate::Address)'s query overrides them. Values are checked when the settings are
+/// used to listen or connect.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Settings {
@@ -110,8 +111,8 @@ impl Settings {
     /// The peer's device answers the probes, so a peer that is not polling is not dropped. A probe
     /// has two fifths of the limit to be answered: keep that to several times the
     /// [`ack_timeout`](Self::ack_timeout), or one lost packet ends the connection. On `tcp` the
-    /// kernel probes in whole seconds, so a limit under 5 s may be passed by up to one. It backs off
-    /// while the peer's window is closed, and then takes longer.
+    /// kernel probes in whole seconds, so a limit under 5 s may be passed by up to one. It backs
+    /// off while the peer's window is closed, and then takes longer.
     pub fn keep_alive(mut self, limit: Duration) -> Self {
         self.keep_alive = limit;
         self
@@ -130,28 +131,30 @@ impl Settings {
         self
     }
 
-    /// The traffic class of `rdma` and `tcp` packets: the DSCP times four, plus the ECN bits. On RoCE
-    /// the client's holds for both directions. By default it is the system's.
+    /// The traffic class of `rdma` and `tcp` packets: the DSCP times four, plus the ECN bits. On
+    /// RoCE the client's holds for both directions. By default it is the system's.
     pub fn tos(mut self, tos: u8) -> Self {
         self.tos = Some(tos);
         self
     }
 
-    /// The local address that a client connects from, and so its device. By default the route decides.
+    /// The local address that a client connects from, and so its device. By default the route
+    /// decides.
     pub fn source(mut self, address: IpAddr) -> Self {
         self.source = Some(address);
         self
     }
 
-    /// Whether a waiting thread spins or sleeps. The default is to spin, but for the worker behind a
-    /// `SharedConnection`.
+    /// Whether a waiting thread spins or sleeps. The default is to spin, but for the worker behind
+    /// a `SharedConnection`.
     pub fn idle(mut self, idle: Idle) -> Self {
         self.idle = Some(idle);
         self
     }
 
-    /// Pins the fabric's control thread, which sets connections up and otherwise sleeps. A process has
-    /// one for each fabric, so the last choice holds. By default it may run wherever the process may.
+    /// Pins the fabric's control thread, which sets connections up and otherwise sleeps. A process
+    /// has one for each fabric, so the last choice holds. By default it may run wherever the
+    /// process may.
     pub fn control_core(mut self, core: usize) -> Self {
         self.control_core = Some(core);
         self
@@ -188,8 +191,12 @@ impl Settings {
 
     pub(crate) fn validate(&self) -> Result<()> {
         let day = Duration::from_secs(24 * 60 * 60);
-        self.window.map_or(Ok(()), |window| check("window", window, Ring::WINDOWS))?;
-        self.slot_size.map_or(Ok(()), |bytes| check("slot_size", bytes, Ring::SLOT_BYTES))?;
+        if let Some(window) = self.window {
+            check("window", window, Ring::WINDOWS)?;
+        }
+        if let Some(bytes) = self.slot_size {
+            check("slot_size", bytes, Ring::SLOT_BYTES)?;
+        }
         check("max_message_size", self.max_message_size, 1..=2 << 30)?;
         check("keep_alive", self.keep_alive, Duration::from_millis(50)..=day)?;
         check("ack_timeout", self.ack_timeout, Duration::from_micros(1)..=Duration::from_secs(60))
@@ -203,4 +210,9 @@ fn check<T: PartialOrd + Debug>(name: &str, value: T, range: RangeInclusive<T>) 
     let (low, high) = range.into_inner();
     let message = format!("`{name}` is {value:?}; it must be from {low:?} to {high:?}");
     Err(Error::new(ErrorKind::InvalidSettings, message))
+}
+
+/// How many bytes of memory one end of an `rdma` connection locks.
+pub fn locked_bytes(settings: &Settings) -> usize {
+    settings.ring(Ring::VERBS).pool_bytes()
 }

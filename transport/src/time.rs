@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::Add;
 #[cfg(feature = "sim")]
-use std::sync::{Arc, atomic::AtomicU64, atomic::Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
@@ -26,7 +27,7 @@ impl Time {
         Time(self.0 - self.0 % Nanos::from(step).0.max(1))
     }
 
-    /// As [`Time::since`], in one word.
+    /// How long after `earlier` this is, or zero, in one word.
     #[inline]
     pub fn nanos_since(self, earlier: Time) -> Nanos {
         Nanos(self.0.saturating_sub(earlier.0))
@@ -83,9 +84,13 @@ impl Clock {
 
     pub(crate) fn system() -> Self {
         // Two ticks, since the kernel accumulates time in whole ticks and may be one behind.
-        let lag = Nanos(2 * Time::of(clock_getres(ClockId::MonotonicCoarse)).0);
+        // Asking for the tick is a system call, so the answer is kept.
+        static LAG: AtomicU64 = AtomicU64::new(0);
+        if LAG.load(Ordering::Relaxed) == 0 {
+            LAG.store(2 * Time::of(clock_getres(ClockId::MonotonicCoarse)).0, Ordering::Relaxed);
+        }
         Self {
-            lag,
+            lag: Nanos(LAG.load(Ordering::Relaxed)),
             #[cfg(feature = "sim")]
             simulated: None,
         }
@@ -112,7 +117,13 @@ impl Clock {
     #[inline]
     pub fn now_for(&self, due: Time) -> Time {
         let coarse = self.coarse();
-        if coarse + self.lag < due { coarse } else { self.now() }
+        if self.may_have_passed(due, coarse) { self.now() } else { coarse }
+    }
+
+    /// Whether `due` may have passed, to judge by an earlier [`Clock::coarse`]. It reads no clock.
+    #[inline]
+    pub fn may_have_passed(&self, due: Time, last_coarse_reading: Time) -> bool {
+        last_coarse_reading + self.lag >= due
     }
 
     /// A time that is at least `timeout` away.

@@ -53,11 +53,13 @@ fn serve(role: &str, size: usize) {
 fn on_the_host(directory: &Path) {
     let (p50, p99, rate) = (Figure::p50, Figure::p99, Figure::Rate);
     let (shm, tcp) = ("shm://peers", "tcp://127.0.0.1:0");
+    let version = env::var("PEERS_UCX_VERSION").expect("run it through scripts/compare");
+    let ucx: &'static str = format!("UCX {version}").leak();
     let contenders: [(_, &dyn Contender); _] = [
         ("bare ring", &ours::Layered(Layer::Bare, shm)),
         ("spinrpc", &ours::Layered(Layer::Rpc, shm)),
         ("spinrpc async fn", &ours::Layered(Layer::AsyncRpc, shm)),
-        ("UCX", &tools::Ucx),
+        (ucx, &tools::Ucx),
         ("iceoryx2", &iceoryx::Iceoryx),
         ("spinrpc from tokio", &ours::Shared(shm)),
         ("polled TCP", &ours::Layered(Layer::Bare, tcp)),
@@ -69,12 +71,12 @@ fn on_the_host(directory: &Path) {
     results.print(&[p50(32), p99(32), p50(4096), rate(32)]);
     results.compare(&[
         (p50(32), "spinrpc", "bare ring"),
-        (p50(32), "spinrpc", "UCX"),
+        (p50(32), "spinrpc", ucx),
         (p99(32), "spinrpc", "bare ring"),
         (rate(32), "spinrpc", "bare ring"),
-        (rate(32), "spinrpc", "UCX"),
+        (rate(32), "spinrpc", ucx),
         (p50(4096), "spinrpc", "iceoryx2"),
-        (p50(4096), "spinrpc", "UCX"),
+        (p50(4096), "spinrpc", ucx),
         (p50(32), "spinrpc async fn", "spinrpc"),
         (p50(32), "spinrpc tcp", "polled TCP"),
         (p50(32), "tarpc", "spinrpc from tokio"),

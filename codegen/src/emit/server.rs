@@ -52,10 +52,10 @@ fn route(service: &Service, method: &Method) -> TokenStream {
         || matches!(method.output, Output::Deferred(_))
     {
         quote!(add_async(#descriptor, &#state, #runs_to_completion, async |#this, #cx, #buffers| { #body }))
-    } else if method.parameters.iter().any(|parameter| matches!(parameter, Parameter::Context)) {
-        quote!(add_plain(#descriptor, &#state, |#this, #cx, #buffers| { #body }))
     } else {
-        quote!(add_bare(#descriptor, &#state, |#this, #buffers| { #body }))
+        let uses_context =
+            method.parameters.iter().any(|parameter| matches!(parameter, Parameter::Context));
+        quote!(add_plain(#descriptor, &#state, #uses_context, |#this, #cx, #buffers| { #body }))
     };
     let reflect = reflect(service, method);
     quote!(#(#conditions)* {

@@ -2,13 +2,12 @@
 //! beside the arguments.
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
-use spinrpc_transport::engine::{Loan, Rights};
+use spinrpc_transport::engine::{Loan, Rights, lock};
 
-use super::scope;
-use crate::server::Borrowing;
+use crate::session::Borrowing;
 use crate::{Error, ErrorKind, Result, codec};
 
 /// Bytes that a handler may [`pull`](Self::pull), from [`Memory::readable`](crate::Memory::readable).
@@ -46,12 +45,8 @@ impl Handle {
         Self { len, place: Mutex::new(place) }
     }
 
-    fn place(&self) -> MutexGuard<'_, Place> {
-        self.place.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn take_own(&self) -> Result<Loan> {
-        let mut place = self.place();
+        let mut place = lock(&self.place);
         let Place::Own(loan) = &*place else {
             return Err(not_lent(
                 "only a loan of this process's own memory will do, and each only once",
@@ -67,7 +62,7 @@ impl Handle {
     }
 
     fn borrow(index: u16, rights: Rights) -> Self {
-        match scope::borrowing()
+        match Borrowing::current()
             .and_then(|borrowing| Some((borrowing.len(index, rights)?, borrowing.serial)))
         {
             Some((len, borrowing)) => Self::new(len, Place::Peer { borrowing, index }),
@@ -85,7 +80,7 @@ impl Handle {
                 );
                 return Err(Error::new(ErrorKind::OutOfRange, message));
             }
-            match &*self.place() {
+            match &*lock(&self.place) {
                 &Place::Peer { borrowing, index } => {
                     Ok(Some((Borrowing::find(borrowing)?, index, local)))
                 }
@@ -104,8 +99,11 @@ impl Handle {
 
 /// For a handler that a test calls directly. One of the two is for reading.
 fn copy(a: &Loan, b: &Loan) {
-    a.bytes().into_iter().for_each(|bytes| b.fill(bytes));
-    b.bytes().into_iter().for_each(|bytes| a.fill(bytes));
+    match (a.bytes(), b.bytes()) {
+        (Some(bytes), _) => b.fill(bytes),
+        (_, Some(bytes)) => a.fill(bytes),
+        (None, None) => unreachable!("one is for reading"),
+    }
 }
 
 impl Readable {

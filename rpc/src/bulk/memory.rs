@@ -9,7 +9,7 @@ use event_listener::EventListener;
 use spinrpc_transport::engine::{Span, shielded};
 
 use super::{Readable, Writable};
-use crate::worker::{Core, block_anywhere};
+use crate::event_loop::{EventLoop, block_anywhere};
 use crate::{ErrorKind, Result};
 
 /// Memory that calls can lend, and that handlers move lent bytes from and to.
@@ -132,8 +132,8 @@ impl<'a> Future for Reclaim<'a> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         // The loan may be on one of this thread's own connections.
-        let polled = match Core::existing() {
-            Some(core) => core.drive(cx.waker(), || self.poll_returned(cx.waker())),
+        let polled = match EventLoop::existing() {
+            Some(event_loop) => event_loop.drive(cx.waker(), || self.poll_returned(cx.waker())),
             None => self.poll_returned(cx.waker()),
         };
         polled.map(|returned| returned.and_then(|()| self.bytes()))

@@ -2,7 +2,6 @@
 
 mod loan;
 mod memory;
-pub(crate) mod scope;
 
 pub use self::loan::{Readable, Writable};
 pub use self::memory::{Memory, Reclaim};

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use spinrpc_transport::engine::Fallback;
 
-use super::carrier::Defaults;
-use crate::worker::Core;
+use super::transport::Defaults;
+use crate::event_loop::EventLoop;
 use crate::{ClientInterceptor, Connection, Idle, Pool, Result, Settings, SharedConnection};
 
 /// The options of a [`Connection`], a [`SharedConnection`] or a [`Pool`].
@@ -25,8 +25,7 @@ pub struct ConnectionBuilder {
 
 impl Default for ConnectionBuilder {
     fn default() -> Self {
-        let defaults =
-            Defaults { timeout: Duration::from_secs(10).into(), interceptors: Vec::new() };
+        let defaults = Defaults { timeout: Duration::from_secs(10).into(), interceptors: None };
         Self { settings: Settings::default(), defaults, hello: Vec::new(), core: None }
     }
 }
@@ -54,7 +53,8 @@ impl ConnectionBuilder {
 
     /// Adds an interceptor, which sees every call.
     pub fn interceptor(mut self, interceptor: impl ClientInterceptor) -> Self {
-        self.defaults.interceptors.push(Arc::new(interceptor));
+        Arc::make_mut(self.defaults.interceptors.get_or_insert_default())
+            .push(Arc::new(interceptor));
         self
     }
 
@@ -69,22 +69,24 @@ impl ConnectionBuilder {
     /// `address` may be a list, as in `rdma://host:7471,tcp://host:7471`. Each is tried in turn, for
     /// up to the [`connect_timeout`](Settings::connect_timeout).
     pub fn connect(&self, address: impl AsRef<str>) -> Result<Connection> {
-        let (core, mut connecting) = (Core::current(), pin!(self.connect_async(address)));
+        let (event_loop, mut connecting) =
+            (EventLoop::current(), pin!(self.connect_async(address)));
         // The handshake is the control thread's work, so this thread leaves it the core.
-        core.block_on(Idle::SleepAfter(Duration::ZERO), |waker| {
+        event_loop.block_on(Idle::SleepAfter(Duration::ZERO), |waker| {
             connecting.as_mut().poll(&mut Context::from_waker(waker))
         })
     }
 
     /// Connects without blocking, as an `async fn` handler must. Dropping the future cancels it.
     pub async fn connect_async(&self, address: impl AsRef<str>) -> Result<Connection> {
-        let (core, mut fallback) = (Core::current(), Fallback::new(address.as_ref())?);
+        let (event_loop, mut fallback) = (EventLoop::current(), Fallback::new(address.as_ref())?);
         loop {
             let address = fallback.next_address()?;
             let attempt = async {
-                let connection = Connection::begin(self, core.clone(), address.clone())?;
+                let connection = Connection::begin(self, event_loop.clone(), address.clone())?;
                 poll_fn(|cx| {
-                    core.drive(cx.waker(), || connection.session().poll_connected(cx.waker()))
+                    event_loop
+                        .drive(cx.waker(), || connection.outgoing().poll_connected(cx.waker()))
                 })
                 .await?;
                 Ok(connection)

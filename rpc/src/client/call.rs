@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use spinrpc_transport::engine::Nanos;
 
-use super::carrier::Carrier;
-use super::extras::Extras;
-use super::pending::Flight;
-use super::{Caller, Pending};
-use crate::codec::{self, CodecError, Decode};
+use super::options::CallOptions;
+use super::pending::CancelOnDrop;
+use super::transport::CallTransport;
+use super::{Borrowable, Caller, Pending};
+use crate::codec::{self, Codec, CodecError, Decode};
 use crate::method::Shape;
-use crate::worker::Buffer;
+use crate::runtime::{Buffer, Contents};
 use crate::{Connection, Context, Error, ErrorKind, Method, Result, wire};
 
 /// A call whose arguments are encoded, and which has not been sent.
@@ -22,37 +22,40 @@ use crate::{Connection, Context, Error, ErrorKind, Method, Result, wire};
 /// became of it.
 #[must_use = "a call is not sent until you `.wait()`, `.await` or `.start()` it"]
 pub struct Call<T, C: Caller = Connection> {
-    pub(super) carrier: C::Carrier,
+    pub(super) transport: C::Transport,
     pub(super) method: &'static Method,
     decode: Decode<T>,
     request: Result<Buffer>,
-    /// Its own, if it has one.
+    /// The call's own timeout, if it has one.
     timeout: Option<Nanos>,
-    extras: Option<Box<Extras>>,
+    options: Option<Box<CallOptions>>,
 }
 
 /// Encodes a call.
-#[inline(always)]
+#[inline]
 pub fn call<T, C: Caller>(
     caller: &C,
     method: &'static Method,
     encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     decode: Decode<T>,
 ) -> Call<T, C> {
-    let carrier = caller.carrier();
-    let (mut request, defaults) = (carrier.buffer(), carrier.defaults());
-    wire::begin_request(&mut request, method.shape, method.codec);
-    let (bytes, loans) = request.parts();
-    let encoded = if method.shape == Shape::Unary {
-        codec::loans::collect(loans, || encode(bytes))
-    } else {
-        encode(bytes)
-    };
-    let request =
-        encoded.map_err(cannot_encode).and_then(|()| method.check_result()).map(|()| request);
-    let extras = (!defaults.interceptors.is_empty() && method.shape != Shape::Flush)
-        .then(|| Extras::new(method));
-    Call { carrier, method, decode, request, timeout: None, extras }
+    let transport = caller.transport();
+    let request = method.callable_id().and_then(|id| {
+        let mut request = transport.buffer();
+        let Contents { bytes, loans, .. } = &mut *request.0;
+        wire::begin_request(bytes, method, id);
+        if method.shape == Shape::Unary {
+            codec::loans::collect(loans, || encode(bytes))
+        } else {
+            encode(bytes)
+        }
+        .map_err(cannot_encode)?;
+        Ok(request)
+    });
+    let is_intercepted =
+        transport.defaults().interceptors.is_some() && method.shape != Shape::Flush;
+    let options = is_intercepted.then(Box::default);
+    Call { transport, method, decode, request, timeout: None, options }
 }
 
 #[cold]
@@ -63,15 +66,18 @@ fn cannot_encode(error: CodecError) -> Error {
 impl<T, C: Caller> Call<T, C> {
     /// Replaces the connection's [timeout](crate::ConnectionBuilder::timeout) for this call. It
     /// runs from the call's start, and covers any wait for room in the call window.
-    #[inline(always)]
+    #[inline]
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = Some(limit.into());
         self
     }
 
     /// Sets an entry of the request's [`Metadata`](crate::Metadata).
+    #[inline]
     pub fn metadata(mut self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
-        self.extras().metadata.insert(key, value);
+        if let Ok(request) = &mut self.request {
+            request.0.metadata.insert(key, value);
+        }
         self
     }
 
@@ -79,26 +85,53 @@ impl<T, C: Caller> Call<T, C> {
     /// is one, in place of the connection's timeout, and is cancelled when that call is. A
     /// [timeout](Self::timeout) of its own can only shorten that.
     pub fn within(mut self, cx: &Context) -> Self {
-        self.extras().adopt(cx);
+        self.options.get_or_insert_default().adopt(cx);
         self
-    }
-
-    fn extras(&mut self) -> &mut Extras {
-        self.extras.get_or_insert_with(|| Extras::new(self.method))
     }
 
     /// Sends the call, and blocks until it ends.
     ///
     /// Inside a handler it sends nothing, and fails with
     /// [`WouldDeadlock`](ErrorKind::WouldDeadlock): use `.await` in an `async fn`.
-    #[inline(always)]
+    #[inline]
     pub fn wait(self) -> Result<T> {
         self.if_able_to_wait().start().wait()
     }
 
-    #[inline(always)]
+    /// Sends the call, blocks until it ends, and lends its result to `read` where it lies. So a result that
+    /// is bytes or text costs no allocation and no copy.
+    ///
+    /// ```
+    /// # #[spinrpc::service]
+    /// # trait Kv {
+    /// #     fn get(&self, _key: &str) -> Option<Vec<u8>> { Some(vec![1, 2, 3]) }
+    /// # }
+    /// # impl Kv for () {}
+    /// # let server = spinrpc::testing::TestServer::new(KvServer::new(()))?;
+    /// # let kv = KvClient::connect(&server)?;
+    /// let length = kv.get("a").wait_with(|value: Option<&[u8]>| value.map(<[u8]>::len))?;
+    /// assert_eq!(length, Some(3));
+    /// # Ok::<(), spinrpc::Error>(())
+    /// ```
+    ///
+    /// Treat `read` like a plain handler: it holds up its thread's other connections, and a wait inside it may
+    /// fail with [`WouldDeadlock`](ErrorKind::WouldDeadlock). Under the codec `msgpack`, the result is
+    /// decoded whole and then lent.
+    #[inline]
+    pub fn wait_with<R>(self, read: impl FnOnce(T::Borrowed<'_>) -> R) -> Result<R>
+    where
+        T: Borrowable,
+    {
+        let (codec, decode) = (self.method.codec, self.decode);
+        self.if_able_to_wait().start().wait_and_read(|reply| match codec {
+            Codec::Bincode => codec::decode(reply.body).map(read),
+            Codec::Msgpack => decode(reply.body).map(|value| value.lend(read)),
+        })
+    }
+
+    #[inline]
     pub(super) fn if_able_to_wait(mut self) -> Self {
-        if let Err(error) = self.carrier.check_can_wait() {
+        if let Err(error) = self.transport.check_can_wait() {
             self.request = Err(error);
         }
         self
@@ -108,30 +141,35 @@ impl<T, C: Caller> Call<T, C> {
     ///
     /// What does not fit the call window or the peer's credits goes out as this thread waits for
     /// any call.
-    #[inline(always)]
+    #[inline]
     pub fn start(self) -> Pending<T, C> {
-        self.start_with(C::Carrier::start)
+        self.start_with(C::Transport::start)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn start_with(
         self,
         send: impl FnOnce(
-            &C::Carrier,
+            &C::Transport,
             &'static Method,
             Buffer,
             Nanos,
-        ) -> Result<<C::Carrier as Carrier>::Ticket>,
+        ) -> Result<<C::Transport as CallTransport>::Ticket>,
     ) -> Pending<T, C> {
-        let Self { carrier, method, decode, request, mut timeout, mut extras } = self;
+        let Self { transport, method, decode, request, mut timeout, mut options } = self;
         let ticket = request.and_then(|mut request| {
-            if let Some(extras) = &mut extras {
-                extras.begin(carrier.defaults(), &mut request)?;
-                timeout = timeout.into_iter().chain(extras.time_left()).min();
+            let Contents { bytes, metadata, .. } = &mut *request.0;
+            if let Some(options) = &mut options {
+                let time_left = options.begin(transport.defaults(), method, metadata)?;
+                timeout = timeout.into_iter().chain(time_left).min();
             }
-            send(&carrier, method, request, timeout.unwrap_or(carrier.defaults().timeout))
+            if !metadata.is_empty() {
+                wire::put_metadata(bytes, metadata)?;
+                metadata.refill(&[]);
+            }
+            send(&transport, method, request, timeout.unwrap_or(transport.defaults().timeout))
         });
-        Pending { flight: Flight { carrier, ticket: Some(ticket) }, method, decode, extras }
+        Pending { call: CancelOnDrop { transport, ticket: Some(ticket) }, method, decode, options }
     }
 }
 
@@ -139,7 +177,7 @@ impl<T, C: Caller> IntoFuture for Call<T, C> {
     type Output = Result<T>;
     type IntoFuture = Pending<T, C>;
 
-    #[inline(always)]
+    #[inline]
     fn into_future(self) -> Pending<T, C> {
         self.start()
     }

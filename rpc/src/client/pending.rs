@@ -5,12 +5,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use super::Caller;
-use super::carrier::Carrier;
-use super::extras::Extras;
+use super::options::CallOptions;
+use super::transport::CallTransport;
 use crate::codec::{CodecError, Decode};
 use crate::method::Shape;
-use crate::worker::Buffer;
-use crate::{Connection, Error, ErrorKind, Metadata, Method, Result, wire};
+use crate::runtime::Buffer;
+use crate::wire::{Frame, Message};
+use crate::{Connection, Error, ErrorKind, Metadata, Method, Result};
 
 /// A call that is under way. [`wait`](Self::wait) for it, or `.await` it. Dropping it cancels it.
 ///
@@ -18,15 +19,15 @@ use crate::{Connection, Error, ErrorKind, Metadata, Method, Result, wire};
 /// loop and asks to be polled again, so that executor spins too.
 #[must_use = "dropping a call cancels it"]
 pub struct Pending<T, C: Caller = Connection> {
-    pub(super) flight: Flight<C::Carrier>,
+    pub(super) call: CancelOnDrop<C::Transport>,
     pub(super) method: &'static Method,
     pub(super) decode: Decode<T>,
-    pub(super) extras: Option<Box<Extras>>,
+    pub(super) options: Option<Box<CallOptions>>,
 }
 
 /// The part that cancels the call when it is dropped.
-pub(super) struct Flight<C: Carrier> {
-    pub carrier: C,
+pub(super) struct CancelOnDrop<C: CallTransport> {
+    pub transport: C,
     /// `None` once the outcome has been returned.
     pub ticket: Option<Result<C::Ticket>>,
 }
@@ -43,22 +44,37 @@ pub(super) fn cannot_decode(what: &str, error: CodecError) -> Error {
 impl<T, C: Caller> Pending<T, C> {
     /// Blocks until the call ends. Inside a handler it fails with
     /// [`WouldDeadlock`](ErrorKind::WouldDeadlock).
-    #[inline(always)]
+    #[inline]
     pub fn wait(self) -> Result<T> {
-        let Self {
-            mut flight,
-            method: method @ Method { shape: Shape::Unary, .. },
-            decode,
-            extras: None,
-        } = self
-        else {
-            return self.with_metadata().wait().map(|(value, _)| value);
-        };
-        let answer = match flight.ticket.take().expect(USED_AGAIN) {
-            Ok(ticket) => flight.carrier.wait(ticket),
-            Err(error) => Err(error),
-        };
-        read_reply(&flight.carrier, method, decode, answer, |_| {})
+        let decode = self.decode;
+        self.wait_and_read(|reply| decode(reply.body))
+    }
+
+    /// Blocks until the call ends, and makes its outcome of the reply.
+    #[inline]
+    pub(super) fn wait_and_read<R>(
+        mut self,
+        read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+    ) -> Result<R> {
+        let method = self.method;
+        if method.shape != Shape::Unary || self.options.is_some() {
+            return self.wait_with_options(read);
+        }
+        let ticket = self.call.ticket.take().expect(USED_AGAIN);
+        let outcome = ticket.and_then(|ticket| {
+            self.call.transport.wait(ticket, |reply| read_reply(reply, read))?
+        });
+        outcome.map_err(|error| error.context(method))
+    }
+
+    /// Blocks for a call that a parent may cancel, that interceptors must see, or that has no reply.
+    #[inline(never)]
+    fn wait_with_options<R>(
+        mut self,
+        read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+    ) -> Result<R> {
+        let answer = self.wait_for_answer();
+        self.finish(answer, read)
     }
 
     /// Gives the reply's metadata too.
@@ -67,68 +83,81 @@ impl<T, C: Caller> Pending<T, C> {
     }
 
     pub(super) fn poll_answer(&mut self, waker: &Waker) -> Poll<Result<Buffer>> {
-        let answer = match self.flight.ticket.as_mut().expect(USED_AGAIN) {
-            Ok(ticket) => match self.flight.carrier.poll(ticket, waker) {
+        let answer = match self.call.ticket.as_mut().expect(USED_AGAIN) {
+            Ok(ticket) => match self.call.transport.poll(ticket, waker) {
                 Poll::Ready(answer) => answer,
                 Poll::Pending => {
-                    self.extras
+                    self.options
                         .as_mut()
-                        .map_or(Ok(()), |extras| extras.check_parent(waker))
-                        .inspect_err(|_| self.flight.abandon())?;
+                        .map_or(Ok(()), |options| options.check_parent(waker))
+                        .inspect_err(|_| self.call.abandon())?;
                     return Poll::Pending;
                 }
             },
             Err(error) => Err(error.clone()),
         };
-        self.flight.ticket = None;
+        self.call.ticket = None;
         Poll::Ready(answer)
     }
 
     /// Blocks for what [`Pending::poll_answer`] gives.
     pub(super) fn wait_for_answer(&mut self) -> Result<Buffer> {
-        if let Some(Err(error)) = &self.flight.ticket {
+        if let Some(Err(error)) = &self.call.ticket {
             return Err(error.clone());
         }
-        let answer = self.flight.carrier.clone().block_on(|waker| self.poll_answer(waker));
+        let answer = self.call.transport.clone().block_on(|waker| self.poll_answer(waker));
         // A call that is still under way could not be waited for.
         answer.map_err(|error| {
-            if self.flight.ticket.is_some() { error.with_may_have_run(true) } else { error }
+            if self.call.ticket.is_some() { error.with_may_have_run(true) } else { error }
         })
     }
 
-    fn finish(&mut self, answer: Result<Buffer>) -> Result<(T, Metadata)> {
+    /// Makes the call's outcome of its answer, and shows it to the interceptors.
+    #[inline]
+    fn finish<R>(
+        &mut self,
+        answer: Result<Buffer>,
+        read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+    ) -> Result<R> {
         let mut metadata = Metadata::new();
-        let value = read_reply(&self.flight.carrier, self.method, self.decode, answer, |bytes| {
-            metadata = Metadata::parse(bytes).unwrap_or_default()
-        });
-        if let Some(extras) = &mut self.extras {
-            extras.end(value.as_ref().err(), &metadata);
+        let read = |reply: Frame<'_>| {
+            if self.options.is_some() {
+                metadata.refill(reply.metadata);
+            }
+            read(reply)
+        };
+        let outcome = answer
+            .and_then(|reply| {
+                self.call.transport.read_and_recycle(reply, |reply| read_reply(reply, read))
+            })
+            .map_err(|error| error.context(self.method));
+        if let Some(options) = &mut self.options {
+            options.end(outcome.as_ref().err(), &metadata);
         }
-        Ok((value?, metadata))
+        outcome
     }
 }
 
-#[inline(always)]
-fn read_reply<T>(
-    carrier: &impl Carrier,
-    method: &Method,
-    decode: Decode<T>,
-    answer: Result<Buffer>,
-    see_metadata: impl FnOnce(&[u8]),
-) -> Result<T> {
-    let frame = answer.map_err(|error| error.context(method))?;
-    let (result, metadata) = wire::split(&frame).expect("the session has checked the frame");
-    see_metadata(metadata);
-    let value = decode(result);
-    carrier.recycle(frame);
-    value.map_err(|error| cannot_decode("the result", error).context(method))
+#[inline]
+fn read_reply<R>(
+    reply: Message<'_>,
+    read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+) -> Result<R> {
+    let frame = Frame::parse(reply.bytes).expect("the session has checked the frame");
+    reply.share_during(|| read(frame)).map_err(|error| cannot_decode("the result", error))
 }
 
-impl<C: Carrier> Flight<C> {
+fn with_metadata<T>(
+    decode: Decode<T>,
+) -> impl FnOnce(Frame<'_>) -> Result<(T, Metadata), CodecError> {
+    move |reply| Ok((decode(reply.body)?, Metadata::from_encoded(reply.metadata)))
+}
+
+impl<C: CallTransport> CancelOnDrop<C> {
     #[inline(never)]
     fn abandon(&mut self) {
         if let Some(Ok(ticket)) = self.ticket.take() {
-            self.carrier.abandon(ticket);
+            self.transport.abandon(ticket);
         }
     }
 }
@@ -137,12 +166,13 @@ impl<T, C: Caller> Future for Pending<T, C> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        self.poll_answer(cx.waker()).map(|answer| self.finish(answer).map(|(value, _)| value))
+        let decode = self.decode;
+        self.poll_answer(cx.waker()).map(|answer| self.finish(answer, |reply| decode(reply.body)))
     }
 }
 
-impl<C: Carrier> Drop for Flight<C> {
-    #[inline(always)]
+impl<C: CallTransport> Drop for CancelOnDrop<C> {
+    #[inline]
     fn drop(&mut self) {
         if self.ticket.is_some() {
             self.abandon();
@@ -156,10 +186,9 @@ pub struct WithMetadata<T, C: Caller = Connection>(Pending<T, C>);
 
 impl<T, C: Caller> WithMetadata<T, C> {
     /// Blocks until the call ends.
-    #[inline(never)]
-    pub fn wait(mut self) -> Result<(T, Metadata)> {
-        let answer = self.0.wait_for_answer();
-        self.0.finish(answer)
+    pub fn wait(self) -> Result<(T, Metadata)> {
+        let read = with_metadata(self.0.decode);
+        self.0.wait_and_read(read)
     }
 }
 
@@ -167,7 +196,8 @@ impl<T, C: Caller> Future for WithMetadata<T, C> {
     type Output = Result<(T, Metadata)>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.poll_answer(cx.waker()).map(|answer| self.0.finish(answer))
+        let read = with_metadata(self.0.decode);
+        self.0.poll_answer(cx.waker()).map(|answer| self.0.finish(answer, read))
     }
 }
 

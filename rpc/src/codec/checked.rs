@@ -1,5 +1,9 @@
 //! A serializer that passes a value on to its codec, and compares each step with the reader's layout.
 
+use std::any::type_name;
+use std::hash::{Hash, Hasher};
+use std::marker::PhantomData;
+
 use serde::ser::{
     Serialize, SerializeMap, SerializeSeq, SerializeStruct, SerializeStructVariant, SerializeTuple,
     SerializeTupleStruct, SerializeTupleVariant, Serializer,
@@ -120,17 +124,38 @@ impl<'a, 'b> Place<'a, 'b> {
         }
     }
 
+    /// `name` is that of the struct or the enum, and is empty for a plain tuple.
     #[inline]
-    fn tuple(self, len: usize) -> Self {
-        let place = self.expect(Kind::Tuple, len);
+    fn tuple(self, name: &'static str, len: usize) -> Self {
+        let place = self.expect(Kind::Tuple, (name, len));
         if place.layout.parts().len() == len { place } else { place.stray_part() }
     }
 
-    /// Whether the reader takes a list of `u8` here.
+    /// Whether the reader takes a list of that kind here.
     #[inline]
-    fn is_byte_list(self) -> bool {
-        self.layout.kind == Kind::List && self.part(0).layout.kind == Kind::U8
+    fn is_list_of(self, kind: Kind) -> bool {
+        self.layout.kind == Kind::List && self.part(0).layout.kind == kind
     }
+}
+
+/// Stands in the digest for the kind of collection that `I` iterates over. A set and a list write the
+/// same data, so an untagged enum may read one as the other.
+struct Container<I>(PhantomData<I>);
+
+impl<I> Hash for Container<I> {
+    /// The peer may own what the writer borrows. So a slice counts as a `Vec`, and the types of the
+    /// elements are left out.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let name = type_name::<I>().trim_start_matches('&');
+        let name = if name.starts_with('[') { type_name::<Vec<()>>() } else { name };
+        name.split('<').next().hash(state);
+    }
+}
+
+#[inline]
+fn exact_len(items: &impl Iterator) -> Option<usize> {
+    let (least, most) = items.size_hint();
+    most.filter(|most| *most == least)
 }
 
 macro_rules! leaves {
@@ -175,28 +200,47 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
 
     #[inline]
     fn serialize_bytes(self, value: &[u8]) -> Result<S::Ok, S::Error> {
-        if self.place.layout.kind != Kind::Bytes && !self.place.is_byte_list() {
+        if self.place.layout.kind != Kind::Bytes && !self.place.is_list_of(Kind::U8) {
             self.place.expect(Kind::Bytes, value);
         }
         self.inner.serialize_bytes(value)
     }
 
-    /// `&[u8]` serializes itself as a list, and deserializes itself from bytes. Without this, only a
-    /// codec in which the two are alike could carry it.
+    /// `&[u8]` serializes itself as a list, and deserializes itself from bytes, so it is written as bytes.
+    /// Under bincode, a list of numbers whose reader expects just those is copied in bulk.
     #[inline]
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result<S::Ok, S::Error> {
-        if let Some(bytes) = slices::of::<u8, _>(&items)
-            && self.place.layout.kind == Kind::Bytes
-        {
-            return self.inner.serialize_bytes(bytes);
+        if let Some((kind, count, bytes)) = slices::of(&items) {
+            if kind == Kind::U8 && self.place.layout.kind == Kind::Bytes {
+                return self.inner.serialize_bytes(bytes);
+            }
+            if self.place.audit.is_positional && self.place.is_list_of(kind) {
+                let list = self.inner.serialize_seq(Some(count))?;
+                self.place.audit.output().append(bytes);
+                return list.end();
+            }
         }
         let items = items.into_iter();
-        let (least, most) = items.size_hint();
-        let mut list = self.serialize_seq(most.filter(|most| *most == least))?;
+        let elements = self.place.expect(Kind::List, Container::<I>(PhantomData)).part(0);
+        let mut list = Compound::new(self.inner.serialize_seq(exact_len(&items))?, elements);
         for item in items {
             SerializeSeq::serialize_element(&mut list, &item)?;
         }
         SerializeSeq::end(list)
+    }
+
+    #[inline]
+    fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
+        self,
+        entries: I,
+    ) -> Result<S::Ok, S::Error> {
+        let entries = entries.into_iter();
+        let place = self.place.expect(Kind::Map, Container::<I>(PhantomData));
+        let mut map = Compound::new(self.inner.serialize_map(exact_len(&entries))?, place);
+        for (key, value) in entries {
+            map.serialize_entry(&key, &value)?;
+        }
+        SerializeMap::end(map)
     }
 
     #[inline]
@@ -248,7 +292,9 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
         value: &T,
     ) -> Result<S::Ok, S::Error> {
         let (index, place) = self.place.variant(index, variant);
-        self.inner.serialize_newtype_variant(name, index, variant, &Guided { value, place })
+        place.labelled(name, || {
+            self.inner.serialize_newtype_variant(name, index, variant, &Guided { value, place })
+        })
     }
 
     #[inline]
@@ -265,7 +311,7 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
 
     #[inline]
     fn serialize_tuple(self, len: usize) -> Result<Self::SerializeTuple, S::Error> {
-        Ok(Compound::new(self.inner.serialize_tuple(len)?, self.place.tuple(len)))
+        Ok(Compound::new(self.inner.serialize_tuple(len)?, self.place.tuple("", len)))
     }
 
     #[inline]
@@ -274,7 +320,10 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
         name: &'static str,
         len: usize,
     ) -> Result<Self::SerializeTupleStruct, S::Error> {
-        Ok(Compound::new(self.inner.serialize_tuple_struct(name, len)?, self.place.tuple(len)))
+        Ok(Compound::new(
+            self.inner.serialize_tuple_struct(name, len)?,
+            self.place.tuple(name, len),
+        ))
     }
 
     #[inline]
@@ -287,7 +336,7 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
     ) -> Result<Self::SerializeTupleVariant, S::Error> {
         let (index, place) = self.place.variant(index, variant);
         let inner = self.inner.serialize_tuple_variant(name, index, variant, len)?;
-        Ok(Compound::new(inner, place.tuple(len)))
+        Ok(Compound::new(inner, place.tuple(name, len)))
     }
 
     #[inline]

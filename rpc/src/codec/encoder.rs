@@ -17,7 +17,7 @@ use serde::Serialize;
 
 use super::audit::{Audit, Doubt, Doubts, Place, Reason};
 use super::error::{Cause, USE_MSGPACK, needs_self_describing};
-use super::{CodecError, loans};
+use super::{CodecError, loans, slices};
 use crate::schema::Find;
 use crate::schema::layout::{Kind, Layout, UNKNOWN};
 
@@ -28,6 +28,9 @@ pub trait Format: Sized + 'static {
 
     /// Appends `value` to the buffer of the pass that `place` belongs to.
     fn write<T: Serialize + ?Sized>(value: &T, place: Place<'_, '_>) -> Result<(), CodecError>;
+
+    /// Appends a value that is only bytes, as [`write`](Self::write) would.
+    fn write_bytes(buffer: &mut Vec<u8>, bytes: &[u8]) -> Result<(), CodecError>;
 
     /// Appends what goes before an argument.
     fn write_name(buffer: &mut Vec<u8>, name: &str) -> Result<(), CodecError>;
@@ -86,6 +89,11 @@ impl<F: Format> Encoder<F> {
         buffer: &mut Vec<u8>,
         value: &T,
     ) -> Result<(), CodecError> {
+        // A stub wraps bytes only where its peer reads bytes, so they leave nothing to check.
+        if let Some(bytes) = slices::wrapped(value) {
+            debug_assert_eq!(self.layout().kind, Kind::Bytes);
+            return F::write_bytes(buffer, bytes);
+        }
         let (start, audit) = (buffer.len(), Audit::new(buffer, F::IS_POSITIONAL, false));
         let written = F::write(value, Place { audit: &audit, layout: self.layout() });
         match audit.doubts.into_inner() {

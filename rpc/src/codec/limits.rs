@@ -8,8 +8,12 @@ use std::cell::Cell;
 use std::{fmt, mem};
 
 use serde::de::{
-    DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
+    Deserialize, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess,
+    VariantAccess, Visitor,
 };
+
+use super::input::{Input, is_bincode, restate};
+use super::slices;
 
 /// Structs, tuples, collections, enums and options inside one another. It fits a 2 MiB stack.
 pub(super) const MAX_DEPTH: u16 = 512;
@@ -20,46 +24,54 @@ const EXTRA_MEMORY_BYTES: usize = 256 << 20;
 /// An empty `String` is one byte on the wire and 24 in memory.
 const MEMORY_PER_BYTE: usize = 32;
 
-/// What the collections of one message may still take.
-pub(super) struct Budget {
+/// What the collections of one message have taken so far. The limits follow from its size.
+pub(super) struct Budget<'de> {
+    message_bytes: usize,
     elements: Cell<usize>,
     memory_bytes: Cell<usize>,
+    /// What bincode reads from. Bytes and vectors of numbers are taken straight out of it. It is empty
+    /// under any other codec.
+    pub input: Input<'de>,
 }
 
-impl Budget {
+impl<'de> Budget<'de> {
     #[inline]
-    pub fn for_input(bytes: usize) -> Self {
-        let memory_bytes = bytes.saturating_mul(MEMORY_PER_BYTE).saturating_add(EXTRA_MEMORY_BYTES);
-        Self { elements: Cell::new(bytes + EXTRA_ELEMENTS), memory_bytes: Cell::new(memory_bytes) }
+    pub fn new(message_bytes: usize, bincode_input: &'de [u8]) -> Self {
+        let input = Input { bytes: bincode_input, position: Cell::new(0) };
+        Self { message_bytes, elements: Cell::new(0), memory_bytes: Cell::new(0), input }
     }
 
+    /// Decodes a value, and charges its collections to this budget.
     #[inline]
-    pub fn limit<T>(&self, inner: T) -> Limited<'_, T> {
-        Limited { inner, scope: Scope { budget: self, depth: 0 } }
+    pub fn decode<T: Deserialize<'de>, D: Deserializer<'de>>(
+        &self,
+        from: D,
+    ) -> Result<T, D::Error> {
+        T::deserialize(Scope { budget: self, depth: 0 }.wrap(from))
     }
 }
 
 #[inline]
-fn spend<E: Error>(left: &Cell<usize>, amount: usize, complaint: &str) -> Result<(), E> {
-    left.set(left.get().checked_sub(amount).ok_or_else(|| E::custom(complaint))?);
-    Ok(())
+fn spend<E: Error>(spent: &Cell<usize>, amount: usize, limit: usize, why: &str) -> Result<(), E> {
+    let total = spent.get().checked_add(amount).filter(|total| *total <= limit);
+    total.map(|total| spent.set(total)).ok_or_else(|| E::custom(why))
 }
 
 #[derive(Clone, Copy)]
-struct Scope<'b> {
-    budget: &'b Budget,
+struct Scope<'b, 'de> {
+    budget: &'b Budget<'de>,
     depth: u16,
 }
 
-impl<'b> Scope<'b> {
+impl<'b, 'de> Scope<'b, 'de> {
     #[inline]
-    fn wrap<T>(self, inner: T) -> Limited<'b, T> {
+    fn wrap<T>(self, inner: T) -> Limited<'b, 'de, T> {
         Limited { inner, scope: self }
     }
 
     #[inline]
-    fn visitor<V>(self, inner: V, is_collection: bool) -> LimitedVisitor<'b, V> {
-        LimitedVisitor { inner, scope: self, is_collection }
+    fn visitor<V, const C: bool>(self, inner: V) -> LimitedVisitor<'b, 'de, V, C> {
+        LimitedVisitor { inner, scope: self }
     }
 
     #[inline]
@@ -72,40 +84,39 @@ impl<'b> Scope<'b> {
 
     /// Charges for a whole collection when its first element reveals their size.
     #[inline]
-    fn charge_memory<T, E: Error>(self, unpaid: &mut usize) -> Result<(), E> {
-        match mem::take(unpaid).saturating_mul(size_of::<T>()) {
-            0 => Ok(()),
-            bytes => spend(
-                &self.budget.memory_bytes,
-                bytes,
-                "its collections would take too much memory",
-            ),
+    fn charge_memory<E: Error>(self, unpaid: &mut usize, size: usize) -> Result<(), E> {
+        let (Budget { message_bytes, memory_bytes, .. }, count) = (self.budget, mem::take(unpaid));
+        if count == 0 {
+            return Ok(());
         }
+        let limit =
+            message_bytes.saturating_mul(MEMORY_PER_BYTE).saturating_add(EXTRA_MEMORY_BYTES);
+        let why = "its collections would take too much memory";
+        spend(memory_bytes, count.saturating_mul(size), limit, why)
     }
 }
 
 /// A seed, a deserializer, or access to an enum, within a scope.
-pub(super) struct Limited<'b, T> {
+struct Limited<'b, 'de, T> {
     inner: T,
-    scope: Scope<'b>,
+    scope: Scope<'b, 'de>,
 }
 
-struct LimitedVisitor<'b, V> {
+/// `IS_COLLECTION` is whether the peer chooses the length, as it does not for a tuple or a struct.
+struct LimitedVisitor<'b, 'de, V, const IS_COLLECTION: bool> {
     inner: V,
-    scope: Scope<'b>,
-    /// Whether the peer chooses the length, as it does not for a tuple or a struct.
-    is_collection: bool,
+    scope: Scope<'b, 'de>,
 }
 
 /// Access to the elements of a sequence, or the entries of a map.
-struct Elements<'b, A> {
+struct Elements<'b, 'de, A> {
     inner: A,
-    scope: Scope<'b>,
+    scope: Scope<'b, 'de>,
     unpaid_keys: usize,
     unpaid_values: usize,
 }
 
-impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Limited<'_, S> {
+impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Limited<'_, 'de, S> {
     type Value = S::Value;
 
     #[inline]
@@ -128,12 +139,12 @@ macro_rules! forward_compounds {
     ($is_collection:literal: $($method:ident($($argument:ident: $ty:ty),*))*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, $($argument: $ty,)* visitor: V) -> Result<V::Value, Self::Error> {
-            self.inner.$method($($argument,)* self.scope.visitor(visitor, $is_collection))
+            self.inner.$method($($argument,)* self.scope.visitor::<_, $is_collection>(visitor))
         }
     )*};
 }
 
-impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, D> {
+impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, 'de, D> {
     type Error = D::Error;
 
     forward_leaves! {
@@ -141,18 +152,41 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, D> {
         deserialize_bool deserialize_char deserialize_f32 deserialize_f64
         deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
-        deserialize_str deserialize_string deserialize_bytes deserialize_byte_buf
+        deserialize_str deserialize_string deserialize_byte_buf
+    }
+
+    #[inline]
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        if is_bincode::<D::Error>() {
+            let bytes = self.scope.budget.input.next_counted().map_err(restate)?;
+            return visitor.visit_borrowed_bytes(bytes);
+        }
+        self.inner.deserialize_bytes(visitor)
     }
 
     forward_compounds! { true: deserialize_seq() deserialize_map() deserialize_any() deserialize_ignored_any() }
 
     forward_compounds! { false:
         deserialize_option()
-        deserialize_tuple(len: usize)
         deserialize_newtype_struct(name: &'static str)
         deserialize_tuple_struct(name: &'static str, len: usize)
         deserialize_struct(name: &'static str, fields: &'static [&'static str])
         deserialize_enum(name: &'static str, variants: &'static [&'static str])
+    }
+
+    /// A request is a tuple of its arguments, and often of one. bincode would read that in a function
+    /// that is not inlined without LTO, and it writes nothing around the element.
+    #[inline]
+    fn deserialize_tuple<V: Visitor<'de>>(
+        self,
+        len: usize,
+        visitor: V,
+    ) -> Result<V::Value, D::Error> {
+        let visitor = self.scope.visitor::<_, false>(visitor);
+        if len == 1 && is_bincode::<D::Error>() {
+            return visitor.visit_seq(OneElement(Some(self.inner)));
+        }
+        self.inner.deserialize_tuple(len, visitor)
     }
 
     #[inline]
@@ -170,12 +204,18 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, D> {
     }
 }
 
-impl<'b, V> LimitedVisitor<'b, V> {
+impl<'b, 'de, V, const IS_COLLECTION: bool> LimitedVisitor<'b, 'de, V, IS_COLLECTION> {
     #[inline]
-    fn elements<A, E: Error>(&self, len: Option<usize>, inner: A) -> Result<Elements<'b, A>, E> {
-        let count = len.filter(|_| self.is_collection).unwrap_or(0);
+    fn elements<A, E: Error>(
+        &self,
+        len: Option<usize>,
+        inner: A,
+    ) -> Result<Elements<'b, 'de, A>, E> {
+        let count = len.filter(|_| IS_COLLECTION).unwrap_or(0);
         if count > 0 {
-            spend(&self.scope.budget.elements, count, "it claims more elements than it can hold")?;
+            let Budget { message_bytes, elements, .. } = self.scope.budget;
+            let why = "it claims more elements than it can hold";
+            spend(elements, count, message_bytes + EXTRA_ELEMENTS, why)?;
         }
         Ok(Elements {
             inner,
@@ -199,7 +239,7 @@ macro_rules! forward_visits {
     };
 }
 
-impl<'de, V: Visitor<'de>> Visitor<'de> for LimitedVisitor<'_, V> {
+impl<'de, V: Visitor<'de>, const C: bool> Visitor<'de> for LimitedVisitor<'_, 'de, V, C> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -226,7 +266,14 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for LimitedVisitor<'_, V> {
 
     #[inline]
     fn visit_seq<A: SeqAccess<'de>>(self, seq: A) -> Result<V::Value, A::Error> {
-        let elements = self.elements(seq.size_hint(), seq)?;
+        let mut elements = self.elements(seq.size_hint(), seq)?;
+        if let Some((size, build)) = slices::builder::<V>()
+            && let Some(count) = elements.inner.size_hint().filter(|_| is_bincode::<A::Error>())
+        {
+            self.scope.charge_memory(&mut elements.unpaid_values, size)?;
+            let bytes = self.scope.budget.input.next(count.saturating_mul(size));
+            return bytes.map(build).map_err(restate);
+        }
         self.inner.visit_seq(elements)
     }
 
@@ -242,7 +289,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for LimitedVisitor<'_, V> {
     }
 }
 
-impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Elements<'_, A> {
+impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Elements<'_, 'de, A> {
     type Error = A::Error;
 
     #[inline]
@@ -250,7 +297,7 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Elements<'_, A> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.scope.charge_memory::<S::Value, _>(&mut self.unpaid_values)?;
+        self.scope.charge_memory(&mut self.unpaid_values, size_of::<S::Value>())?;
         self.inner.next_element_seed(self.scope.wrap(seed))
     }
 
@@ -260,7 +307,27 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Elements<'_, A> {
     }
 }
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for Elements<'_, A> {
+/// A sequence whose only element is the next value of a deserializer.
+struct OneElement<D>(Option<D>);
+
+impl<'de, D: Deserializer<'de>> SeqAccess<'de> for OneElement<D> {
+    type Error = D::Error;
+
+    #[inline]
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, D::Error> {
+        self.0.take().map(|from| seed.deserialize(from)).transpose()
+    }
+
+    #[inline]
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.0.is_some().into())
+    }
+}
+
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for Elements<'_, 'de, A> {
     type Error = A::Error;
 
     #[inline]
@@ -268,13 +335,13 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Elements<'_, A> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, A::Error> {
-        self.scope.charge_memory::<S::Value, _>(&mut self.unpaid_keys)?;
+        self.scope.charge_memory(&mut self.unpaid_keys, size_of::<S::Value>())?;
         self.inner.next_key_seed(self.scope.wrap(seed))
     }
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
-        self.scope.charge_memory::<S::Value, _>(&mut self.unpaid_values)?;
+        self.scope.charge_memory(&mut self.unpaid_values, size_of::<S::Value>())?;
         self.inner.next_value_seed(self.scope.wrap(seed))
     }
 
@@ -284,9 +351,9 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Elements<'_, A> {
     }
 }
 
-impl<'de, 'b, A: EnumAccess<'de>> EnumAccess<'de> for Limited<'b, A> {
+impl<'de, 'b, A: EnumAccess<'de>> EnumAccess<'de> for Limited<'b, 'de, A> {
     type Error = A::Error;
-    type Variant = Limited<'b, A::Variant>;
+    type Variant = Limited<'b, 'de, A::Variant>;
 
     #[inline]
     fn variant_seed<S: DeserializeSeed<'de>>(
@@ -297,7 +364,7 @@ impl<'de, 'b, A: EnumAccess<'de>> EnumAccess<'de> for Limited<'b, A> {
     }
 }
 
-impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Limited<'_, A> {
+impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Limited<'_, 'de, A> {
     type Error = A::Error;
 
     #[inline]

@@ -4,15 +4,18 @@ mod audit;
 mod checked;
 mod encoder;
 mod error;
+mod input;
+#[cfg(feature = "reflection")]
+pub mod json;
 mod limits;
 pub(crate) mod loans;
 #[cfg(feature = "msgpack")]
 pub mod msgpack;
+pub(crate) mod sharing;
 #[allow(unsafe_code)]
 mod slices;
 
 use std::borrow::Cow;
-use std::marker::PhantomData;
 
 use bincode::Options;
 use serde::de::DeserializeOwned;
@@ -25,6 +28,7 @@ pub use self::encoder::Encoder;
 pub use self::error::CodecError;
 pub(crate) use self::error::needs_self_describing;
 use self::error::{Cause, USE_MSGPACK};
+use self::input::MAX_SHORT_LEN;
 use self::limits::Budget;
 use crate::schema::find;
 
@@ -62,9 +66,25 @@ impl encoder::Format for Format {
     }
 
     #[inline]
+    fn write_bytes(buffer: &mut Vec<u8>, bytes: &[u8]) -> Result<(), CodecError> {
+        if bytes.len() <= MAX_SHORT_LEN {
+            buffer.push(bytes.len() as u8);
+        } else {
+            write_long_len(buffer, bytes.len())?;
+        }
+        append(buffer, bytes);
+        Ok(())
+    }
+
+    #[inline]
     fn write_name(_: &mut Vec<u8>, _: &str) -> Result<(), CodecError> {
         Ok(())
     }
+}
+
+#[cold]
+fn write_long_len(buffer: &mut Vec<u8>, len: usize) -> Result<(), CodecError> {
+    options().serialize_into(buffer, &len).map_err(explain)
 }
 
 /// Appends a value that has no stub. It traces the type each time, so it is for tests.
@@ -128,8 +148,13 @@ impl<'de> Deserialize<'de> for ByteVec {
 /// Decodes all of `bytes`, within the limits on nesting, elements and memory.
 #[inline(always)]
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> {
-    let budget = Budget::for_input(bytes.len());
-    options().deserialize_seed(budget.limit(PhantomData), bytes).map_err(explain)
+    let budget = Budget::new(bytes.len(), bytes);
+    let from = &mut bincode::Deserializer::with_bincode_read(&budget.input, options());
+    let value = budget.decode(from).map_err(explain)?;
+    if budget.input.position.get() < bytes.len() {
+        return Err(CodecError::custom("Slice had bytes remaining after deserialization"));
+    }
+    Ok(value)
 }
 
 /// Decodes from another format, within the limits for an input of this many bytes.
@@ -138,7 +163,7 @@ pub(crate) fn within_limits<'a, T: Deserialize<'a>, D: Deserializer<'a>>(
     input: D,
     bytes: usize,
 ) -> Result<T, D::Error> {
-    serde::de::DeserializeSeed::deserialize(Budget::for_input(bytes).limit(PhantomData), input)
+    Budget::new(bytes, &[]).decode(input)
 }
 
 #[cfg(test)]

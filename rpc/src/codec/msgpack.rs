@@ -4,10 +4,7 @@
 //! serde reads a tagged, untagged or flattened type through a buffer that knows only the readable one.
 //! So a value that does not survive in the compact form is written in the other, after `READABLE`.
 
-use std::marker::PhantomData;
-
 use rmp::Marker;
-use serde::de::DeserializeSeed;
 use serde::{Deserialize, Serialize};
 
 use super::audit::Place;
@@ -38,6 +35,10 @@ impl encoder::Format for Format {
         .map_err(CodecError::custom)
     }
 
+    fn write_bytes(buffer: &mut Vec<u8>, bytes: &[u8]) -> Result<(), CodecError> {
+        rmp::encode::write_bin(buffer, bytes).map_err(CodecError::custom)
+    }
+
     fn write_name(buffer: &mut Vec<u8>, name: &str) -> Result<(), CodecError> {
         rmp::encode::write_str(buffer, name).map_err(CodecError::custom)
     }
@@ -51,16 +52,19 @@ pub fn begin_arguments(buffer: &mut Vec<u8>, count: usize) -> Result<(), CodecEr
 /// Decodes all of `bytes`, within the limits on nesting, elements and memory.
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> {
     match split_value(bytes) {
-        Some((value, [])) => decode_value(value, &Budget::for_input(value.len())),
+        Some((value, [])) => decode_value(value, &Budget::new(value.len(), &[])),
         _ => Err(CodecError::custom("it is not one MessagePack value")),
     }
 }
 
-fn decode_value<'a, T: Deserialize<'a>>(value: &'a [u8], budget: &Budget) -> Result<T, CodecError> {
-    let (seed, reader) = (budget.limit(PhantomData), rmp_serde::Deserializer::from_read_ref);
+fn decode_value<'a, T: Deserialize<'a>>(
+    value: &'a [u8],
+    budget: &Budget<'a>,
+) -> Result<T, CodecError> {
+    let reader = rmp_serde::Deserializer::from_read_ref;
     match value {
-        [READABLE, value @ ..] => seed.deserialize(&mut reader(value).with_human_readable()),
-        _ => seed.deserialize(&mut reader(value)),
+        [READABLE, value @ ..] => budget.decode(&mut reader(value).with_human_readable()),
+        _ => budget.decode(&mut reader(value)),
     }
     .map_err(CodecError::custom)
 }
@@ -106,7 +110,7 @@ fn split_value(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// A request's arguments. Those that the method does not have are ignored.
-pub struct Reader<'a>(Vec<(&'a str, &'a [u8])>, Budget);
+pub struct Reader<'a>(Vec<(&'a str, &'a [u8])>, Budget<'a>);
 
 impl<'a> Reader<'a> {
     /// Room for what a later version of a method may have added.
@@ -124,7 +128,7 @@ impl<'a> Reader<'a> {
     }
 
     fn parse(mut rest: &'a [u8]) -> Option<Self> {
-        let budget = Budget::for_input(rest.len());
+        let budget = Budget::new(rest.len(), &[]);
         let count = rmp::decode::read_map_len(&mut rest)
             .ok()
             .filter(|count| *count <= Self::MAX_ARGUMENTS)?;

@@ -1,6 +1,6 @@
 //! Seeded values of many derived types, under both codecs. Each arrives as it was sent, or is refused.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::fmt::Debug;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -97,6 +97,22 @@ types! {
     enum Host { Ip(Ipv4Addr), Ports(Vec<u16>) }
     #[serde(untagged)]
     enum Shadowed { Small(u8), Large(u64), Short { a: u8 }, Long { a: u8, b: u8 } }
+    #[serde(untagged)]
+    enum SetOrList { Set(BTreeSet<u8>), List(Vec<u8>) }
+    #[serde(untagged)]
+    enum ListOrQueue { List(Vec<u8>), Queue(VecDeque<u8>) }
+    #[serde(untagged)]
+    enum Maps { Sorted(BTreeMap<u8, u8>), Hashed(HashMap<u8, u8>) }
+    struct Point(u8, u8);
+    struct Size(u8, u8);
+    #[serde(untagged)]
+    enum Pairs { Point(Point), Size(Size), Plain((u8, u8)) }
+    enum Get { One(u8), Range(u8, u8) }
+    enum Delete { One(u8), Range(u8, u8) }
+    #[serde(untagged)]
+    enum Commands { Get(Get), Delete(Delete) }
+    #[serde(tag = "kind")]
+    enum TaggedCollections { All(Collections), Set { set: BTreeSet<u8> }, List { list: Vec<u8> } }
     enum PartlyUntagged { Known(u8), #[serde(untagged)] Other(String) }
     struct Nested { a: Option<Option<u8>>, b: Option<()> }
 
@@ -176,6 +192,12 @@ fates! {
     an_address_in_a_flattened_struct_is_carried: Flattened => (Part, All);
     an_address_in_an_untagged_enum_is_carried: Host => (Part, All);
     an_untagged_variant_does_not_become_an_earlier_one: Shadowed => (Part, Part);
+    a_list_does_not_become_a_set: SetOrList => (Part, Part);
+    a_queue_does_not_become_a_list: ListOrQueue => (Part, Part);
+    a_map_does_not_become_another_kind_of_map: Maps => (Part, Part);
+    a_pair_does_not_become_another_type_of_pair: Pairs => (Part, Part);
+    a_variant_does_not_become_its_namesake_in_another_enum: Commands => (Part, Part);
+    collections_in_a_tagged_enum_are_carried: TaggedCollections => (Part, All);
     a_partly_untagged_enum_needs_names: PartlyUntagged => (Part, All);
     an_option_of_nothing_does_not_become_none: Nested => (All, Part);
     shifts_are_noticed_at_any_depth: Deep<Deep<(UnreadVariant, SkipIf)>> => (Part, Part);

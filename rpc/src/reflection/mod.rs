@@ -4,21 +4,17 @@
 //! between those two is an ordinary one, which interceptors see under its own name.
 
 mod call;
-pub mod json;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::codec::CodecError;
-use crate::method::Shape;
-use crate::server::Router;
+use crate::codec::json::{self, MAX_JSON_BYTES};
+use crate::method::{Reflected, Shape};
+use crate::session::Router;
 use crate::stats::WorkerMeters;
-use crate::{Bytes, Method, Result, Service, WorkerStats};
-
-/// A tree of JSON takes many times the memory of its text, and holds the worker up while it is built.
-const MAX_JSON_BYTES: usize = 1 << 20;
+use crate::{Bytes, Result, Service, WorkerStats};
 
 /// It is self-describing, so that its messages can gain fields.
 #[crate::service]
@@ -52,22 +48,6 @@ pub struct MethodInfo {
     pub service_docs: String,
     id: u64,
     codec: u8,
-}
-
-/// What the macro knows of a method.
-pub struct Reflected {
-    /// The method.
-    pub method: &'static Method,
-    /// As in [`MethodInfo`].
-    pub signature: &'static str,
-    /// Those of the service, and of the method.
-    pub docs: [&'static str; 2],
-    /// The names of its arguments on the wire.
-    pub arguments: &'static [&'static str],
-    /// Appends a request, given a value or none for each of those.
-    pub encode: fn(&[json::Argument<'_>], &mut Vec<u8>) -> Result<(), CodecError>,
-    /// Makes JSON of a result.
-    pub decode: fn(&[u8]) -> Result<String, CodecError>,
 }
 
 impl Router {

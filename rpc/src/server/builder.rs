@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use spinrpc_transport::engine::{Binding, Host, Process, Protocol};
 
-use super::gate::Doorway;
-use super::plan::Plan;
+use super::picker::WorkerPicker;
 use super::threads::{self, Threads};
-use super::{Peer, Server, Service, WorkerInfo, WorkerSeat};
+use super::{Server, WorkerSeat};
+use crate::session::ServerConfig;
 use crate::threads::Placement;
 use crate::wire::CallWindow;
-use crate::{Address, Error, ErrorKind, Result, ServerInterceptor, Settings};
+use crate::{
+    Address, Error, ErrorKind, Peer, Result, ServerInterceptor, Service, Settings, WorkerInfo,
+};
 
 /// The description of a [`Server`]. Mistakes in it are reported when the server starts.
 #[derive(Default)]
@@ -23,7 +25,7 @@ pub struct ServerBuilder {
     cores: Option<Vec<usize>>,
     is_unpinned: bool,
     settings: Settings,
-    plan: Plan,
+    config: ServerConfig,
 }
 
 pub(super) fn invalid(message: impl Display) -> Error {
@@ -36,10 +38,10 @@ impl ServerBuilder {
         mut self,
         build: impl Fn(WorkerInfo) -> S + Send + Sync + 'static,
     ) -> Self {
-        self.plan.has_service = true;
-        self.plan
+        self.config.has_service = true;
+        self.config
             .factories
-            .push(Box::new(move |worker, parts| build(worker).register(&mut parts.router)));
+            .push(Box::new(move |worker, services| build(worker).register(&mut services.router)));
         self
     }
 
@@ -49,9 +51,9 @@ impl ServerBuilder {
         mut self,
         build: impl Fn(WorkerInfo) -> I + Send + Sync + 'static,
     ) -> Self {
-        self.plan
-            .factories
-            .push(Box::new(move |worker, parts| parts.interceptors.push(Box::new(build(worker)))));
+        self.config.factories.push(Box::new(move |worker, services| {
+            services.interceptors.push(Box::new(build(worker)))
+        }));
         self
     }
 
@@ -67,7 +69,8 @@ impl ServerBuilder {
         mut self,
         hook: impl Fn(&Peer, &[u8]) -> Result<S, String> + Send + Sync + 'static,
     ) -> Self {
-        self.plan.on_connect = Some(Box::new(move |peer, hello| Ok(Box::new(hook(peer, hello)?))));
+        self.config.on_connect =
+            Some(Box::new(move |peer, hello| Ok(Box::new(hook(peer, hello)?))));
         self
     }
 
@@ -77,9 +80,9 @@ impl ServerBuilder {
         mut self,
         hook: impl Fn(WorkerInfo) -> G + Send + Sync + 'static,
     ) -> Self {
-        self.plan
+        self.config
             .on_start
-            .push(Box::new(move |worker, parts| parts.guards.0.push(Box::new(hook(worker)))));
+            .push(Box::new(move |worker, services| services.guards.0.push(Box::new(hook(worker)))));
         self
     }
 
@@ -90,22 +93,22 @@ impl ServerBuilder {
         mut self,
         build: impl Fn(WorkerInfo) -> H + Send + Sync + 'static,
     ) -> Self {
-        self.plan
-            .factories
-            .push(Box::new(move |worker, parts| parts.turn_hooks.push(Box::new(build(worker)))));
+        self.config.factories.push(Box::new(move |worker, services| {
+            services.turn_hooks.push(Box::new(build(worker)))
+        }));
         self
     }
 
     /// Aborts the process when a handler, hook or task panics. By default only its call fails.
     pub fn abort_on_panic(mut self, abort: bool) -> Self {
-        self.plan.aborts_on_panic = abort;
+        self.config.aborts_on_panic = abort;
         self
     }
 
     /// How long a handler, hook or task may hold its worker before a `tracing` warning names it. The
     /// default is 100 ms. It is measured in scheduler ticks, of 1 to 10 ms.
     pub fn stall_warning(mut self, limit: Duration) -> Self {
-        self.plan.stall_limit = limit;
+        self.config.stall_limit = limit;
         self
     }
 
@@ -152,7 +155,7 @@ impl ServerBuilder {
     ///
     /// One call is always let in, however large.
     pub fn call_window(mut self, calls: usize, bytes: usize) -> Self {
-        self.plan.window = CallWindow { calls, bytes };
+        self.config.window = CallWindow { calls, bytes };
         self
     }
 
@@ -161,35 +164,35 @@ impl ServerBuilder {
     ///
     /// The requests that opened them may take as many bytes as the call window, and 1 MiB at least.
     pub fn max_streams(mut self, count: usize) -> Self {
-        self.plan.max_streams = count;
+        self.config.max_streams = count;
         self
     }
 
     /// How many bytes of items a client may send ahead of the handler that reads them, on each
     /// stream. The default is 128 KiB. One item may always go, however large.
     pub fn stream_window(mut self, bytes: usize) -> Self {
-        self.plan.stream_limits.window_bytes = bytes.clamp(1, u32::MAX as usize) as u32;
+        self.config.stream_limits.window_bytes = bytes.clamp(1, u32::MAX as usize) as u32;
         self
     }
 
     /// Aborts a stream once it has waited this long for its client, to read or to write, while
     /// nothing moved in either direction. By default it waits for ever.
     pub fn stream_idle_timeout(mut self, limit: Duration) -> Self {
-        self.plan.stream_limits.idle_timeout = Some(limit.into());
+        self.config.stream_limits.idle_timeout = Some(limit.into());
         self
     }
 
     /// The most connections at a time, over all workers. Further clients get
     /// [`ServerFull`](ErrorKind::ServerFull). By default there is no limit.
     pub fn max_connections(mut self, count: usize) -> Self {
-        self.plan.max_connections = count;
+        self.config.max_connections = count;
         self
     }
 
     /// The most clients that may be in the middle of their handshakes. Further ones get
     /// [`ServerFull`](ErrorKind::ServerFull). The default is 4,096.
     pub fn max_handshakes(mut self, count: usize) -> Self {
-        self.plan.max_handshakes = count;
+        self.config.max_handshakes = count;
         self
     }
 
@@ -200,7 +203,7 @@ impl ServerBuilder {
     /// nothing. A plain `fn` ends at once, so it takes no place among the calls. The default is 65,536
     /// calls and 1 GiB for each worker.
     pub fn max_in_flight(mut self, calls: usize, bytes: usize) -> Self {
-        self.plan.max_in_flight = Some(CallWindow { calls, bytes });
+        self.config.max_in_flight = Some(CallWindow { calls, bytes });
         self
     }
 
@@ -208,7 +211,7 @@ impl ServerBuilder {
     /// A [`SharedConnection`](crate::SharedConnection) or a [`Pool`](crate::Pool) connects again at its
     /// next call. By default a connection stays.
     pub fn idle_timeout(mut self, limit: Duration) -> Self {
-        self.plan.idle_timeout = Some(limit);
+        self.config.idle_timeout = Some(limit);
         self
     }
 
@@ -218,7 +221,7 @@ impl ServerBuilder {
     /// It adds the service `spinrpc.Reflection`, which the accept hook and interceptors guard like any other.
     #[cfg(feature = "reflection")]
     pub fn reflection(mut self, offer: bool) -> Self {
-        self.plan.reflects = offer;
+        self.config.reflects = offer;
         self
     }
 
@@ -226,7 +229,7 @@ impl ServerBuilder {
     /// server stops. It starts a thread for that, and needs the Cargo feature `metrics`.
     #[cfg(feature = "metrics")]
     pub fn metrics_interval(mut self, interval: Duration) -> Self {
-        self.plan.metrics_interval = Some(interval.max(Duration::from_millis(1)));
+        self.config.metrics_interval = Some(interval.max(Duration::from_millis(1)));
         self
     }
 
@@ -237,7 +240,7 @@ impl ServerBuilder {
         let placements = match &self.cores {
             Some(cores) => threads::place_on(cores)?,
             None if self.is_unpinned => threads::place_unpinned(count),
-            None => threads::place_by_default(count, self.plan.idle)?,
+            None => threads::place_by_default(count, self.config.idle)?,
         };
         let cores = placements.iter().map(Placement::core).collect();
         let (server, _) = self.launch(&addresses, cores, |threads, seats| {
@@ -261,7 +264,7 @@ impl ServerBuilder {
 
     /// Says that a service will be added as the seat is taken.
     pub(crate) fn with_local_service(mut self) -> Self {
-        self.plan.has_service = true;
+        self.config.has_service = true;
         self
     }
 
@@ -280,7 +283,7 @@ impl ServerBuilder {
         let chosen = addresses
             .iter()
             .fold(self.settings.clone(), |settings, address| address.apply(&settings));
-        self.plan.idle = chosen.chosen_idle().unwrap_or_default();
+        self.config.idle = chosen.chosen_idle().unwrap_or_default();
         Ok(addresses)
     }
 
@@ -290,24 +293,26 @@ impl ServerBuilder {
         cores: Vec<Option<usize>>,
         fill: impl FnOnce(&mut Threads, Vec<WorkerSeat>) -> Result<Vec<WorkerSeat>>,
     ) -> Result<(Server, Vec<WorkerSeat>)> {
-        self.plan.meters = cores.iter().map(|_| Arc::default()).collect();
-        let (plan, count) = (Arc::new(self.plan), cores.len());
-        let seat = |(index, core)| WorkerSeat::new(WorkerInfo { index, count, core }, plan.clone());
+        self.config.meters = cores.iter().map(|_| Arc::default()).collect();
+        let (config, count) = (Arc::new(self.config), cores.len());
+        let seat =
+            |(index, core)| WorkerSeat::new(WorkerInfo { index, count, core }, config.clone());
         let seats: Vec<_> = cores.into_iter().enumerate().map(seat).collect();
-        let gate = Arc::new(Doorway::new(seats.iter().map(WorkerSeat::door).collect(), &plan));
+        let gate =
+            Arc::new(WorkerPicker::new(seats.iter().map(WorkerSeat::address).collect(), &config));
 
         // From here on, an error drops the server, which stops whatever has started.
-        let (stop, threads, host) = (plan.stop.clone(), Threads::default(), Host::current());
-        let homes = seats.iter().map(|seat| seat.door().home).collect();
+        let (stop, threads, host) = (config.stop.clone(), Threads::default(), Host::current());
+        let mailboxes = seats.iter().map(|seat| seat.address().mailbox).collect();
         let mut server = Server {
             bindings: Vec::new(),
             addresses: Vec::new(),
             stop,
-            homes,
+            mailboxes,
             threads,
             host,
             process: Process::current(),
-            meters: plan.meters.clone(),
+            meters: config.meters.clone(),
             #[cfg(feature = "metrics")]
             publisher: None,
         };
@@ -316,10 +321,10 @@ impl ServerBuilder {
         server.addresses =
             server.bindings.iter().map(|binding| binding.address().clone()).collect();
         #[cfg(feature = "metrics")]
-        if let Some(interval) = plan.metrics_interval {
+        if let Some(interval) = config.metrics_interval {
             server.publisher = Some(crate::stats::Publisher::start(
                 &server.addresses[0],
-                plan.meters.clone(),
+                config.meters.clone(),
                 interval,
             )?);
         }
@@ -330,7 +335,7 @@ impl ServerBuilder {
         let fits = |value: usize| (1..=u32::MAX as usize).contains(&value);
         let problem = if self.addresses.is_empty() {
             "the server has no address; call `listen`"
-        } else if !self.plan.has_service {
+        } else if !self.config.has_service {
             "the server has no service; call `service`"
         } else if self.is_unpinned && self.cores.is_some() {
             "`unpinned` and `cores` disagree; set only one of them"
@@ -338,15 +343,15 @@ impl ServerBuilder {
             "`workers` and `cores` disagree; set only one of them"
         } else if !(1..=u16::MAX.into()).contains(&workers) {
             "a server has from 1 to 65,535 workers"
-        } else if !fits(self.plan.window.calls) || !fits(self.plan.window.bytes) {
+        } else if !fits(self.config.window.calls) || !fits(self.config.window.bytes) {
             "both limits of `call_window` must be from 1 to 2³² - 1"
-        } else if self.plan.max_streams == 0 {
+        } else if self.config.max_streams == 0 {
             "`max_streams` must be at least 1"
-        } else if self.plan.max_handshakes == 0 {
+        } else if self.config.max_handshakes == 0 {
             "`max_handshakes` must be at least 1"
-        } else if self.plan.max_in_flight.is_some_and(|all| all.calls.min(all.bytes) < workers) {
+        } else if self.config.max_in_flight.is_some_and(|all| all.calls.min(all.bytes) < workers) {
             "both limits of `max_in_flight` must be at least 1 for each worker"
-        } else if self.plan.idle_timeout.is_some_and(|limit| limit < Duration::from_millis(1)) {
+        } else if self.config.idle_timeout.is_some_and(|limit| limit < Duration::from_millis(1)) {
             "`idle_timeout` must be at least 1 ms"
         } else {
             return Ok(());

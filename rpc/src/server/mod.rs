@@ -1,40 +1,28 @@
 //! The serving side.
 
 mod builder;
-mod context;
-mod gate;
-mod plan;
+mod picker;
 mod reply;
-mod router;
-mod session;
-mod shard;
 mod stream;
 mod stub;
 mod threads;
 mod worker;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
-use spinrpc_transport::engine::{Binding, Home, Host, Process, Time};
+use spinrpc_transport::engine::{Binding, Host, MailboxSender, Process};
 
 pub use self::builder::ServerBuilder;
-pub use self::context::{Context, Peer};
 pub use self::reply::{Reply, deferred};
-pub use self::router::{Router, Service};
-pub(crate) use self::session::{Backlog, Borrowing, Session};
-pub(crate) use self::shard::Shard;
 pub use self::stream::{Incoming, incoming, send_all, send_one};
 pub use self::stub::{arguments, result};
 use self::threads::Threads;
-pub(crate) use self::threads::pin;
-pub use self::worker::{Worker, WorkerInfo, WorkerSeat};
+pub use self::worker::{Worker, WorkerSeat};
+use crate::session::Stop;
 use crate::stats::WorkerMeters;
 use crate::{Address, WorkerStats};
-
-/// Set once, to the time by which the workers must have finished.
-type Stop = Arc<OnceLock<Time>>;
 
 /// A running server. Dropping it is a [`shutdown`](Self::shutdown) with no grace.
 #[must_use = "a server stops when it is dropped"]
@@ -43,7 +31,7 @@ pub struct Server {
     addresses: Vec<Address>,
     stop: Stop,
     /// To wake the workers for that.
-    homes: Vec<Home>,
+    mailboxes: Vec<MailboxSender>,
     threads: Threads,
     host: Host,
     process: Process,
@@ -99,7 +87,7 @@ impl Server {
         let deadline = self.host.clock().now() + grace;
         self.bindings.clear();
         if self.stop.set(deadline).is_ok() {
-            self.homes.iter().for_each(Home::wake);
+            self.mailboxes.iter().for_each(MailboxSender::wake);
             self.threads.join_within(deadline.since(self.host.clock().now()));
         }
     }

@@ -7,12 +7,13 @@ use std::rc::Rc;
 use std::task::{self, Poll, ready};
 
 use futures_core::Stream;
+use futures_lite::future::yield_now;
 
-use super::context::Streaming;
 use super::stub::{cannot_decode, cannot_encode};
 use crate::codec::{CodecError, Decode};
-use crate::stream::{Pipe, Read};
-use crate::wire::HEADER_BYTES;
+use crate::session::Streaming;
+use crate::session::streams::{Pipe, Read};
+use crate::wire::{HEADER_BYTES, Message};
 use crate::{Context, Error, Result};
 
 /// How many items one stream sends before the worker's other tasks have a turn.
@@ -45,8 +46,9 @@ impl Reader {
         let Some(pipe) = &self.0 else { return Poll::Ready(None) };
         let item = match ready!(pipe.poll_read(task.waker())) {
             Ok(Read::Item(frame)) => {
-                let item =
-                    decode(&frame[HEADER_BYTES..]).map_err(|error| cannot_decode("an item", error));
+                let item = Message::owned(&frame)
+                    .share_during(|| decode(&frame[HEADER_BYTES..]))
+                    .map_err(|error| cannot_decode("an item", error));
                 Some(item.inspect_err(|error| pipe.abort(error.clone())))
             }
             Ok(Read::End(_)) => None,
@@ -59,7 +61,9 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.0.iter().for_each(|pipe| pipe.discard());
+        if let Some(pipe) = &self.0 {
+            pipe.discard();
+        }
     }
 }
 
@@ -122,7 +126,7 @@ async fn until_room(cx: &Context) -> Result<()> {
     poll_fn(|task| pipe.poll_ready(task.waker())).await.map_err(ran)?;
     let Some(session) = session.upgrade() else { return Ok(()) };
     // This wait counts as idle too.
-    let mut clear = pin!(session.until_clear());
+    let mut clear = pin!(session.until_relieved());
     poll_fn(|task| match clear.as_mut().poll(task) {
         Poll::Ready(()) => pipe.poll_ready(task.waker()).map_err(ran),
         Poll::Pending => pipe.poll_failure(task.waker()).map(ran).map(Err),
@@ -143,17 +147,5 @@ fn write(
         encode(frame).map_err(cannot_encode).and_then(|()| Ok((frame.len(), pipe.write(frame)?)));
     frame.clear();
     let (bytes, unsent) = written.map_err(|error| error.with_may_have_run(true))?;
-    Ok(session.upgrade().is_some_and(|session| session.note_item(bytes, unsent)))
-}
-
-pub(super) async fn yield_now() {
-    let mut has_yielded = false;
-    poll_fn(|task| {
-        if std::mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(());
-        }
-        task.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await
+    Ok(session.upgrade().is_some_and(|session| session.note_frame(bytes, unsent)))
 }

@@ -9,7 +9,6 @@ use spinrpc_transport::engine::log;
 
 use super::WorkerSeat;
 use super::builder::invalid;
-pub(crate) use crate::threads::pin;
 use crate::threads::{Placement, allowed_cores};
 use crate::{Error, ErrorKind, Idle, Result};
 

@@ -7,68 +7,38 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use spinrpc_transport::engine::{Mailbox, ProcessLocal};
+use spinrpc_transport::engine::{Mailbox, Permit, ProcessLocal};
 
-use super::gate::Door;
-use super::plan::{Parts, Plan};
-use super::{Router, Shard};
-use crate::worker::{Core, guard};
-use crate::{Idle, Result};
+use super::picker::WorkerAddress;
+use crate::event_loop::EventLoop;
+use crate::guard::{ABORTS_ON_PANIC, guard};
+use crate::runtime::attention;
+use crate::session::{Router, ServerConfig, ServerWorker, WorkerServices};
+use crate::{Idle, Result, WorkerInfo};
 
 /// Short enough for any timer that a user hands it to.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
-
-/// Tells a service which worker it is built for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct WorkerInfo {
-    pub(super) index: usize,
-    pub(super) count: usize,
-    pub(super) core: Option<usize>,
-}
-
-impl WorkerInfo {
-    pub(crate) const ALONE: Self = Self { index: 0, count: 1, core: None };
-
-    /// The worker's index, from 0.
-    pub fn index(&self) -> usize {
-        self.index
-    }
-
-    /// How many workers the server has.
-    pub fn count(&self) -> usize {
-        self.count
-    }
-
-    /// The core that the worker was allotted, unless it is embedded or
-    /// [unpinned](crate::ServerBuilder::unpinned).
-    ///
-    /// The worker is pinned to a core that was [named](crate::ServerBuilder::cores). Otherwise it is
-    /// pinned only if it spins, and found a core free.
-    pub fn core(&self) -> Option<usize> {
-        self.core
-    }
-}
 
 /// The place of an embedded [`Worker`]. Send it to the thread that will turn the worker.
 ///
 /// Connections that come for it in the meantime wait.
 pub struct WorkerSeat {
     info: WorkerInfo,
-    plan: Arc<Plan>,
+    config: Arc<ServerConfig>,
     mailbox: ProcessLocal<Mailbox>,
     tag: u64,
-    load: Arc<()>,
+    load: Permit,
 }
 
 impl WorkerSeat {
-    pub(super) fn new(info: WorkerInfo, plan: Arc<Plan>) -> Self {
+    pub(super) fn new(info: WorkerInfo, config: Arc<ServerConfig>) -> Self {
         static NEXT_TAG: AtomicU64 = AtomicU64::new(0);
         let tag = NEXT_TAG.fetch_add(1, Ordering::Relaxed);
-        Self { info, plan, mailbox: ProcessLocal::default(), tag, load: Arc::new(()) }
+        Self { info, config, mailbox: ProcessLocal::default(), tag, load: Permit::default() }
     }
 
-    pub(super) fn door(&self) -> Door {
-        Door { home: self.mailbox.home(), tag: self.tag, load: Arc::downgrade(&self.load) }
+    pub(super) fn address(&self) -> WorkerAddress {
+        WorkerAddress { mailbox: self.mailbox.sender(), tag: self.tag, load: self.load.downgrade() }
     }
 
     /// Which worker this is.
@@ -82,36 +52,41 @@ impl WorkerSeat {
     }
 
     pub(crate) fn occupy_with(self, register: impl FnOnce(&mut Router)) -> Result<Worker> {
-        let Self { info, plan, mailbox, tag, load } = self;
+        let Self { info, config, mailbox, tag, load } = self;
         let mailbox = mailbox.into_inner()?;
-        let (core, mut parts) = (Core::current(), Parts::default());
+        let (event_loop, mut services) = (EventLoop::current(), WorkerServices::default());
         guard(|| {
-            plan.on_start
+            config
+                .on_start
                 .iter()
-                .chain(&plan.factories)
-                .for_each(|factory| factory(info, &mut parts))
+                .chain(&config.factories)
+                .for_each(|factory| factory(info, &mut services))
         })
         .map_err(|panic| panic.context("building a service").with_may_have_run(false))?;
-        register(&mut parts.router);
+        register(&mut services.router);
         #[cfg(feature = "reflection")]
-        crate::reflection::serve(&mut parts.router, plan.reflects.then_some(&plan.meters));
-        core.endpoint.descriptor()?;
-        let shard = Rc::new(Shard::new(&core, tag, info, plan, load, parts)?);
-        core.shards.borrow_mut().push(shard.clone());
-        core.endpoint.absorb(mailbox);
-        adopt_policies(&core);
-        core.come_back();
-        core.pace.caught_up();
-        Ok(Worker { shard, core })
+        crate::reflection::serve(&mut services.router, config.reflects.then_some(&config.meters));
+        let runtime = &event_loop.runtime;
+        runtime.endpoint.descriptor()?;
+        let worker = Rc::new(ServerWorker::new(runtime, tag, info, config, load, services)?);
+        event_loop.workers.borrow_mut().push(worker.clone());
+        runtime.endpoint.absorb(mailbox);
+        adopt_policies(&event_loop);
+        runtime.reset_stall_clock();
+        runtime.lag.caught_up();
+        Ok(Worker { worker, event_loop })
     }
 }
 
 /// A thread that is the worker of several servers takes the strictest of their settings.
-fn adopt_policies(core: &Core) {
-    let shards = core.shards.borrow();
-    core.pace.stall_limit.set(shards.iter().map(|shard| shard.plan.stall_limit.into()).min());
-    core.aborts_on_panic.set(shards.iter().any(|shard| shard.plan.aborts_on_panic));
-    core.has_turn_hooks.set(shards.iter().any(|shard| shard.has_turn_hooks()));
+fn adopt_policies(EventLoop { runtime, workers, .. }: &EventLoop) {
+    let workers = workers.borrow();
+    runtime.stall_limit.set(workers.iter().map(|worker| worker.config.stall_limit.into()).min());
+    ABORTS_ON_PANIC.set(workers.iter().any(|worker| worker.config.aborts_on_panic));
+    runtime.take_attention(attention::HOOKS);
+    if workers.iter().any(|worker| worker.has_turn_hooks()) {
+        runtime.ask_for(attention::HOOKS);
+    }
 }
 
 /// A server's worker, in a loop of yours. Dropping it drops its connections, its running calls and
@@ -120,8 +95,8 @@ fn adopt_policies(core: &Core) {
 /// The thread's client connections share its loop: a turn serves them too, and waiting for one of
 /// their calls serves this worker.
 pub struct Worker {
-    shard: Rc<Shard>,
-    core: Rc<Core>,
+    worker: Rc<ServerWorker>,
+    event_loop: Rc<EventLoop>,
 }
 
 impl Worker {
@@ -131,10 +106,10 @@ impl Worker {
     /// packet may hold several small calls. Inside a handler, a turn does nothing.
     #[inline]
     pub fn turn(&mut self, budget: usize) -> bool {
-        if self.core.check_can_wait().is_err() {
+        if self.event_loop.check_can_wait().is_err() {
             return false;
         }
-        let busy = self.core.turn(budget.max(1));
+        let busy = self.event_loop.turn(budget.max(1));
         self.wind_down_if_stopped();
         busy
     }
@@ -145,16 +120,19 @@ impl Worker {
     /// Call it before each wait, and use none of this thread's connections between the two. It takes a
     /// turn itself, so nothing that came before it is missed.
     pub fn prepare_to_sleep(&mut self) -> Duration {
-        if self.core.check_can_wait().is_err() {
+        if self.event_loop.check_can_wait().is_err() {
             return Duration::ZERO;
         }
-        self.core.prepare_to_sleep().since(self.core.clock().now()).min(LONGEST_SLEEP)
+        let runtime = &self.event_loop.runtime;
+        let until = runtime.endpoint.arm().min(self.event_loop.last_turn());
+        until.since(runtime.clock().now()).min(LONGEST_SLEEP)
     }
 
     #[inline]
     fn wind_down_if_stopped(&self) {
-        if let Some(&deadline) = self.shard.plan.stop.get() {
-            self.shard.wind_down(&self.core, deadline);
+        if let Some(&deadline) = self.worker.config.stop.get() {
+            self.worker.wind_down(deadline);
+            self.event_loop.flush();
         }
     }
 
@@ -163,16 +141,16 @@ impl Worker {
     #[inline]
     pub fn is_finished(&self) -> bool {
         // A client that was let in just before the stop may still be in the mail.
-        self.core.endpoint.is_inherited()
-            || (self.shard.is_stopping()
-                && self.shard.is_finished()
-                && !self.core.endpoint.has_mail())
+        self.event_loop.runtime.endpoint.is_inherited()
+            || (self.worker.is_winding_down()
+                && self.worker.is_empty()
+                && !self.event_loop.runtime.endpoint.has_mail())
     }
 
     pub(super) fn run(&mut self) {
-        self.core.spin(self.shard.plan.idle, || {
+        self.event_loop.spin(self.worker.config.idle, || {
             self.wind_down_if_stopped();
-            self.is_finished().then_some(())
+            self.is_finished()
         });
     }
 }
@@ -180,25 +158,25 @@ impl Worker {
 /// An epoll descriptor, for a loop that sleeps. See [`Worker::prepare_to_sleep`].
 impl AsFd for Worker {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.core.endpoint.descriptor().expect("it was made with the worker")
+        self.event_loop.runtime.endpoint.descriptor().expect("it was made with the worker")
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.core.endpoint.is_inherited() {
-            return std::mem::forget(self.core.clone());
+        if self.event_loop.runtime.endpoint.is_inherited() {
+            return std::mem::forget(self.event_loop.clone());
         }
-        self.core.shards.borrow_mut().retain(|shard| !Rc::ptr_eq(shard, &self.shard));
-        self.shard.stop(&self.core);
-        if self.core.shards.borrow().is_empty() {
-            self.core.tasks.cancel_free();
+        self.event_loop.workers.borrow_mut().retain(|worker| !Rc::ptr_eq(worker, &self.worker));
+        self.worker.stop();
+        if self.event_loop.workers.borrow().is_empty() {
+            self.event_loop.runtime.tasks.cancel_all_detached();
         }
-        adopt_policies(&self.core);
+        adopt_policies(&self.event_loop);
         // A cancelled task is dropped when it is next run, and that must be on this thread.
-        if !self.core.is_turning() {
-            self.core.run_tasks(usize::MAX);
-            self.core.spin(Idle::Spin, || self.shard.is_empty().then_some(()));
+        if !self.event_loop.runtime.is_turning() {
+            self.event_loop.run_tasks(usize::MAX);
+            self.event_loop.spin(Idle::Spin, || self.worker.is_empty());
         }
     }
 }
@@ -211,6 +189,6 @@ impl fmt::Debug for WorkerSeat {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Worker").field(&self.shard.info).finish()
+        f.debug_tuple("Worker").field(&self.worker.info).finish()
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
-use spinrpc_transport::engine::{Clock, Counter, LinkCounters, Nanos, Time};
+use spinrpc_transport::engine::{Clock, Counter, Nanos, Time};
 
 use super::{MethodStats, WorkerStats};
 use crate::Method;
@@ -15,16 +15,18 @@ const SAMPLE_INTERVAL: Nanos = Nanos(1_000_000);
 /// A prime, so that samples do not keep in step with a pipeline.
 const MAX_GAP: u64 = 251;
 
-/// Those of a thread's loop.
+/// The counters of a thread's loop.
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct LoopMeters {
     /// Idle ones, and busy ones.
     pub turns: [Counter; 2],
     pub window_waits: Counter,
+    pub credit_stalls: Counter,
+    pub registered_bytes: Counter,
 }
 
-/// Those of one of a server's workers.
+/// The counters of one of a server's workers.
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct WorkerMeters {
@@ -35,7 +37,6 @@ pub(crate) struct WorkerMeters {
 
 struct Occupant {
     thread: Arc<LoopMeters>,
-    links: Arc<LinkCounters>,
     methods: Vec<Arc<MethodMeter>>,
 }
 
@@ -65,12 +66,13 @@ pub(crate) struct Sample {
 
 impl Sampler {
     pub fn new(method: &'static Method) -> Self {
-        let (calls, errors, due, last) = Default::default();
         let latency = std::array::from_fn(|_| Counter::default());
-        Self { meter: Arc::new(MethodMeter { method, calls, errors, latency }), due, last }
+        let meter =
+            MethodMeter { method, calls: Counter::default(), errors: Counter::default(), latency };
+        Self { meter: Arc::new(meter), due: Cell::new(0), last: Cell::default() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn begin(&self, clock: &Clock) -> Option<Sample> {
         self.meter.calls.add(1);
         if self.meter.calls.get() < self.due.get() { None } else { self.sample(clock) }
@@ -86,7 +88,7 @@ impl Sampler {
         Some(Sample { started, weight: weight.try_into().ok()? })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn end(&self, clock: &Clock, sample: Option<Sample>, has_failed: bool) {
         if has_failed {
             self.meter.errors.add(1);
@@ -115,14 +117,9 @@ fn nanos(bucket: usize) -> u64 {
 
 impl WorkerMeters {
     /// Takes the meters of the thread that has become the worker.
-    pub fn occupy(
-        &self,
-        thread: Arc<LoopMeters>,
-        links: Arc<LinkCounters>,
-        mut methods: Vec<Arc<MethodMeter>>,
-    ) {
+    pub fn occupy(&self, thread: Arc<LoopMeters>, mut methods: Vec<Arc<MethodMeter>>) {
         methods.sort_by_key(|meter| (meter.method.service, meter.method.name));
-        let _ = self.occupant.set(Occupant { thread, links, methods });
+        let _ = self.occupant.set(Occupant { thread, methods });
     }
 
     pub fn read_all(workers: &[Arc<Self>]) -> Vec<WorkerStats> {
@@ -130,17 +127,17 @@ impl WorkerMeters {
     }
 
     fn read(&self, worker: usize) -> WorkerStats {
-        let Some(Occupant { thread, links, methods }) = self.occupant.get() else {
+        let Some(Occupant { thread, methods }) = self.occupant.get() else {
             return WorkerStats { worker, ..WorkerStats::default() };
         };
         let [idle_turns, busy_turns] = thread.turns.each_ref().map(Counter::get);
         WorkerStats {
             worker,
             connections: self.connections.get(),
-            registered_bytes: links.registered_bytes.get(),
+            registered_bytes: thread.registered_bytes.get(),
             turns: idle_turns + busy_turns,
             busy_turns,
-            credit_stalls: links.credit_stalls.get(),
+            credit_stalls: thread.credit_stalls.get(),
             window_waits: thread.window_waits.get(),
             rejected: self.rejected.get(),
             methods: methods.iter().map(|meter| meter.read()).collect(),

@@ -9,7 +9,7 @@ use futures_channel::oneshot;
 use spinrpc_transport::engine::{PerProcess, Process, ProcessLocal};
 
 use super::pool::Pool;
-use crate::worker::guard;
+use crate::guard::guard;
 use crate::{Error, ErrorKind, Result};
 
 static POOL: PerProcess<Pool> = PerProcess::new();

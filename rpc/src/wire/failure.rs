@@ -2,8 +2,8 @@
 
 use spinrpc_transport::engine::printable;
 
-use super::header;
-use crate::{Error, ErrorKind};
+use super::{header, malformed};
+use crate::{Error, ErrorKind, Result};
 
 /// An error's number is its kind's place here. Append only.
 const KINDS: [ErrorKind; 16] = [
@@ -38,13 +38,13 @@ pub(crate) fn failure(kind: u8, id: u32, error: &Error) -> Vec<u8> {
 }
 
 #[cold]
-pub(super) fn parse(body: &[u8]) -> Option<Error> {
-    let (&[number, ran, a, b, c, d], text) = body.split_first_chunk()?;
+pub(crate) fn parse_failure(body: &[u8]) -> Result<Error> {
+    let (&[number, ran, a, b, c, d], text) = body.split_first_chunk().ok_or_else(malformed)?;
     let error = match KINDS.get(usize::from(number)).copied().unwrap_or(ErrorKind::System) {
         ErrorKind::Application => {
             Error::application(u32::from_le_bytes([a, b, c, d]), printable(text))
         }
         kind => Error::new(kind, printable(text)),
     };
-    Some(error.with_may_have_run(ran != 0))
+    Ok(error.with_may_have_run(ran != 0))
 }

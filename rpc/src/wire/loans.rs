@@ -1,7 +1,7 @@
 //! The loans of a request, and the frames that move their bytes where the fabric cannot.
 
 use bytes::{Buf, BufMut};
-use spinrpc_transport::engine::{Loan, Rights, Ticket, Token};
+use spinrpc_transport::engine::{Loan, RemoteKey, Rights, Token};
 
 use super::{CallId, HAS_LOANS, header};
 use crate::codec::loans::MAX_LOANS;
@@ -9,7 +9,7 @@ use crate::codec::loans::MAX_LOANS;
 /// The most in one pull or push.
 pub(crate) const MAX_PART_BYTES: usize = 128 << 10;
 
-/// A length, rights and a ticket.
+/// A length, rights and a key.
 const ENTRY_BYTES: usize = 33;
 
 /// A loan, as its borrower knows it.
@@ -17,7 +17,7 @@ const ENTRY_BYTES: usize = 33;
 pub(crate) struct Lent {
     pub len: usize,
     pub rights: Rights,
-    pub ticket: Ticket,
+    pub key: RemoteKey,
 }
 
 /// Ends a request with room for `count` loans, and that number.
@@ -28,25 +28,30 @@ pub(crate) fn reserve(frame: &mut Vec<u8>, count: usize) {
 }
 
 /// Fills that room in, for the loan that has `later` after it.
-pub(crate) fn describe(frame: &mut [u8], later: usize, loan: &Loan, ticket: Ticket) {
+pub(crate) fn describe(frame: &mut [u8], later: usize, loan: &Loan, key: RemoteKey) {
     let start = frame.len() - 2 - (later + 1) * ENTRY_BYTES;
     let mut entry = &mut frame[start..];
     entry.put_u64_le(loan.size() as u64);
     entry.put_u8(loan.rights() as u8);
-    ticket.0.into_iter().for_each(|word| entry.put_u64_le(word));
+    for word in key.0 {
+        entry.put_u64_le(word);
+    }
 }
 
-/// Takes them off the end of a frame.
-pub(super) fn split(frame: &[u8]) -> Option<(&[u8], Vec<Lent>)> {
-    let (rest, &count) = frame.split_last_chunk()?;
+/// Splits the entries of the loans off the end of a request's body.
+pub(super) fn split(body: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (rest, &count) = body.split_last_chunk()?;
     let count = Some(u16::from_le_bytes(count)).filter(|count| *count <= MAX_LOANS)?;
-    let (rest, entries) = rest.split_at(rest.len().checked_sub(usize::from(count) * ENTRY_BYTES)?);
+    Some(rest.split_at(rest.len().checked_sub(usize::from(count) * ENTRY_BYTES)?))
+}
+
+pub(crate) fn parse(entries: &[u8]) -> Option<Vec<Lent>> {
     let parse = |mut entry: &[u8]| {
         let len = usize::try_from(entry.get_u64_le()).ok()?;
         let rights = *[Rights::Read, Rights::Write].get(usize::from(entry.get_u8()))?;
-        Some(Lent { len, rights, ticket: Ticket([(); 3].map(|()| entry.get_u64_le())) })
+        Some(Lent { len, rights, key: RemoteKey([(); 3].map(|()| entry.get_u64_le())) })
     };
-    Some((rest, entries.chunks(ENTRY_BYTES).map(parse).collect::<Option<_>>()?))
+    entries.chunks(ENTRY_BYTES).map(parse).collect()
 }
 
 /// The part of a loan that a pull or a push is for.
@@ -71,8 +76,8 @@ impl Part {
         frame
     }
 
-    /// Also returns what follows it.
-    pub(super) fn parse(call: CallId, mut body: &[u8]) -> Option<(Self, &[u8])> {
+    /// Also returns the bytes that follow the part's fields.
+    pub fn parse(call: CallId, mut body: &[u8]) -> Option<(Self, &[u8])> {
         let (token, index) = (body.try_get_u32_le().ok()?, body.try_get_u16_le().ok()?);
         let (offset, len) =
             (body.try_get_u64_le().ok()?.try_into().ok()?, body.try_get_u32_le().ok()? as usize);

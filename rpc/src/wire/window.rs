@@ -14,19 +14,16 @@ impl CallWindow {
         self.calls == 0 || (self.calls < limit.calls && self.bytes + bytes <= limit.bytes)
     }
 
-    /// Charges a request if it fits.
+    /// The window with one more request in it.
     #[inline]
-    pub fn admit(&mut self, limit: CallWindow, bytes: usize) -> bool {
-        self.has_room(limit, bytes).then(|| self.add(bytes)).is_some()
+    pub fn plus(self, bytes: usize) -> Self {
+        Self { calls: self.calls + 1, bytes: self.bytes + bytes }
     }
 
+    /// The window with one request less.
     #[inline]
-    pub fn add(&mut self, bytes: usize) {
-        *self = Self { calls: self.calls + 1, bytes: self.bytes + bytes };
-    }
-
-    #[inline]
-    pub fn release(&mut self, bytes: usize) {
-        *self = Self { calls: self.calls - 1, bytes: self.bytes - bytes };
+    pub fn minus(self, bytes: usize) -> Self {
+        debug_assert!(self.calls > 1 || self.bytes == bytes, "an empty window has no bytes");
+        Self { calls: self.calls - 1, bytes: self.bytes - bytes }
     }
 }

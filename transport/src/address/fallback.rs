@@ -22,26 +22,21 @@ impl Address {
 }
 
 impl Fallback {
-    /// It fails if any of the addresses is malformed, even one that would not be reached.
+    /// Reads a list. It fails if any of the addresses is malformed, even one that would not be
+    /// reached.
     pub fn new(list: &str) -> Result<Self> {
         Ok(Self { rest: Address::parse_list(list)?.into_iter(), failed: Vec::new() })
     }
 
-    /// The next to try. When none is left, the error has every cause, and the kind of the last
-    /// that may pass by itself, or else of the last.
+    /// Returns the next address to try. When none is left, the error lists every cause. Its kind is
+    /// that of the last failure that may pass by itself, or else of the last failure.
     pub fn next_address(&mut self) -> Result<Address> {
         self.rest.next().ok_or_else(|| {
-            let causes =
-                self.failed.iter().map(|(address, cause)| format!("to {address}: {cause}"));
-            let kind = self
-                .failed
-                .iter()
-                .max_by_key(|(_, cause)| !cause.is_lasting())
-                .map_or(ErrorKind::InvalidAddress, |(_, cause)| cause.kind());
-            Error::new(
-                kind,
-                format_args!("cannot connect {}", causes.collect::<Vec<_>>().join("; nor ")),
-            )
+            let describe = |(address, cause): &(Address, Error)| format!("to {address}: {cause}");
+            let causes = self.failed.iter().map(describe).collect::<Vec<_>>().join("; nor ");
+            let chief = self.failed.iter().max_by_key(|(_, cause)| !cause.is_lasting());
+            let kind = chief.map_or(ErrorKind::InvalidAddress, |(_, cause)| cause.kind());
+            Error::new(kind, format_args!("cannot connect {causes}"))
         })
     }
 

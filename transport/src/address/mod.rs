@@ -13,7 +13,8 @@ pub use self::fallback::Fallback;
 use self::query::Options;
 use crate::{Error, ErrorKind, Result, Settings};
 
-/// What is left of a Unix socket's 107-byte name after our prefix, rounded down.
+/// The longest name on `shm`: what is left of a Unix socket's 107-byte name after our prefix,
+/// rounded down.
 const MAX_SHM_NAME_BYTES: usize = 96;
 
 /// Where to listen or connect. The scheme picks the fabric.
@@ -24,8 +25,8 @@ const MAX_SHM_NAME_BYTES: usize = 96;
 /// | `tcp://host:port` | TCP, for hosts without RDMA. |
 /// | `shm://name` | Shared memory, between the processes of one host. |
 ///
-/// A query, as in `?tos=106&keep_alive=2s`, overrides the [`Settings`] of the same names. A client may
-/// also have `worker`, to choose one of the server's, and `timeout`, for its calls.
+/// A query, as in `?tos=106&keep_alive=2s`, overrides the [`Settings`] of the same names. A client
+/// may also have `worker`, to choose one of the server's, and `timeout`, for its calls.
 ///
 /// Where a connection is asked for, a list with commas between the addresses is tried in order.
 ///
@@ -39,7 +40,7 @@ pub struct Address {
     text: String,
     scheme: Scheme,
     place: Place,
-    /// In its plain form.
+    /// The query, in lower case and without spaces.
     query: String,
 }
 
@@ -55,7 +56,7 @@ pub(crate) enum Scheme {
 pub(crate) enum Place {
     Name(String),
     Socket(SocketAddr),
-    /// Needs [`Place::look_up`] before a fabric can use it.
+    /// A host name and a port, which need [`Place::look_up`] before a fabric can use it.
     Host(String, u16),
 }
 
@@ -87,7 +88,7 @@ impl Address {
         self.options(Settings::default()).timeout
     }
 
-    /// `settings`, but for what the query says.
+    /// Returns `settings` with what the query sets put on top.
     #[doc(hidden)]
     pub fn apply(&self, settings: &Settings) -> Settings {
         self.options(settings.clone()).settings
@@ -106,10 +107,7 @@ impl Address {
             ("source", settings.source.is_some()),
         ];
         let Some((key, _)) = keys.iter().find(|(_, is_set)| *is_set) else { return Ok(()) };
-        Err(Error::new(
-            ErrorKind::InvalidAddress,
-            format_args!("`{key}` is for clients; remove it"),
-        ))
+        Err(Error::new(ErrorKind::InvalidAddress, format!("`{key}` is for clients; remove it")))
     }
 
     fn new(scheme: Scheme, place: Place, query: String) -> Self {
@@ -140,20 +138,21 @@ impl Address {
         self.scheme == other.scheme && (ours == theirs || is_its_wildcard)
     }
 
-    /// Another place on the same fabric, without a query.
+    /// Returns the address of another place on the same fabric, without a query.
     pub(crate) fn at(&self, place: Place) -> Self {
         Self::new(self.scheme, place, String::new())
     }
 }
 
 impl Place {
-    /// For a fabric that runs over IP.
+    /// Returns the IP address and port, for a fabric that runs over IP.
     pub(crate) fn socket(&self) -> SocketAddr {
         let &Place::Socket(address) = self else { unreachable!("host names are looked up first") };
         address
     }
 
-    /// The places that a host name stands for, best first, each once and at least one. It may block.
+    /// The places that a host name stands for, best first, each once and at least one. It may
+    /// block.
     pub(crate) fn look_up(&self) -> Result<Vec<Place>> {
         let Place::Host(host, port) = self else { return Ok(vec![self.clone()]) };
         let unknown = |why: &dyn fmt::Display| {

@@ -13,7 +13,7 @@ pub(super) struct Options {
     pub timeout: Option<Duration>,
 }
 
-/// It returns `None` for a value that it cannot read.
+/// Reads a key's value into the options, or returns `None` if it cannot read the value.
 type Setter = fn(&mut Options, &str) -> Option<()>;
 
 const DURATION: &str = "a time with its unit, as in 5s or 200ms";
@@ -75,10 +75,8 @@ pub(super) fn apply(query: &str, settings: Settings) -> Result<Options, String> 
     let mut options = Options { settings, ..Options::default() };
     for (key, value) in query.split('&').filter_map(|pair| pair.split_once('=')) {
         let Some((_, takes, set)) = KEYS.iter().find(|(known, ..)| *known == key) else {
-            return Err(format!(
-                "unknown key {key:?}; the known ones are {}",
-                KEYS.map(|(key, ..)| key).join(", ")
-            ));
+            let known = KEYS.map(|(key, ..)| key).join(", ");
+            return Err(format!("unknown key {key:?}; the known ones are {known}"));
         };
         set(&mut options, value).ok_or_else(|| format!("`{key}` takes {takes}"))?;
     }

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 pub(super) struct Credits {
     /// Data packets that we may send.
     available: u16,
-    /// How many of those came with the latest packet.
+    /// How many of the available credits came with the latest packet.
     latest_grant: u16,
     peer_window: u16,
     /// Data packets that we have received and not yet granted back.
@@ -19,7 +19,7 @@ pub(super) struct Credits {
     due_from: u16,
 }
 
-/// As `due_from`: nothing is granted, so the peer soon stops.
+/// The value of `due_from` at which nothing is granted, so the peer soon stops.
 const WITHHELD: u16 = u16::MAX;
 
 impl Credits {
@@ -50,20 +50,33 @@ impl Credits {
     /// Accounts for an outgoing packet, and returns the credits that it carries.
     #[inline]
     pub fn send(&mut self, kind: Kind) -> u16 {
+        self.debug_assert_sums();
+        debug_assert!(kind != Kind::Data || self.can_send_data());
         self.available -= u16::from(kind == Kind::Data);
         if self.due_from == WITHHELD { 0 } else { std::mem::take(&mut self.owed) }
     }
 
-    /// The same for a data packet that leaves while the latest packet's slot may still be lent out.
-    /// It goes as if that one had not come, or not at all.
+    /// Accounts for a data packet that leaves while the latest packet's slot may still be lent out.
+    /// It may neither spend the credits that the latest packet brought, nor grant that slot back.
     #[inline]
-    pub fn send_early(&mut self) -> Option<u16> {
+    fn send_early(&mut self) -> Option<u16> {
         if self.available <= self.latest_grant || self.due_from == WITHHELD {
             return None;
         }
+        self.debug_assert_sums();
         let grant = self.owed.saturating_sub(1);
         (self.available, self.owed) = (self.available - 1, self.owed - grant);
         Some(grant)
+    }
+
+    /// Accounts for a data packet if one may leave, and returns the credits that it carries.
+    #[inline]
+    pub fn send_data(&mut self, is_early: bool) -> Option<u16> {
+        if is_early {
+            self.send_early()
+        } else {
+            self.can_send_data().then(|| self.send(Kind::Data))
+        }
     }
 
     /// Accounts for an incoming packet.
@@ -83,6 +96,13 @@ impl Credits {
             Kind::Credit | Kind::Goodbye => {}
         }
         (self.available, self.latest_grant) = (self.available + granted, granted);
+        self.debug_assert_sums();
         Ok(())
+    }
+
+    /// Neither side ever holds more credits than the other has receives for.
+    #[inline]
+    fn debug_assert_sums(&self) {
+        debug_assert!(self.available <= self.peer_window && self.owed <= self.window);
     }
 }

@@ -3,6 +3,7 @@
 //! Packets go in and packets come out. There is no clock and no system call here.
 
 mod credits;
+mod departure;
 mod outbound;
 pub(crate) mod packet;
 mod reassembly;
@@ -10,12 +11,14 @@ mod reassembly;
 mod tests;
 
 use self::credits::Credits;
+use self::departure::Departure;
 use self::outbound::Outbound;
 pub use self::outbound::{Lane, Payload};
 use self::packet::{Fragment, Frames, Header, Kind};
-pub(crate) use self::reassembly::Assembled;
+pub use self::reassembly::Assembled;
 use self::reassembly::Reassembly;
-use crate::fabric::{Ring, Sender};
+use crate::fabric::Sender;
+use crate::ring::Ring;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,13 +52,26 @@ pub(crate) struct Channel {
     outbound: Outbound,
     reassembly: Reassembly,
     max_message_bytes: usize,
-    /// The longest message that fits one packet.
-    max_lone_bytes: usize,
     next_stamp: u32,
     expected_stamp: u32,
     sending: Sending,
-    /// A server is silent until the client's first packet, as iWARP demands.
+    /// Whether this is a server that has had no packet yet. It is silent until the client's first
+    /// packet, as iWARP demands.
     awaits_opening: bool,
+}
+
+/// A channel that is not connected: it holds nothing, and never transmits.
+impl Default for Channel {
+    fn default() -> Self {
+        let ring = const { Ring::new(1, 64).unwrap() };
+        Self::new(Terms {
+            side: Side::Server,
+            nonce: 0,
+            ring,
+            peer_ring: ring,
+            max_message_bytes: 0,
+        })
+    }
 }
 
 impl Channel {
@@ -70,7 +86,6 @@ impl Channel {
             outbound,
             reassembly: Reassembly::new(terms.max_message_bytes),
             max_message_bytes: terms.max_message_bytes,
-            max_lone_bytes: terms.max_message_bytes.min(packet_bytes - packet::LONE_HEAD_BYTES),
             next_stamp: terms.nonce,
             expected_stamp: terms.nonce,
             sending: Sending::Open,
@@ -78,30 +93,14 @@ impl Channel {
         }
     }
 
-    /// Queues a message, and returns [`Channel::unsent_bytes`].
+    /// Queues a message.
     #[inline(always)]
-    pub fn send(&mut self, lane: Lane, message: impl Payload) -> Result<usize> {
+    pub fn send(&mut self, lane: Lane, message: impl Payload) -> Result<()> {
         if message.as_ref().len() > self.max_message_bytes || self.sending != Sending::Open {
             return Err(self.refusal(message.as_ref().len()));
         }
         self.outbound.push(lane, message);
-        Ok(self.outbound.bytes())
-    }
-
-    /// Posts a small message straight from where it lies, if nothing is queued and there is room.
-    /// Returns whether it did. The slot of the latest packet need not have been posted again.
-    #[inline(always)]
-    pub fn post_alone(&mut self, message: &[u8], sender: &mut dyn Sender) -> Result<bool> {
-        let is_clear = message.len() <= self.max_lone_bytes
-            && self.outbound.bytes() == 0
-            && self.sending == Sending::Open
-            && !self.awaits_opening
-            && sender.room() > 0;
-        let Some(credits) = is_clear.then(|| self.credits.send_early()).flatten() else {
-            return Ok(false);
-        };
-        let head = packet::lone_head(self.stamped(Kind::Data, credits), message.len());
-        sender.post(&head, message).map(|()| true)
+        Ok(())
     }
 
     #[cold]
@@ -131,62 +130,120 @@ impl Channel {
     }
 
     /// Posts as much as credits and the send queue allow.
-    #[inline]
-    pub fn transmit(&mut self, sender: &mut dyn Sender) -> Result<()> {
-        if self.awaits_opening || self.sending == Sending::SaidGoodbye {
+    ///
+    /// `is_early` says that the slot of the latest packet may not have been posted again. Then only
+    /// data packets go, under the rule of [`Credits::send_early`].
+    #[inline(always)]
+    pub fn transmit(&mut self, sender: &mut (impl Sender + ?Sized), is_early: bool) -> Result<()> {
+        if self.awaits_opening {
             return Ok(());
         }
-        for _ in 0..sender.room() {
-            if self.outbound.bytes() > 0 && self.credits.can_send_data() {
-                let header = self.header(Kind::Data);
-                self.outbound.pop(|head, body| {
-                    head[..Header::BYTES].copy_from_slice(&header);
-                    sender.post(head, body)
-                })?;
-            } else if self.sending == Sending::Closing && self.outbound.bytes() == 0 {
-                self.sending = Sending::SaidGoodbye;
-                sender.post(&self.header(Kind::Goodbye), &[])?;
-                sender.confirm();
-                break;
-            } else if self.credits.grant_is_due() {
-                sender.post(&self.header(Kind::Credit), &[])?;
-            } else {
-                break;
-            }
+        if self.outbound.has_backlog() {
+            self.transmit_backlog(sender, is_early)?;
+        }
+        // If a backlog is left, whatever has stopped it stops this packet too.
+        if self.outbound.bytes() > 0
+            && let Some(departure) = self.depart(sender, is_early)
+        {
+            self.outbound.pop_current(departure)?;
+        }
+        if !is_early && (self.credits.grant_is_due() || self.sending == Sending::Closing) {
+            return self.transmit_control(sender);
         }
         Ok(())
     }
 
-    #[inline]
-    fn header(&mut self, kind: Kind) -> [u8; Header::BYTES] {
-        let credits = self.credits.send(kind);
-        self.stamped(kind, credits)
+    /// Posts full packets and fragments, for as long as any wait and may leave.
+    #[inline(never)]
+    fn transmit_backlog(
+        &mut self,
+        sender: &mut (impl Sender + ?Sized),
+        is_early: bool,
+    ) -> Result<()> {
+        while self.outbound.has_backlog()
+            && let Some(departure) = self.depart(sender, is_early)
+        {
+            self.outbound.pop_backlog(departure)?;
+        }
+        Ok(())
     }
 
+    /// Takes a credit and a stamp for a data packet, if one may leave.
+    #[inline(always)]
+    fn depart<'a, S: Sender + ?Sized>(
+        &mut self,
+        sender: &'a mut S,
+        is_early: bool,
+    ) -> Option<Departure<'a, S>> {
+        debug_assert!(!self.said_goodbye());
+        let credits =
+            if sender.has_room() { self.credits.send_data(is_early)? } else { return None };
+        Some(Departure { header: self.stamp(Kind::Data, credits), sender })
+    }
+
+    /// Posts the goodbye or a credit-only packet, if one is due.
+    #[inline(never)]
+    fn transmit_control(&mut self, sender: &mut (impl Sender + ?Sized)) -> Result<()> {
+        let is_last = self.sending == Sending::Closing && self.outbound.bytes() == 0;
+        if self.said_goodbye() || !(is_last || self.credits.grant_is_due()) || !sender.has_room() {
+            return Ok(());
+        }
+        let kind = if is_last { Kind::Goodbye } else { Kind::Credit };
+        let credits = self.credits.send(kind);
+        if is_last {
+            self.sending = Sending::SaidGoodbye;
+        }
+        Departure { header: self.stamp(kind, credits), sender }.seal(&[], &[])?;
+        if is_last {
+            sender.confirm();
+        }
+        Ok(())
+    }
+
+    /// Makes the header of the next packet.
     #[inline]
-    fn stamped(&mut self, kind: Kind, credits: u16) -> [u8; Header::BYTES] {
+    fn stamp(&mut self, kind: Kind, credits: u16) -> Header {
         let stamp = self.next_stamp;
         self.next_stamp = stamp.wrapping_add(1);
-        Header { kind, credits, stamp }.encode()
+        Header::new(kind, credits, stamp)
     }
 
-    /// Takes a packet, and returns its frames, or `None` for the peer's goodbye.
-    #[inline]
-    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Option<Frames<'a>>> {
+    /// Checks that a packet is the peer's next, and splits it. This is the one place where a packet
+    /// is opened, as [`Departure::seal`] is the one where it is sealed.
+    #[inline(always)]
+    fn open<'a>(&mut self, packet: &'a [u8]) -> Result<(Header, Frames<'a>)> {
         let (header, frames) = Header::parse(packet)?;
         if header.stamp != self.expected_stamp {
             return Err(Error::protocol("a packet is out of sequence, or from an old connection"));
         }
+        self.expected_stamp = header.stamp.wrapping_add(1);
+        Ok((header, frames))
+    }
+
+    /// Takes a packet, and returns its frames, or `None` for the peer's goodbye.
+    #[inline(always)]
+    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Option<Frames<'a>>> {
+        let (header, frames) = self.open(packet)?;
         if packet.len() > self.max_message_bytes {
             self.check_sizes(frames.clone())?;
         }
-        self.expected_stamp = header.stamp.wrapping_add(1);
-        self.credits.receive(header.kind, header.credits)?;
         self.awaits_opening = false;
-        Ok((header.kind != Kind::Goodbye).then_some(frames))
+        if header.is_data() {
+            self.credits.receive(Kind::Data, header.credits())?;
+        } else if self.receive_control(header, frames.clone())? == Kind::Goodbye {
+            return Ok(None);
+        }
+        Ok(Some(frames))
     }
 
-    /// Only under a very low limit can a message that fits a packet be too large.
+    #[cold]
+    fn receive_control(&mut self, header: Header, frames: Frames<'_>) -> Result<Kind> {
+        let kind = header.kind(&frames)?;
+        self.credits.receive(kind, header.credits()).map(|()| kind)
+    }
+
+    /// Checks the size of each whole message. Only under a very low limit can a message that fits a
+    /// packet be too large.
     #[cold]
     fn check_sizes(&self, mut frames: Frames<'_>) -> Result<()> {
         while let Some(frame) = frames.next()? {
@@ -198,7 +255,8 @@ impl Channel {
         Ok(())
     }
 
-    /// Returns the message if this fragment completes it. `is_wanted` counts only for a first fragment.
+    /// Returns the message if this fragment completes it. `is_wanted` counts only for a first
+    /// fragment.
     pub fn reassemble(
         &mut self,
         fragment: Fragment<'_>,
@@ -208,11 +266,12 @@ impl Channel {
     }
 
     /// The whole length of the messages that have begun to arrive, and are wanted.
+    #[inline]
     pub fn arriving_bytes(&self) -> usize {
         self.reassembly.bytes()
     }
 
-    /// It changes with each packet that is sent or received.
+    /// A number that changes with each packet that is sent or received.
     pub fn progress(&self) -> u32 {
         self.next_stamp.wrapping_add(self.expected_stamp)
     }

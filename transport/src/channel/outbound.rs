@@ -1,50 +1,70 @@
 //! The messages that wait to be sent: small ones coalesced, long ones fragmented.
+//!
+//! Small messages join the current packet until it is full, and then that packet is closed and
+//! waits its turn. A message that fits no packet starts a long lane, and later messages of its lane
+//! wait behind it. Closed packets and long lanes are the backlog, from which packets and fragments
+//! leave in turn, so a small message never waits for the whole of a long one in another lane.
 
 use std::collections::VecDeque;
 use std::mem;
 
-use super::packet::{self, FRAME_PREFIX_BYTES, Fragment, Header, TRACKS};
+use super::departure::Departure;
+use super::packet::{FRAME_PREFIX_BYTES, Fragment, Header, TRACKS, whole_prefix};
 use crate::Result;
+use crate::fabric::Sender;
+use crate::memory::copy::append;
+use crate::memory::spares;
 
 /// Messages of one lane arrive in order. Lanes overtake each other.
 pub type Lane = u32;
 
-/// The bytes of an outgoing message. Those of a `Vec` are taken, not copied, if they are many.
-pub trait Payload: AsRef<[u8]> {
-    /// Gives the bytes away.
-    fn into_vec(self) -> Vec<u8>;
-}
+/// The bytes of an outgoing message. A `Vec` gives its buffer away where that saves a copy.
+pub trait Payload: AsRef<[u8]> + Sized {
+    /// Puts the bytes in `empty`. A `Vec` of at most `max_capacity` trades buffers with it.
+    #[inline]
+    fn move_into(self, empty: &mut Vec<u8>, _max_capacity: usize) {
+        append(empty, self.as_ref());
+    }
 
-impl Payload for &[u8] {
+    /// Gives the bytes away.
     fn into_vec(self) -> Vec<u8> {
-        self.to_vec()
+        let mut bytes = Vec::new();
+        self.move_into(&mut bytes, usize::MAX);
+        bytes
     }
 }
+
+impl Payload for &[u8] {}
 
 impl Payload for &mut Vec<u8> {
-    fn into_vec(self) -> Vec<u8> {
-        mem::take(self)
+    #[inline(always)]
+    fn move_into(self, empty: &mut Vec<u8>, max_capacity: usize) {
+        if self.capacity() <= max_capacity { mem::swap(self, empty) } else { append(empty, self) }
     }
 }
 
-/// Enough that a pipeline of small messages allocates nothing.
+/// How many buffers of sent packets are kept: enough that a pipeline of small messages allocates
+/// nothing.
 const MAX_SPARE_PACKETS: usize = 8;
 
 /// What an idle connection keeps, so that its next small message allocates nothing either.
 const IDLE_PACKET_BYTES: usize = 256;
 
 pub(super) struct Outbound {
-    packet_bytes: usize,
-    /// The packet that small messages join. Like every packet here, it has room for a header.
-    open: Vec<u8>,
-    /// Packets that nothing more may join, oldest first. They go before `open`.
-    sealed: VecDeque<Vec<u8>>,
-    sealed_sent: u64,
+    /// The room for frames in one packet.
+    max_frame_bytes: usize,
+    /// The packet that small messages join.
+    current: Packet,
+    /// Packets that nothing more may join, oldest first. They go before `current`.
+    closed: VecDeque<Packet>,
+    /// How many closed packets have ever been sent.
+    closed_sent: u64,
     spare: Vec<Vec<u8>>,
     /// Lanes with a long message. The first [`TRACKS`] of them take turns.
     lanes: VecDeque<LongLane>,
     tracks_in_use: [bool; TRACKS],
     fragment_is_next: bool,
+    /// The sum of all that waits, as [`Outbound::recount`] defines it.
     bytes: usize,
 }
 
@@ -54,21 +74,45 @@ struct LongLane {
     messages: VecDeque<Vec<u8>>,
     sent_bytes: usize,
     track: Option<u8>,
-    /// The lane's earlier messages are gone once `sealed_sent` reaches this.
+    /// The lane's earlier messages are gone once `closed_sent` reaches this.
     after: u64,
 }
 
-fn empty_packet() -> Vec<u8> {
-    vec![0; Header::BYTES]
+/// Whole messages that leave together. The header and the first frame's prefix are made as the
+/// packet leaves, so the first message's own buffer can serve as the body.
+#[derive(Default)]
+struct Packet {
+    /// The length of all frames. It is zero only without any.
+    frame_bytes: usize,
+    first_message_bytes: usize,
+    /// The first message, and then the other frames.
+    body: Vec<u8>,
+}
+
+impl Packet {
+    #[inline(always)]
+    fn push(&mut self, message: impl Payload, max_frame_bytes: usize) {
+        let (len, is_first) = (message.as_ref().len(), self.frame_bytes == 0);
+        self.frame_bytes += FRAME_PREFIX_BYTES + len;
+        if is_first {
+            self.first_message_bytes = len;
+            // A far larger buffer would hold memory that no count of queued bytes shows.
+            message.move_into(&mut self.body, 4 * max_frame_bytes);
+        } else {
+            self.body.extend_from_slice(&whole_prefix(len));
+            append(&mut self.body, message.as_ref());
+        }
+        debug_assert_eq!(self.frame_bytes, FRAME_PREFIX_BYTES + self.body.len());
+    }
 }
 
 impl Outbound {
     pub fn new(packet_bytes: usize) -> Self {
         Self {
-            packet_bytes,
-            open: empty_packet(),
-            sealed: VecDeque::new(),
-            sealed_sent: 0,
+            max_frame_bytes: packet_bytes - Header::BYTES,
+            current: Packet::default(),
+            closed: VecDeque::new(),
+            closed_sent: 0,
             spare: Vec::new(),
             lanes: VecDeque::new(),
             tracks_in_use: [false; TRACKS],
@@ -83,9 +127,18 @@ impl Outbound {
         self.bytes
     }
 
+    /// Counts what `bytes` keeps a running sum of, for assertions.
+    fn recount(&self) -> usize {
+        let closed = self.closed.iter().map(|packet| Header::BYTES + packet.frame_bytes);
+        let messages = self.lanes.iter().flat_map(|long| &long.messages);
+        let in_lanes: usize = messages.map(|message| FRAME_PREFIX_BYTES + message.len()).sum();
+        let sent: usize = self.lanes.iter().map(|long| long.sent_bytes).sum();
+        self.current.frame_bytes + closed.sum::<usize>() + in_lanes - sent
+    }
+
     /// Queues a packet without frames.
     pub fn push_empty_packet(&mut self) {
-        self.sealed.push_back(empty_packet());
+        self.closed.push_back(Packet::default());
         self.bytes += Header::BYTES;
     }
 
@@ -93,90 +146,92 @@ impl Outbound {
     pub fn push(&mut self, lane: Lane, message: impl Payload) {
         let frame_bytes = FRAME_PREFIX_BYTES + message.as_ref().len();
         self.bytes += frame_bytes;
-        if self.lanes.is_empty() && self.open.len() + frame_bytes <= self.packet_bytes {
-            packet::put_whole(&mut self.open, message.as_ref());
+        if self.lanes.is_empty() && self.current.frame_bytes + frame_bytes <= self.max_frame_bytes {
+            self.current.push(message, self.max_frame_bytes);
         } else {
             self.place(lane, message, frame_bytes);
         }
     }
 
+    /// Queues a message that may have to wait in its lane, or to start a packet or a lane.
     #[inline(never)]
     fn place(&mut self, lane: Lane, message: impl Payload, frame_bytes: usize) {
         if let Some(long) = self.lanes.iter_mut().find(|long| long.lane == lane) {
             return long.messages.push_back(message.into_vec());
         }
-        if self.open.len() + frame_bytes > self.packet_bytes {
-            self.seal();
-            if Header::BYTES + frame_bytes > self.packet_bytes {
+        if self.current.frame_bytes + frame_bytes > self.max_frame_bytes {
+            self.close_current();
+            if frame_bytes > self.max_frame_bytes {
                 return self.start_lane(lane, message.into_vec());
             }
         }
-        packet::put_whole(&mut self.open, message.as_ref());
+        self.current.push(message, self.max_frame_bytes);
     }
 
-    fn seal(&mut self) {
-        if self.open.len() > Header::BYTES {
-            let next = self.spare_packet();
+    fn close_current(&mut self) {
+        if self.current.frame_bytes > 0 {
+            let next = Packet { body: self.spare.pop().unwrap_or_default(), ..Packet::default() };
             self.bytes += Header::BYTES;
-            self.sealed.push_back(mem::replace(&mut self.open, next));
+            self.closed.push_back(mem::replace(&mut self.current, next));
         }
     }
 
     fn start_lane(&mut self, lane: Lane, message: Vec<u8>) {
-        let after = self.sealed_sent + self.sealed.len() as u64;
+        let after = self.closed_sent + self.closed.len() as u64;
         let messages = VecDeque::from([message]);
         self.lanes.push_back(LongLane { lane, messages, sent_bytes: 0, track: None, after });
     }
 
-    /// Lends the next packet to `post`, as a head that starts with room for a header, and a body.
-    /// Something must be waiting.
+    /// Whether anything waits but the current packet.
     #[inline]
-    pub fn pop(&mut self, post: impl FnOnce(&mut [u8], &[u8]) -> Result<()>) -> Result<()> {
-        if self.lanes.is_empty() && self.sealed.is_empty() {
-            self.pop_open(post)
-        } else {
-            self.pop_backlog(post)
-        }
+    pub fn has_backlog(&self) -> bool {
+        let has_backlog = self.bytes != self.current.frame_bytes;
+        debug_assert_eq!(has_backlog, !self.lanes.is_empty() || !self.closed.is_empty());
+        has_backlog
     }
 
+    /// Sends the current packet, which must have a frame and must not overtake a closed one.
     #[inline(always)]
-    fn pop_open(&mut self, post: impl FnOnce(&mut [u8], &[u8]) -> Result<()>) -> Result<()> {
-        let posted = post(&mut self.open, &[]);
-        self.bytes -= self.open.len() - Header::BYTES;
-        self.open.truncate(Header::BYTES);
+    pub fn pop_current(&mut self, departure: Departure<'_, impl Sender + ?Sized>) -> Result<()> {
+        debug_assert!(self.current.frame_bytes > 0 && self.closed.is_empty());
+        self.bytes -= mem::take(&mut self.current.frame_bytes);
+        let posted =
+            departure.seal(&whole_prefix(self.current.first_message_bytes), &self.current.body);
+        self.current.body.clear();
         posted
     }
 
-    #[inline(never)]
-    fn pop_backlog(&mut self, post: impl FnOnce(&mut [u8], &[u8]) -> Result<()>) -> Result<()> {
+    /// Sends the next packet, when there is a backlog.
+    pub fn pop_backlog(&mut self, departure: Departure<'_, impl Sender + ?Sized>) -> Result<()> {
         // Small messages and fragments alternate, so that neither starves the other.
-        if self.lanes.front().is_some_and(|long| long.after <= self.sealed_sent) {
-            let only_fragments = self.sealed.is_empty() && self.open.len() == Header::BYTES;
+        if self.lanes.front().is_some_and(|long| long.after <= self.closed_sent) {
+            let only_fragments = self.closed.is_empty() && self.current.frame_bytes == 0;
             if mem::replace(&mut self.fragment_is_next, true) || only_fragments {
                 self.fragment_is_next = false;
-                return self.pop_fragment(post);
+                return self.pop_fragment(departure);
             }
         }
-        let Some(mut packet) = self.sealed.pop_front() else { return self.pop_open(post) };
-        self.sealed_sent += 1;
-        self.bytes -= packet.len();
-        let posted = post(&mut packet, &[]);
-        self.recycle(packet);
+        let Some(mut packet) = self.closed.pop_front() else { return self.pop_current(departure) };
+        self.closed_sent += 1;
+        self.bytes -= Header::BYTES + packet.frame_bytes;
+        let prefix = whole_prefix(packet.first_message_bytes);
+        let posted =
+            departure.seal(&prefix[..packet.frame_bytes - packet.body.len()], &packet.body);
+        if packet.frame_bytes > 0 && self.spare.len() < MAX_SPARE_PACKETS {
+            packet.body.clear();
+            self.spare.push(packet.body);
+        }
         posted
     }
 
-    fn pop_fragment(&mut self, post: impl FnOnce(&mut [u8], &[u8]) -> Result<()>) -> Result<()> {
+    fn pop_fragment(&mut self, departure: Departure<'_, impl Sender + ?Sized>) -> Result<()> {
         let mut long = self.lanes.pop_front().expect("the caller saw a lane");
         let total = long.track.is_none().then(|| long.messages[0].len() as u32);
         let track = *long.track.get_or_insert_with(|| self.take_track());
         let rest = &long.messages[0][long.sent_bytes..];
-        let room = self.packet_bytes - Header::BYTES - Fragment::OVERHEAD_BYTES;
-        let bytes = &rest[..rest.len().min(room)];
-
-        let mut head = self.spare_packet();
-        Fragment { track, total, bytes }.put_head(&mut head);
-        let posted = post(&mut head, bytes);
-        self.recycle(head);
+        let bytes = &rest[..rest.len().min(self.max_frame_bytes - Fragment::OVERHEAD_BYTES)];
+        let (head, head_bytes) = Fragment { track, total, bytes }.head();
+        let posted = departure.seal(&head[..head_bytes], bytes);
 
         self.bytes -= bytes.len();
         if bytes.len() < rest.len() {
@@ -185,11 +240,14 @@ impl Outbound {
         } else {
             self.tracks_in_use[usize::from(track)] = false;
             self.finish_message(long);
+            // A recount takes time in proportion to the backlog, so a long backlog goes without.
+            debug_assert!(self.bytes > 1 << 16 || self.bytes == self.recount());
         }
         posted
     }
 
-    /// Lanes with a track stay among the first [`TRACKS`], so there is one for the front lane.
+    /// Takes a free track. Lanes with a track stay among the first [`TRACKS`], so there is one for
+    /// the front lane.
     fn take_track(&mut self) -> u8 {
         let free = self.tracks_in_use.iter().position(|used| !used).expect("a track is free");
         self.tracks_in_use[free] = true;
@@ -198,7 +256,7 @@ impl Outbound {
 
     /// Lets the messages behind a finished one queue up afresh, as far as the next long one.
     fn finish_message(&mut self, LongLane { lane, mut messages, .. }: LongLane) {
-        messages.pop_front();
+        spares::give(messages.pop_front().expect("a lane has a message"));
         self.bytes -= FRAME_PREFIX_BYTES;
         while let Some(mut message) = messages.pop_front() {
             self.bytes -= FRAME_PREFIX_BYTES + message.len();
@@ -211,19 +269,8 @@ impl Outbound {
 
     pub fn trim(&mut self) {
         self.spare = Vec::new();
-        self.open.shrink_to(IDLE_PACKET_BYTES);
-        self.sealed.shrink_to_fit();
+        self.current.body.shrink_to(IDLE_PACKET_BYTES);
+        self.closed.shrink_to_fit();
         self.lanes.shrink_to_fit();
-    }
-
-    fn spare_packet(&mut self) -> Vec<u8> {
-        self.spare.pop().unwrap_or_else(empty_packet)
-    }
-
-    fn recycle(&mut self, mut packet: Vec<u8>) {
-        if self.spare.len() < MAX_SPARE_PACKETS {
-            packet.truncate(Header::BYTES);
-            self.spare.push(packet);
-        }
     }
 }

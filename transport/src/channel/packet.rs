@@ -1,14 +1,13 @@
 //! The bytes of a packet and of the frames in it. Parsing is total.
 
-use crate::copy::append;
 use crate::{Error, Result};
 
 /// What a packet is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// Frames. It costs a credit.
+    /// A packet of frames, which costs a credit.
     Data = 0,
-    /// Nothing but the credits in its header.
+    /// A packet with nothing but the credits in its header.
     Credit = 1,
     /// The sender's last packet.
     Goodbye = 2,
@@ -16,8 +15,8 @@ pub(crate) enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
-    pub kind: Kind,
-    pub credits: u16,
+    /// The kind, in the top two bits, and the credits that the packet grants.
+    word: u16,
     /// The connection's nonce plus the number of packets before this one.
     pub stamp: u32,
 }
@@ -27,26 +26,46 @@ impl Header {
     const CREDIT_BITS: u32 = 14;
 
     #[inline]
+    pub fn new(kind: Kind, credits: u16, stamp: u32) -> Self {
+        debug_assert_eq!(credits >> Self::CREDIT_BITS, 0);
+        Self { word: (kind as u16) << Self::CREDIT_BITS | credits, stamp }
+    }
+
+    #[inline]
     pub fn encode(self) -> [u8; Self::BYTES] {
-        let [a, b] = ((self.kind as u16) << Self::CREDIT_BITS | self.credits).to_le_bytes();
-        let [c, d, e, f] = self.stamp.to_le_bytes();
+        let ([a, b], [c, d, e, f]) = (self.word.to_le_bytes(), self.stamp.to_le_bytes());
         [a, b, c, d, e, f]
     }
 
     #[inline]
     pub fn parse(packet: &[u8]) -> Result<(Header, Frames<'_>)> {
-        let Some((&[a, b, c, d, e, f], frames)) = packet.split_first_chunk() else {
-            return Err(Error::protocol("a packet is shorter than its header"));
-        };
-        let word = u16::from_le_bytes([a, b]);
-        let kind = match (word >> Self::CREDIT_BITS, frames) {
-            (0, _) => Kind::Data,
-            (1, []) => Kind::Credit,
-            (2, []) => Kind::Goodbye,
-            _ => return Err(Error::protocol("a packet of an unknown kind")),
-        };
-        let credits = word & ((1 << Self::CREDIT_BITS) - 1);
-        Ok((Header { kind, credits, stamp: u32::from_le_bytes([c, d, e, f]) }, Frames(frames)))
+        if let Some((word, rest)) = packet.split_first_chunk()
+            && let Some((stamp, frames)) = rest.split_first_chunk()
+        {
+            let (word, stamp) = (u16::from_le_bytes(*word), u32::from_le_bytes(*stamp));
+            return Ok((Header { word, stamp }, Frames(frames)));
+        }
+        Err(Error::protocol("a packet is shorter than its header"))
+    }
+
+    #[inline]
+    pub fn is_data(self) -> bool {
+        self.word >> Self::CREDIT_BITS == Kind::Data as u16
+    }
+
+    /// The kind of the packet. Only a data packet may have frames.
+    pub fn kind(self, frames: &Frames<'_>) -> Result<Kind> {
+        match self.word >> Self::CREDIT_BITS {
+            0 => Ok(Kind::Data),
+            1 if frames.is_empty() => Ok(Kind::Credit),
+            2 if frames.is_empty() => Ok(Kind::Goodbye),
+            _ => Err(Error::protocol("a packet of an unknown kind")),
+        }
+    }
+
+    #[inline]
+    pub fn credits(self) -> u16 {
+        self.word & ((1 << Self::CREDIT_BITS) - 1)
     }
 }
 
@@ -56,26 +75,29 @@ pub(crate) const TRACKS: usize = 4;
 /// A frame starts with the length of its body and its kind.
 pub(crate) const FRAME_PREFIX_BYTES: usize = 3;
 
-pub(crate) const LONE_HEAD_BYTES: usize = Header::BYTES + FRAME_PREFIX_BYTES;
-
 const WHOLE: u8 = 0;
 const FIRST: u8 = 1;
 const NEXT: u8 = 2;
 /// Kinds from here up are optional: a receiver that does not know one skips it.
 const OPTIONAL: u8 = 0x80;
 
+/// One unit of a packet.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Frame<'a> {
+pub enum Frame<'a> {
+    /// A message that fits one packet.
     Whole(&'a [u8]),
+    /// A piece of a message that is longer than a packet.
     Fragment(Fragment<'a>),
 }
 
 /// A piece of a message that is longer than a packet.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Fragment<'a> {
+pub struct Fragment<'a> {
+    /// Tells apart the long messages that are under way.
     pub track: u8,
     /// The length of the message, in its first fragment only.
     pub total: Option<u32>,
+    /// This piece of the message.
     pub bytes: &'a [u8],
 }
 
@@ -85,47 +107,39 @@ fn prefix(kind: u8, body_bytes: usize) -> [u8; FRAME_PREFIX_BYTES] {
     [low, high, kind]
 }
 
-/// All that goes before a message which has a packet to itself.
+/// What goes before a whole message in its frame.
 #[inline]
-pub(crate) fn lone_head(
-    header: [u8; Header::BYTES],
-    message_bytes: usize,
-) -> [u8; LONE_HEAD_BYTES] {
-    let ([a, b, c, d, e, f], [g, h, i]) = (header, prefix(WHOLE, message_bytes));
-    [a, b, c, d, e, f, g, h, i]
-}
-
-/// Appends a frame that holds a whole message.
-#[inline(always)]
-pub(crate) fn put_whole(packet: &mut Vec<u8>, message: &[u8]) {
-    packet.extend_from_slice(&prefix(WHOLE, message.len()));
-    append(packet, message);
+pub(crate) fn whole_prefix(message_bytes: usize) -> [u8; FRAME_PREFIX_BYTES] {
+    prefix(WHOLE, message_bytes)
 }
 
 impl Fragment<'_> {
     /// The most that a fragment's frame adds to its bytes.
-    pub const OVERHEAD_BYTES: usize = FRAME_PREFIX_BYTES + 5;
+    pub(crate) const OVERHEAD_BYTES: usize = FRAME_PREFIX_BYTES + 5;
 
-    /// Appends all of the frame but `self.bytes`, which the fabric gathers from where they lie.
-    pub fn put_head(&self, packet: &mut Vec<u8>) {
+    /// Returns all of the frame but `self.bytes`, as a buffer and the length that is used of it.
+    pub(crate) fn head(&self) -> ([u8; Fragment::OVERHEAD_BYTES], usize) {
         let (kind, fields) = if self.total.is_some() { (FIRST, 5) } else { (NEXT, 1) };
-        packet.extend_from_slice(&prefix(kind, fields + self.bytes.len()));
-        packet.push(self.track);
-        packet.extend(self.total.iter().flat_map(|total| total.to_le_bytes()));
+        let [a, b, c] = prefix(kind, fields + self.bytes.len());
+        let [d, e, f, g] = self.total.unwrap_or(0).to_le_bytes();
+        ([a, b, c, self.track, d, e, f, g], FRAME_PREFIX_BYTES + fields)
     }
 }
 
 /// The unread frames of a packet.
 #[derive(Clone)]
-pub(crate) struct Frames<'a>(&'a [u8]);
+pub struct Frames<'a>(&'a [u8]);
 
 impl<'a> Frames<'a> {
+    /// Whether all frames have been read.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Reads the next frame.
     #[inline(always)]
+    #[expect(clippy::should_implement_trait, reason = "an error ends the frames")]
     pub fn next(&mut self) -> Result<Option<Frame<'a>>> {
         while !self.0.is_empty() {
             let split = self.0.split_first_chunk().and_then(|(&[low, high, kind], rest)| {
@@ -142,10 +156,15 @@ impl<'a> Frames<'a> {
                 }
                 (NEXT, &[track, ref bytes @ ..]) => (track, None, bytes),
                 (OPTIONAL.., _) => continue,
-                _ => return Err(Error::protocol(format_args!("a bad frame of kind {kind}"))),
+                _ => return Err(bad_frame(kind)),
             };
             return Ok(Some(Frame::Fragment(Fragment { track, total, bytes })));
         }
         Ok(None)
     }
+}
+
+#[cold]
+fn bad_frame(kind: u8) -> Error {
+    Error::protocol(format_args!("a bad frame of kind {kind}"))
 }

@@ -3,7 +3,7 @@ use std::collections::{BTreeMap, VecDeque};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::packet::{Frame, LONE_HEAD_BYTES};
+use super::packet::{FRAME_PREFIX_BYTES, Frame};
 use super::*;
 
 const SLOT_BYTES: usize = 64;
@@ -24,8 +24,8 @@ struct Wire {
 }
 
 impl Sender for Wire {
-    fn room(&self) -> usize {
-        self.room
+    fn has_room(&self) -> bool {
+        self.room > 0
     }
 
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
@@ -66,16 +66,23 @@ impl End {
         let earlier = self.sent.get(&lane).map_or(0, Vec::len);
         let message: Vec<_> =
             [lane].into_iter().chain((0..len).map(|index| (index + earlier) as u8)).collect();
-        self.wire.room += usize::from(at_once);
-        let has_left = at_once && self.channel.post_alone(&message, &mut self.wire).unwrap();
-        if has_left || self.channel.send(lane.into(), &message[..]).is_ok() {
+        let queued = if len.is_multiple_of(2) {
+            self.channel.send(lane.into(), &message[..])
+        } else {
+            self.channel.send(lane.into(), &mut message.clone())
+        };
+        if queued.is_ok() {
             self.sent.entry(lane).or_default().push(message);
+        }
+        if at_once {
+            self.wire.room += 1;
+            self.channel.transmit(&mut self.wire, true).unwrap();
         }
     }
 
     fn transmit(&mut self, room: usize) {
         self.wire.room = room;
-        self.channel.transmit(&mut self.wire).unwrap();
+        self.channel.transmit(&mut self.wire, false).unwrap();
     }
 
     /// Takes a packet. Its slot is not posted again until the caller says so.
@@ -90,9 +97,9 @@ impl End {
                     self.channel.reassemble(fragment, true).unwrap().map(|message| message.bytes)
                 }
             };
-            message
-                .into_iter()
-                .for_each(|message| self.received.entry(message[0]).or_default().push(message));
+            if let Some(message) = message {
+                self.received.entry(message[0]).or_default().push(message);
+            }
         }
     }
 }
@@ -211,7 +218,7 @@ fn a_ping_pong_takes_one_packet_for_each_message() {
     let mut ends = pair([16, 16]);
     settle(&mut ends);
     for turn in 0..200 {
-        ends[turn % 2].send(0, SLOT_BYTES - LONE_HEAD_BYTES - 1, true);
+        ends[turn % 2].send(0, SLOT_BYTES - Header::BYTES - FRAME_PREFIX_BYTES - 1, true);
         settle(&mut ends);
     }
     assert_eq!(ends.map(|end| end.wire.posted), [101, 100]);

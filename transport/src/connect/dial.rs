@@ -31,7 +31,7 @@ enum Step {
 }
 
 impl Dial {
-    /// `seed` drives the nonces and the jitter.
+    /// Prepares an attempt. `seed` drives the nonces and the jitter.
     pub fn new(place: Place, hello: Greeting, seed: u64) -> Self {
         Self {
             place,
@@ -63,7 +63,7 @@ impl Dial {
         Error::new(ErrorKind::TimedOut, format_args!("timed out while {doing}"))
     }
 
-    /// An error is the end of the attempt.
+    /// Takes an input, and returns what to do. An error is the end of the attempt.
     pub(super) fn step(&mut self, input: Input, now: Time) -> Result<Vec<Action>> {
         Ok(match (self.step, input) {
             (Step::BackingOff { .. }, Input::Deadline) => self.start(),
@@ -87,7 +87,10 @@ impl Dial {
             (_, Input::Fabric(Event::Rejected(Rejection::Other(data)))) => {
                 return Err(rejected(&data));
             }
-            (_, input) => ending(input).map_or(Ok(vec![]), Err)?,
+            (_, input) => match ending(input) {
+                Some(cause) => return Err(cause),
+                None => vec![],
+            },
         })
     }
 

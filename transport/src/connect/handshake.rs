@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 
 use crate::channel::{Side, Terms};
 use crate::error::printable;
-use crate::fabric::Ring;
+use crate::ring::Ring;
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: &[u8; 4] = b"SPIN";
@@ -35,7 +35,7 @@ impl Protocol {
     /// Calls and replies.
     pub const RPC: Protocol = Protocol(1);
 
-    /// What the layer may add to a message of the largest size that the user has set.
+    /// How many bytes the protocol may add to a message of the largest size that the user has set.
     pub fn envelope_bytes(self) -> usize {
         if self == Self::RPC { 1024 } else { 0 }
     }
@@ -57,7 +57,7 @@ pub(crate) struct Greeting {
     pub nonce: u32,
     pub ring: Ring,
     pub max_message_bytes: u32,
-    /// For the protocol above.
+    /// Bytes for the protocol above, which the transport does not read.
     pub payload: Vec<u8>,
 }
 
@@ -135,17 +135,17 @@ impl Refusal {
     const FULL: u8 = 2;
     const STOPPING: u8 = 3;
 
-    /// Trying again will not help.
+    /// A refusal that trying again will not change.
     pub fn refused(reason: impl Into<String>) -> Self {
         Self { code: Self::REFUSED, reason: reason.into() }
     }
 
-    /// There may be room later.
+    /// A refusal for lack of room, which there may be later.
     pub fn full(reason: impl Into<String>) -> Self {
         Self { code: Self::FULL, reason: reason.into() }
     }
 
-    /// Another server may soon be in this one's place.
+    /// A refusal by a server that is stopping. Another may soon be in its place.
     pub fn stopping(reason: impl Into<String>) -> Self {
         Self { code: Self::STOPPING, reason: reason.into() }
     }

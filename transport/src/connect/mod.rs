@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) enum Input {
-    /// From the fabric. An action that fails comes back as [`Event::Failed`].
+    /// An event of the fabric. An action that fails comes back as [`Event::Failed`].
     Fabric(Event),
     /// The answer to [`RaceAction::LookUp`].
     Found(Result<Vec<Place>>),
@@ -80,9 +80,9 @@ enum State {
     /// A server, from its accept until the end of the handshake. Data may already flow.
     Accepting,
     Established,
-    /// Disconnected. The worker still has the link, so nothing may be freed.
+    /// The connection is disconnected. The worker still has the link, so nothing may be freed.
     Severed,
-    /// Released after the peer's goodbye.
+    /// The worker has let go after the peer's goodbye, and the peer has yet to disconnect.
     Lingering,
     Done,
 }
@@ -95,13 +95,13 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// A client, and its first actions.
+    /// Starts a client's machine, and returns its first actions.
     pub fn dial(mut dial: Dial, deadline: Time) -> (Self, Vec<Action>) {
         let actions = dial.start();
         (Self { state: State::Dialling(Box::new(dial)), deadline }, actions)
     }
 
-    /// A server that a client has just reached.
+    /// Starts the machine of a server that a client has just reached.
     pub fn arrived(deadline: Time) -> Self {
         Self { state: State::Arrived, deadline }
     }
@@ -115,7 +115,7 @@ impl Machine {
         }
     }
 
-    /// Whether it is a server that waits for its client's next message.
+    /// Whether this is a server that waits for its client's next message.
     pub fn is_answering(&self) -> bool {
         matches!(self.state, State::Arrived | State::Accepting)
     }

@@ -3,7 +3,8 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::ErrorKind;
-use crate::fabric::{Rejection, Ring};
+use crate::fabric::Rejection;
+use crate::ring::Ring;
 
 fn greeting() -> Greeting {
     let ring = Ring::new(16, 8192).unwrap();

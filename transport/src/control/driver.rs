@@ -1,17 +1,17 @@
 //! Joins the state machines of one fabric's connections to that fabric's manager.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::dialling::{Attempt, Connect, Outcome};
-use super::{Claim, Control, Listening, Request, Ticket};
+use super::{Adoption, MailboxSender, Notice, Opened};
+use super::{Claim, ConnectionId, Control, Listening, Request};
 use crate::address::{Address, Place};
 use crate::channel::Side;
 use crate::connect::{Action, Greeting, Input, Machine, Refusal};
 use crate::contain::log;
-use crate::endpoint::{Adoption, Home, Notice, Opened};
 use crate::fabric::{Event, Id, Manager};
+use crate::permit::Permit;
 use crate::time::{Time, Timers};
 use crate::{Error, Result, Settings};
 
@@ -24,42 +24,44 @@ const RELISTEN_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Driver<M> {
     pub(super) manager: M,
     pub(super) control: Control,
-    pub(super) connects: BTreeMap<Ticket, Connect>,
+    pub(super) connects: BTreeMap<ConnectionId, Connect>,
     /// The outcomes of attempts that their races have yet to hear. It is empty between steps.
     pub(super) outcomes: VecDeque<Outcome>,
-    connections: BTreeMap<Ticket, Connection>,
-    listeners: BTreeMap<Ticket, Listener>,
-    /// Whom each live id belongs to. An event for any other id is late, and is dropped.
-    owners: BTreeMap<Id, Ticket>,
-    pub(super) timers: Timers<Ticket>,
+    connections: BTreeMap<ConnectionId, Record>,
+    listeners: BTreeMap<ConnectionId, Listener>,
+    /// The connection or listener that each of the fabric's live ids belongs to. An event for any
+    /// other id is late, and is dropped.
+    owners: BTreeMap<Id, ConnectionId>,
+    pub(super) timers: Timers<ConnectionId>,
     pub(super) rng: fastrand::Rng,
 }
 
 struct Listener {
     listening: Listening,
     due: Time,
-    /// `None` while its device is away.
+    /// The listener's id in the fabric, which is `None` while its device is away.
     id: Option<Id>,
 }
 
-pub(super) struct Connection {
-    ticket: Ticket,
+/// What control keeps for one connection, or for one attempt at it.
+pub(super) struct Record {
+    connection_id: ConnectionId,
     /// The race that a client's connection is in, until it is handed over.
     pub attempt: Option<Attempt>,
     machine: Machine,
     due: Time,
-    /// The id in use.
+    /// The fabric's id that is in use.
     id: Option<Id>,
-    /// The id before it, after [`Action::Retire`].
+    /// The fabric's id that was in use before, after [`Action::Retire`].
     retired: Option<Id>,
     peer: Address,
     settings: Settings,
     /// The listener that a server's connection came through.
-    listener: Option<Ticket>,
-    pub home: Option<Home>,
-    seat: Option<Arc<()>>,
+    listener: Option<ConnectionId>,
+    pub worker: Option<MailboxSender>,
+    permit: Option<Permit>,
     /// Counts a server's connection among the handshakes under way.
-    handshake: Option<Arc<()>>,
+    handshake: Option<Permit>,
 }
 
 impl<M: Manager> Driver<M> {
@@ -89,8 +91,8 @@ impl<M: Manager> Driver<M> {
     pub fn turn(&mut self, now: Time) -> bool {
         let mut busy = false;
         for _ in 0..BATCH {
-            let Some((ticket, request)) = self.control.0.queue.pop() else { break };
-            self.on_request(ticket, request, now);
+            let Some((connection_id, request)) = self.control.0.queue.pop() else { break };
+            self.on_request(connection_id, request, now);
             busy = true;
         }
         for _ in 0..BATCH {
@@ -99,25 +101,27 @@ impl<M: Manager> Driver<M> {
             busy = true;
         }
         for _ in 0..BATCH {
-            let Some(ticket) = self.timers.pop(now) else { break };
-            self.relisten(ticket, now);
-            self.step(ticket, Input::Deadline, now);
+            let Some(connection_id) = self.timers.pop(now) else { break };
+            self.relisten(connection_id, now);
+            self.step(connection_id, Input::Deadline, now);
             busy = true;
         }
         busy
     }
 
-    fn on_request(&mut self, ticket: Ticket, request: Request, now: Time) {
+    fn on_request(&mut self, connection_id: ConnectionId, request: Request, now: Time) {
         match request {
-            Request::Listen(listening, reply) => _ = reply.send(self.listen(ticket, *listening)),
+            Request::Listen(listening, reply) => {
+                _ = reply.send(self.listen(connection_id, *listening))
+            }
             Request::Unlisten(_done) => {
-                if let Some(mut listener) = self.listeners.remove(&ticket) {
-                    self.timers.reset(ticket, &mut listener.due, Time::NEVER);
+                if let Some(mut listener) = self.listeners.remove(&connection_id) {
+                    self.timers.reset(connection_id, &mut listener.due, Time::NEVER);
                     self.destroy(listener.id);
                 }
             }
-            Request::Connect(dialling) => self.dial(ticket, *dialling, now),
-            Request::Step(input) => self.step(ticket, input, now),
+            Request::Connect(dialling) => self.dial(connection_id, *dialling, now),
+            Request::Step(input) => self.step(connection_id, input, now),
         }
     }
 
@@ -125,50 +129,52 @@ impl<M: Manager> Driver<M> {
         if let Event::Arrived { listener, peer } = event {
             return self.arrive(id, listener, peer, now);
         }
-        let Some(&ticket) = self.owners.get(&id) else { return };
-        match (self.listeners.get_mut(&ticket), event) {
+        let Some(&connection_id) = self.owners.get(&id) else { return };
+        match (self.listeners.get_mut(&connection_id), event) {
             (Some(listener), Event::Failed(cause)) => {
                 log!(warn, "stopped listening on {} for now: {cause}", listener.listening.address);
-                self.timers.reset(ticket, &mut listener.due, now + RELISTEN_INTERVAL);
+                self.timers.reset(connection_id, &mut listener.due, now + RELISTEN_INTERVAL);
                 let id = listener.id.take();
                 self.destroy(id);
             }
-            (_, event) => self.step(ticket, Input::Fabric(event), now),
+            (_, event) => self.step(connection_id, Input::Fabric(event), now),
         }
     }
 
-    fn listen(&mut self, ticket: Ticket, mut listening: Listening) -> Result<Place> {
+    fn listen(&mut self, connection_id: ConnectionId, mut listening: Listening) -> Result<Place> {
         let (id, bound) = self.manager.listen(listening.address.place(), &listening.settings)?;
         listening.address = listening.address.at(bound.clone());
         log!(info, address = %listening.address, "listening");
-        self.owners.insert(id, ticket);
-        self.listeners.insert(ticket, Listener { listening, due: Time::NEVER, id: Some(id) });
+        self.owners.insert(id, connection_id);
+        self.listeners
+            .insert(connection_id, Listener { listening, due: Time::NEVER, id: Some(id) });
         Ok(bound)
     }
 
-    fn relisten(&mut self, ticket: Ticket, now: Time) {
-        let Some(listening) = self.listeners.get(&ticket).map(|old| old.listening.clone()) else {
+    fn relisten(&mut self, connection_id: ConnectionId, now: Time) {
+        let Some(listening) = self.listeners.get(&connection_id).map(|old| old.listening.clone())
+        else {
             return;
         };
-        if self.listen(ticket, listening).is_err()
-            && let Some(listener) = self.listeners.get_mut(&ticket)
+        if self.listen(connection_id, listening).is_err()
+            && let Some(listener) = self.listeners.get_mut(&connection_id)
         {
-            self.timers.reset(ticket, &mut listener.due, now + RELISTEN_INTERVAL);
+            self.timers.reset(connection_id, &mut listener.due, now + RELISTEN_INTERVAL);
         }
     }
 
     fn arrive(&mut self, id: Id, listener: Id, peer: Place, now: Time) {
         let listener = self.owners.get(&listener).copied();
         let Some(Listener { listening, .. }) =
-            listener.and_then(|ticket| self.listeners.get(&ticket))
+            listener.and_then(|connection_id| self.listeners.get(&connection_id))
         else {
             return self.manager.destroy(id);
         };
-        let (ticket, settings) = (Ticket::new(), listening.settings.clone());
+        let (connection_id, settings) = (ConnectionId::new(), listening.settings.clone());
         let machine = Machine::arrived(now + settings.connect_timeout);
-        let connection = Connection::new(ticket, machine, listening.address.at(peer), settings);
-        self.owners.insert(id, ticket);
-        let mut connection = Connection { id: Some(id), listener, ..connection };
+        let connection = Record::new(connection_id, machine, listening.address.at(peer), settings);
+        self.owners.insert(id, connection_id);
+        let mut connection = Record { id: Some(id), listener, ..connection };
         let actions = match listening.gate.begin() {
             Ok(handshake) => {
                 connection.handshake = Some(handshake);
@@ -179,24 +185,24 @@ impl<M: Manager> Driver<M> {
         self.run(connection, actions, now);
     }
 
-    fn step(&mut self, ticket: Ticket, input: Input, now: Time) {
-        if self.connects.contains_key(&ticket) {
-            self.step_race(ticket, input, now);
+    fn step(&mut self, connection_id: ConnectionId, input: Input, now: Time) {
+        if self.connects.contains_key(&connection_id) {
+            self.step_race(connection_id, input, now);
         } else {
-            self.step_connection(ticket, input, now);
+            self.step_connection(connection_id, input, now);
         }
         self.settle_races(now);
     }
 
-    pub(super) fn step_connection(&mut self, ticket: Ticket, input: Input, now: Time) {
-        if let Some(mut connection) = self.connections.remove(&ticket) {
+    pub(super) fn step_connection(&mut self, connection_id: ConnectionId, input: Input, now: Time) {
+        if let Some(mut connection) = self.connections.remove(&connection_id) {
             let actions = connection.machine.step(input, now);
             self.run(connection, actions, now);
         }
     }
 
     /// Carries out actions, and those that their outcomes lead to, and then files the connection.
-    pub(super) fn run(&mut self, mut connection: Connection, actions: Vec<Action>, now: Time) {
+    pub(super) fn run(&mut self, mut connection: Record, actions: Vec<Action>, now: Time) {
         let mut actions = VecDeque::from(actions);
         while let Some(action) = actions.pop_front() {
             let outcome = self.perform(&mut connection, action);
@@ -206,23 +212,25 @@ impl<M: Manager> Driver<M> {
                 actions.extend(connection.machine.step(input, now));
             }
         }
-        self.timers.reset(connection.ticket, &mut connection.due, connection.machine.deadline());
+        let deadline = connection.machine.deadline();
+        self.timers.reset(connection.connection_id, &mut connection.due, deadline);
         connection.handshake.take_if(|_| !connection.machine.is_answering());
         if !connection.machine.is_done() {
-            self.connections.insert(connection.ticket, connection);
+            self.connections.insert(connection.connection_id, connection);
         }
     }
 
-    fn perform(&mut self, connection: &mut Connection, action: Action) -> Result<Option<Input>> {
-        let ticket = connection.ticket;
+    fn perform(&mut self, connection: &mut Record, action: Action) -> Result<Option<Input>> {
+        let connection_id = connection.connection_id;
         match action {
             Action::Resolve(place) => {
                 let id = self.manager.resolve(&place, &connection.settings)?;
-                self.owners.insert(id, ticket);
+                self.owners.insert(id, connection_id);
                 connection.id = Some(id);
             }
             Action::Connect(hello) => {
-                self.manager.prepare(connection.id(), connection.home().worker(), hello.ring)?;
+                let worker = connection.worker().worker_id();
+                self.manager.prepare(connection.id(), worker, hello.ring)?;
                 self.destroy(connection.retired.take());
                 self.manager.connect(connection.id(), &hello.encode(Side::Client))?;
             }
@@ -243,8 +251,9 @@ impl<M: Manager> Driver<M> {
             Action::Notify => self.manager.notify(connection.id()),
             Action::Disconnect => self.manager.disconnect(connection.id()),
             Action::Retire => {
-                let ticket = connection.attempt.map_or(ticket, |attempt| attempt.connect);
-                log!(debug, connection = %ticket, peer = %connection.peer, "trying again");
+                let connection_id =
+                    connection.attempt.map_or(connection_id, |attempt| attempt.connect);
+                log!(debug, connection = %connection_id, peer = %connection.peer, "trying again");
                 self.owners.remove(&connection.id());
                 self.destroy(std::mem::replace(&mut connection.retired, connection.id.take()));
             }
@@ -254,14 +263,15 @@ impl<M: Manager> Driver<M> {
             }
             Action::Report(cause) => match connection.attempt {
                 Some(attempt) => self.outcomes.push_back((attempt, Err(cause))),
-                None => connection.home().post(Notice::Ended(ticket, cause)),
+                None => connection.worker().post(Notice::Ended(connection_id, cause)),
             },
         }
         Ok(None)
     }
 
-    fn admit(&mut self, connection: &mut Connection, hello: Greeting) -> Result<Greeting, Refusal> {
-        let listener = connection.listener.and_then(|ticket| self.listeners.get(&ticket));
+    fn admit(&mut self, connection: &mut Record, hello: Greeting) -> Result<Greeting, Refusal> {
+        let listener =
+            connection.listener.and_then(|connection_id| self.listeners.get(&connection_id));
         let Listener { listening, .. } =
             listener.ok_or_else(|| Refusal::stopping("it has stopped listening"))?;
         hello.expect(listening.protocol)?;
@@ -272,8 +282,8 @@ impl<M: Manager> Driver<M> {
             payload: admission.payload,
             ..hello
         };
-        self.manager.prepare(connection.id(), admission.home.worker(), welcome.ring)?;
-        (connection.home, connection.seat) = (Some(admission.home), Some(admission.seat));
+        self.manager.prepare(connection.id(), admission.worker.worker_id(), welcome.ring)?;
+        (connection.worker, connection.permit) = (Some(admission.worker), Some(admission.permit));
         self.hand_over(connection, &welcome, hello, Some(admission.tag))?;
         Ok(welcome)
     }
@@ -281,7 +291,7 @@ impl<M: Manager> Driver<M> {
     /// Gives the link to the worker. From here on, nothing is destroyed until the worker lets go.
     fn hand_over(
         &mut self,
-        connection: &mut Connection,
+        connection: &mut Record,
         ours: &Greeting,
         theirs: Greeting,
         tag: Option<u64>,
@@ -289,11 +299,8 @@ impl<M: Manager> Driver<M> {
         let terms = ours.agree(if tag.is_some() { Side::Server } else { Side::Client }, &theirs);
         let link = self.manager.link(connection.id(), theirs.ring)?;
         self.win_race(connection);
-        let claim = Claim::new(
-            self.control.clone(),
-            connection.ticket,
-            Input::Released { peer_left: false },
-        );
+        let farewell = Input::Released { peer_left: false };
+        let claim = Claim::new(self.control.clone(), connection.connection_id, farewell);
         let opened = Opened {
             peer: connection.peer.clone(),
             payload: theirs.payload,
@@ -302,21 +309,16 @@ impl<M: Manager> Driver<M> {
             connect_timeout: connection.settings.connect_timeout,
         };
         let settings = connection.settings.clone();
-        connection.home().post(Notice::Adopt(Box::new(Adoption {
-            link,
-            claim,
-            terms,
-            settings,
-            opened,
-        })));
+        let adoption = Adoption { link, claim, terms, settings, opened };
+        connection.worker().post(Notice::Adopt(Box::new(adoption)));
         Ok(())
     }
 
-    /// Moves a client's connection to the ticket that its worker knows the connect by.
-    fn win_race(&mut self, connection: &mut Connection) {
+    /// Moves a client's connection to the connection id that its worker knows the connect by.
+    fn win_race(&mut self, connection: &mut Record) {
         let Some(attempt) = connection.attempt.take() else { return };
-        self.timers.reset(connection.ticket, &mut connection.due, Time::NEVER);
-        connection.ticket = attempt.connect;
+        self.timers.reset(connection.connection_id, &mut connection.due, Time::NEVER);
+        connection.connection_id = attempt.connect;
         self.owners.insert(connection.id(), attempt.connect);
         self.outcomes.push_back((attempt, Ok(())));
     }
@@ -329,10 +331,15 @@ impl<M: Manager> Driver<M> {
     }
 }
 
-impl Connection {
-    pub fn new(ticket: Ticket, machine: Machine, peer: Address, settings: Settings) -> Self {
+impl Record {
+    pub fn new(
+        connection_id: ConnectionId,
+        machine: Machine,
+        peer: Address,
+        settings: Settings,
+    ) -> Self {
         Self {
-            ticket,
+            connection_id,
             attempt: None,
             machine,
             due: Time::NEVER,
@@ -341,8 +348,8 @@ impl Connection {
             peer,
             settings,
             listener: None,
-            home: None,
-            seat: None,
+            worker: None,
+            permit: None,
             handshake: None,
         }
     }
@@ -351,7 +358,9 @@ impl Connection {
         self.id.expect("the machine acts on an id only between resolve or arrival and destroy")
     }
 
-    fn home(&self) -> &Home {
-        self.home.as_ref().expect("a client always has a worker, and a server once it is admitted")
+    fn worker(&self) -> &MailboxSender {
+        self.worker
+            .as_ref()
+            .expect("a client always has a worker, and a server once it is admitted")
     }
 }

@@ -6,10 +6,8 @@
 
 mod dialling;
 mod driver;
-mod listen;
-mod places;
-#[cfg(test)]
-mod places_tests;
+mod gate;
+mod mailbox;
 mod thread;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,26 +18,26 @@ use crossbeam_queue::SegQueue;
 use rustix::thread::Pid;
 
 pub(crate) use self::driver::Driver;
-use self::listen::Listening;
-pub use self::listen::{Admission, Binding, Gate};
+pub(crate) use self::gate::Listening;
+pub use self::gate::{Admission, Gate};
+pub use self::mailbox::{Adoption, Mailbox, MailboxSender, Notice, Opened};
 pub(crate) use self::thread::spawn;
 use crate::address::{Address, Place};
 use crate::connect::{Input, Protocol};
-use crate::endpoint::Home;
 use crate::{Result, Settings};
 
 /// Names a connection or a listener, across all of its attempts. Unique in the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket(u64);
+pub struct ConnectionId(u64);
 
-impl std::fmt::Display for Ticket {
+impl std::fmt::Display for ConnectionId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl Ticket {
-    pub fn new() -> Self {
+impl ConnectionId {
+    pub(crate) fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
@@ -47,7 +45,7 @@ impl Ticket {
 
 pub(crate) enum Request {
     Listen(Box<Listening>, Sender<Result<Place>>),
-    /// The sender is dropped once the address is free.
+    /// Stops a listener. The sender is dropped once the address is free.
     Unlisten(Sender<()>),
     Connect(Box<Dialling>),
     /// News for a connection's state machine.
@@ -59,7 +57,7 @@ pub(crate) struct Dialling {
     pub settings: Settings,
     pub protocol: Protocol,
     pub payload: Vec<u8>,
-    pub home: Home,
+    pub worker: MailboxSender,
 }
 
 /// The way to a [`Driver`], from any thread.
@@ -67,9 +65,9 @@ pub(crate) struct Dialling {
 pub(crate) struct Control(Arc<Requests>);
 
 struct Requests {
-    queue: SegQueue<(Ticket, Request)>,
+    queue: SegQueue<(ConnectionId, Request)>,
     wake: Box<dyn Fn() + Send + Sync>,
-    /// Unless it is simulated.
+    /// The control thread, once it has started. A simulated one has none.
     thread: OnceLock<Pid>,
 }
 
@@ -82,8 +80,8 @@ impl Control {
         }))
     }
 
-    pub fn send(&self, ticket: Ticket, request: Request) {
-        self.0.queue.push((ticket, request));
+    pub fn send(&self, id: ConnectionId, request: Request) {
+        self.0.queue.push((id, request));
         (self.0.wake)();
     }
 }
@@ -91,22 +89,22 @@ impl Control {
 /// A worker's hold on a connection. Dropping it tells control, so no path can leak one.
 pub(crate) struct Claim {
     control: Control,
-    ticket: Ticket,
+    id: ConnectionId,
     /// What control hears when the claim is dropped.
     pub farewell: Option<Input>,
 }
 
 impl Claim {
-    pub fn new(control: Control, ticket: Ticket, farewell: Input) -> Self {
-        Self { control, ticket, farewell: Some(farewell) }
+    pub fn new(control: Control, id: ConnectionId, farewell: Input) -> Self {
+        Self { control, id, farewell: Some(farewell) }
     }
 
-    pub fn ticket(&self) -> Ticket {
-        self.ticket
+    pub fn id(&self) -> ConnectionId {
+        self.id
     }
 
     pub fn tell(&self, input: Input) {
-        self.control.send(self.ticket, Request::Step(input));
+        self.control.send(self.id, Request::Step(input));
     }
 }
 

@@ -8,14 +8,15 @@ use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
 
 use super::{Control, Driver};
 use crate::fabric::Pollable;
+use crate::os::wakeup;
 use crate::time::{Clock, Time};
-use crate::{Error, ErrorKind, Result, bell};
+use crate::{Error, ErrorKind, Result};
 
 /// Starts the control thread of a fabric. It lasts as long as the process.
 pub(crate) fn spawn(manager: impl Pollable) -> Result<Control> {
-    let bell = Arc::new(bell::new_eventfd()?);
-    let ringer = bell.clone();
-    let control = Control::new(move || bell::signal(&ringer));
+    let eventfd = Arc::new(wakeup::new_eventfd()?);
+    let ringer = eventfd.clone();
+    let control = Control::new(move || wakeup::signal(&ringer));
     let mut driver = Driver::new(manager, control.clone(), fastrand::u64(..));
 
     let ours = control.clone();
@@ -30,11 +31,13 @@ pub(crate) fn spawn(manager: impl Pollable) -> Result<Control> {
             }
             let due = Some(driver.next_deadline()).filter(|due| *due != Time::NEVER);
             let timeout = due.and_then(|due| due.since(clock.now()).try_into().ok());
-            let mut sources =
-                [PollFd::new(&bell, PollFlags::IN), PollFd::new(driver.manager(), PollFlags::IN)];
+            let mut sources = [
+                PollFd::new(&eventfd, PollFlags::IN),
+                PollFd::new(driver.manager(), PollFlags::IN),
+            ];
             // An interrupted or needless wake-up costs only a turn.
             let _ = poll(&mut sources, timeout.as_ref());
-            bell::clear(&bell);
+            wakeup::clear(&eventfd);
         }
     };
     let thread = std::thread::Builder::new().name("spinrpc-control".into()).spawn(run);

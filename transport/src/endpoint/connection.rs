@@ -1,214 +1,259 @@
-//! A worker's side of one connection, from its adoption to its end.
+//! A worker's side of one connection: its state, and the path of its packets.
 
-use std::mem;
-use std::time::Duration;
-
-use super::Burden;
 use super::liveness::Liveness;
-use crate::channel::packet::Frames;
-use crate::channel::{Channel, Terms};
+use crate::channel::packet::{Fragment, Frames};
+use crate::channel::{Assembled, Channel, Lane, Payload};
 use crate::connect::Input;
-use crate::contain::log;
-use crate::control::Claim;
-use crate::fabric::{Event, OneSided, Sender, Token};
+use crate::control::{Claim, ConnectionId};
+use crate::fabric::{Event, Link, Sender};
 use crate::time::Time;
-use crate::{Address, Error, ErrorKind, Result, Settings};
+use crate::{Address, Error, Result};
 
-pub(super) struct Connection {
-    /// `None` while control is still connecting. Before `claim`, so that it is dropped first.
-    pub wire: Option<Wire>,
-    pub claim: Claim,
-    pub phase: Phase,
-    /// When its timer is due.
-    pub due: Time,
-    /// Whether it is on the list of connections to flush.
-    pub dirty: bool,
-    /// Its part of the table's [`Burden`], as of its last flush or fragment.
-    pub burden: Burden,
-    peer: Box<str>,
-}
+/// A bit of `attention`: something may be ready to post.
+pub(super) const FLUSH: u8 = 1;
+/// A bit of `attention`: `due` has moved.
+pub(super) const DUE: u8 = 2;
+/// A bit of `attention`: the pollers or the owner have yet to learn of the phase.
+pub(super) const CHANGED: u8 = 4;
 
+/// The life of a connection. It only moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
+    /// Control is making the link.
+    Connecting,
     Live,
     /// The link has failed. What arrived before that is still delivered.
-    Draining(Error),
-    /// The link has stopped and delivered everything. The error stands if control has no cause.
-    Stopped(Error),
-    /// Nothing more is sent or delivered. It is `Ok` after a goodbye from either side.
-    Ended(Result<()>),
+    Draining,
+    /// The link has stopped and delivered everything. The cause stands if control has no better
+    /// one.
+    Stopped,
+    /// Nothing more is sent or delivered.
+    Ended,
+    /// The link is gone, and the owner has the outcome.
+    Released,
 }
 
-pub(super) struct Wire {
-    pub channel: Channel,
-    sender: Box<dyn Sender>,
-    /// What the sender has taken, and could not yet pass on.
-    held_bytes: usize,
-    liveness: Liveness,
-    /// The channel's progress at the last check.
-    progress: u32,
-    /// Nothing has moved since the check before that.
-    is_quiet: bool,
-    /// It had run out of credits at its last flush.
-    is_stalled: bool,
-    /// When a client must have sent its first packet.
-    open_by: Time,
-    /// When the goodbye must have been confirmed.
-    close_by: Time,
-    close_timeout: Duration,
+/// One connection, which its owner drives with what an [`Endpoint`](super::Endpoint) reports.
+pub struct Connection {
+    pub(super) phase: Phase,
+    pub(super) attention: u8,
+    /// Whether a packet can be taken without a look at the phase, the handshake or the timer. To
+    /// clear this flag needlessly is harmless.
+    pub(super) is_steady: bool,
+    pub(super) channel: Channel,
+    /// The link comes before `claim`, so that it is dropped before control is told to free it.
+    pub(super) link: Link,
+    /// The bytes that the link has taken, and could not yet pass on.
+    pub(super) held_bytes: usize,
+    pub(super) liveness: Liveness,
+    pub(super) due: Time,
+    pub(super) claim: Option<Claim>,
+    /// Why the connection is ending. There is none after a goodbye from either side.
+    pub(super) cause: Option<Error>,
+    id: ConnectionId,
+    pub(super) peer: Box<str>,
 }
 
 impl Connection {
-    pub fn new(claim: Claim, peer: &Address) -> Self {
+    pub(super) fn connecting(
+        id: ConnectionId,
+        claim: Option<Claim>,
+        peer: &Address,
+        due: Time,
+    ) -> Self {
         Self {
-            wire: None,
+            phase: Phase::Connecting,
+            attention: DUE,
+            is_steady: false,
+            channel: Channel::default(),
+            link: Link::default(),
+            held_bytes: 0,
+            liveness: Liveness::default(),
+            due,
             claim,
-            phase: Phase::Live,
-            due: Time::NEVER,
-            dirty: false,
-            burden: Burden::default(),
+            cause: None,
+            id,
             peer: peer.as_ref().into(),
         }
     }
 
-    /// Tells `tracing` of a step in its life.
-    pub fn trace(&self, step: &str, cause: Option<&Error>) {
-        let cause = cause.map(tracing::field::display);
-        log!(info, connection = %self.claim.ticket(), peer = %self.peer, cause, "{step}");
+    /// The name that control's notices know the connection by.
+    pub fn id(&self) -> ConnectionId {
+        self.id
     }
 
-    /// The wire, while it may be used for sending.
-    #[inline]
-    pub fn live_wire(&mut self) -> Option<&mut Wire> {
-        self.wire.as_mut().filter(|_| matches!(self.phase, Phase::Live))
-    }
-
-    /// The wire of a connection that a poller has reported on.
-    #[inline]
-    pub fn attached_wire(&mut self) -> &mut Wire {
-        self.wire.as_mut().expect("only an attached link has completions")
-    }
-
-    /// Takes a packet, and returns its frames, or `None` for the peer's goodbye.
-    #[inline]
-    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Option<Frames<'a>>> {
-        let wire = self.wire.as_mut().expect("only an attached link has completions");
-        wire.liveness.hear();
-        if wire.channel.awaits_opening() {
-            // Soft-RoCE and iWARP raise no event for data that overtakes the handshake.
-            self.claim.tell(Input::Fabric(Event::DataArrived));
-        }
-        let frames = wire.channel.receive(packet)?;
-        if frames.is_none() {
-            self.claim.farewell = Some(Input::Released { peer_left: !wire.channel.said_goodbye() });
-        }
-        Ok(frames)
-    }
-}
-
-impl Wire {
-    pub fn new(sender: Box<dyn Sender>, terms: Terms, settings: &Settings, now: Time) -> Self {
-        Self {
-            channel: Channel::new(terms),
-            sender,
-            held_bytes: 0,
-            liveness: Liveness::new(settings.keep_alive),
-            progress: 0,
-            is_quiet: false,
-            is_stalled: false,
-            open_by: now + settings.connect_timeout,
-            close_by: Time::NEVER,
-            close_timeout: settings.close_timeout,
-        }
-    }
-
-    /// Sends what can be sent, and returns [`Wire::has_closed`].
-    #[inline]
-    pub fn flush(&mut self) -> Result<bool> {
-        self.channel.transmit(&mut *self.sender)?;
-        self.held_bytes = self.sender.flush()?;
-        Ok(self.has_closed())
-    }
-
-    /// Sends a message this instant if it can, and returns whether it did.
+    /// Takes a packet, and returns the frames that are to be delivered. There are none after the
+    /// connection's end, for a goodbye, or for an offence.
     #[inline(always)]
-    pub fn post_alone(&mut self, message: &[u8]) -> Result<bool> {
-        let posted = self.channel.post_alone(message, &mut *self.sender)?;
-        if posted {
-            self.held_bytes = self.sender.flush()?;
+    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Option<Frames<'a>> {
+        if !self.is_steady && !self.become_steady() {
+            return None;
         }
-        Ok(posted)
+        self.liveness.hear();
+        match self.channel.receive(packet) {
+            Ok(Some(frames)) => {
+                if self.channel.wants_to_transmit() {
+                    self.attention |= FLUSH;
+                }
+                return Some(frames);
+            }
+            Ok(None) => self.hear_goodbye(),
+            Err(offence) => self.abort(offence),
+        }
+        None
     }
 
+    /// Prepares for a first packet, or for one that ends a dormancy. Returns whether to take it.
+    #[cold]
+    fn become_steady(&mut self) -> bool {
+        debug_assert_ne!(self.phase, Phase::Connecting);
+        if self.phase >= Phase::Ended {
+            return false;
+        }
+        if let Some(claim) = &self.claim
+            && self.channel.awaits_opening()
+        {
+            // Soft-RoCE and iWARP raise no event for data that overtakes the handshake.
+            claim.tell(Input::Fabric(Event::DataArrived));
+        }
+        if self.due == Time::NEVER {
+            self.set_due(Time::default());
+        }
+        self.is_steady = true;
+        true
+    }
+
+    /// Returns the message if this fragment completes it. `is_wanted` counts only for a first
+    /// fragment.
+    pub fn reassemble(
+        &mut self,
+        fragment: Fragment<'_>,
+        is_wanted: bool,
+    ) -> Result<Option<Assembled>> {
+        self.channel.reassemble(fragment, is_wanted)
+    }
+
+    /// Queues a message for the next flush. A `&mut Vec<u8>` is left with unspecified contents.
+    ///
+    /// If the connection is not live, this returns `false` and leaves the message as it was.
+    #[inline(always)]
+    pub fn send(&mut self, lane: Lane, message: impl Payload) -> Result<bool> {
+        if !self.is_live() {
+            return Ok(false);
+        }
+        self.attention |= FLUSH;
+        self.channel.send(lane, message).map(|()| true)
+    }
+
+    /// Posts what credits and the send queue allow, with one doorbell.
+    ///
+    /// The credits that a poll brings are good only once it has posted their slots again. So inside
+    /// a poll this may be called only for the first packet, with `is_early`.
+    #[inline(always)]
+    pub fn flush(&mut self, is_early: bool) {
+        if self.is_live() {
+            let flushed = match &mut self.link {
+                Link::Shm(outlet) => transmit(&mut self.channel, outlet, is_early),
+                #[cfg(rc)]
+                Link::Rc(queue) => transmit(&mut self.channel, queue, is_early),
+                Link::Boxed(_) => self.transmit_boxed(is_early),
+            };
+            if let Err(cause) = flushed {
+                self.drain(cause);
+            }
+            if self.channel.said_goodbye() {
+                self.end_if_closed();
+            }
+        }
+        if !is_early {
+            self.attention &= CHANGED;
+        } else if !self.channel.wants_to_transmit() {
+            self.attention &= !FLUSH;
+        }
+    }
+
+    #[inline(never)]
+    fn transmit_boxed(&mut self, is_early: bool) -> Result<()> {
+        transmit(&mut self.channel, &mut *self.link, is_early)?;
+        self.held_bytes = self.link.held_bytes();
+        Ok(())
+    }
+
+    /// Whether the connection needs a flush, to be settled, or a new look at [`due`](Self::due).
+    ///
+    /// A flush that is not early clears all but the need to be settled, even if it is blocked.
+    /// Whatever unblocks it asks for attention again.
+    #[inline]
+    pub fn needs_attention(&self) -> bool {
+        self.attention != 0
+    }
+
+    /// Whether [`Endpoint::settle`](super::Endpoint::settle) has something to do.
+    #[inline]
+    pub fn has_changed(&self) -> bool {
+        self.attention & CHANGED != 0
+    }
+
+    /// When [`expire`](Self::expire) is due, or [`Time::NEVER`] while the connection is dormant.
+    #[inline]
+    pub fn due(&self) -> Time {
+        self.due
+    }
+
+    /// Stops or resumes granting credits, which soon stops the peer's messages.
+    pub fn withhold_credits(&mut self, withhold: bool) {
+        self.channel.withhold_credits(withhold);
+        self.attention |= FLUSH;
+    }
+
+    /// Whether a message would be taken: the connection is open, and is not ending.
+    #[inline]
+    pub fn is_live(&self) -> bool {
+        self.phase == Phase::Live
+    }
+
+    /// Roughly how much is queued and not yet posted. It is zero only when nothing is.
     #[inline]
     pub fn unsent_bytes(&self) -> usize {
         self.channel.unsent_bytes() + self.held_bytes
     }
 
-    /// Call it after a flush. Returns whether that has begun a wait for credits.
+    /// The whole length of the long messages that have begun to arrive, and are wanted.
     #[inline]
-    pub fn note_stall(&mut self) -> bool {
-        let is_stalled = self.channel.lacks_credits();
-        !mem::replace(&mut self.is_stalled, is_stalled) && is_stalled
+    pub fn arriving_bytes(&self) -> usize {
+        self.channel.arriving_bytes()
     }
 
+    /// Whether part of a message has arrived.
+    pub fn is_mid_message(&self) -> bool {
+        self.channel.is_mid_message()
+    }
+
+    /// Whether most of the peer's window is free.
+    #[inline]
+    pub fn has_credits_to_spare(&self) -> bool {
+        self.channel.has_credits_to_spare()
+    }
+
+    /// Whether something waits for a credit.
+    #[inline]
+    pub fn lacks_credits(&self) -> bool {
+        self.channel.lacks_credits()
+    }
+
+    /// The memory that the link has registered with a device. It is zero once the link is released.
     pub fn registered_bytes(&self) -> u64 {
-        self.sender.registered_bytes() as u64
+        self.link.registered_bytes() as u64
     }
+}
 
-    /// Whether our goodbye has reached the peer.
-    #[inline]
-    pub fn has_closed(&self) -> bool {
-        self.channel.said_goodbye() && self.sender.is_confirmed()
-    }
-
-    pub fn complete_send(&mut self, slot: u16) -> Option<Token> {
-        self.liveness.hear();
-        self.sender.complete(slot)
-    }
-
-    pub fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
-        self.sender.one_sided()
-    }
-
-    pub fn close(&mut self, now: Time) {
-        self.channel.close();
-        self.close_by = self.close_by.min(now + self.close_timeout);
-    }
-
-    /// When [`Wire::check`] is next due.
-    pub fn next_check(&self, now: Time) -> Time {
-        let check = if self.channel.awaits_opening() { self.open_by } else { Time::NEVER };
-        let is_dormant = self.is_quiet && !self.sender.can_vanish();
-        check
-            .min(if is_dormant { Time::NEVER } else { self.liveness.next_check(now) })
-            .min(self.close_by)
-    }
-
-    /// Gives spare memory back if the connection has just gone quiet, and returns whether it has.
-    pub fn trim_if_quiet(&mut self) -> bool {
-        let is_quiet = mem::replace(&mut self.progress, self.channel.progress()) == self.progress;
-        let is_news = !mem::replace(&mut self.is_quiet, is_quiet) && is_quiet;
-        if is_news {
-            self.channel.trim();
-            self.sender.trim();
-        }
-        is_news
-    }
-
-    /// Fails if the peer has run out of time.
-    pub fn check(&mut self, now: Time) -> Result<()> {
-        if now >= self.close_by {
-            let message = format!(
-                "the peer did not take all that was sent within {:?} of closing",
-                self.close_timeout
-            );
-            Err(Error::new(ErrorKind::TimedOut, message))
-        } else if !self.channel.awaits_opening() {
-            self.liveness.check(&mut *self.sender)
-        } else if now >= self.open_by {
-            Err(Error::lost("the peer did not finish the handshake in time"))
-        } else {
-            Ok(())
-        }
-    }
+/// Posts packets and rings the doorbell.
+#[inline(always)]
+fn transmit(
+    channel: &mut Channel,
+    sender: &mut (impl Sender + ?Sized),
+    is_early: bool,
+) -> Result<()> {
+    channel.transmit(sender, is_early)?;
+    sender.flush()
 }

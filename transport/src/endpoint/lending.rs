@@ -1,51 +1,50 @@
 //! Lending memory to a connection's peer, and reaching the memory that it has lent.
 
-use super::Endpoint;
-use crate::fabric::{Key, Lease, OneSided, Progress, Ticket, Token};
-use crate::region::Loan;
+use super::connection::{Connection, FLUSH};
+use crate::fabric::{Lease, OneSided, Progress, RemoteKey, Token};
+use crate::memory::region::Loan;
 use crate::{Error, Result};
 
-impl Endpoint {
-    /// The outer `None` is for a connection that is ending, and the inner for a fabric without the means.
-    fn one_sided<T>(
-        &self,
-        key: Key,
-        act: impl FnOnce(&mut dyn OneSided) -> T,
-    ) -> Option<Option<T>> {
-        Some(self.table.borrow_mut().touch(key)?.one_sided().map(act))
+impl Connection {
+    /// Returns the link's one-sided operations, if it has any and the connection is live.
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        self.attention |= FLUSH;
+        if self.is_live() { self.link.one_sided() } else { None }
     }
 
-    /// Lets the peer reach `loan`, with a ticket that goes in a later message. If this gives none, the
+    /// Lets the peer reach `loan`, with a key that goes in a later message. If this gives none, the
     /// bytes must go in messages.
-    pub fn lend(&self, key: Key, loan: &Loan) -> Result<Option<(Ticket, Lease)>> {
-        if loan.size() == 0 {
-            return Ok(None);
+    pub fn lend(&mut self, loan: &Loan) -> Result<Option<(RemoteKey, Lease)>> {
+        match self.one_sided() {
+            Some(fabric) if loan.size() > 0 => fabric.lend(loan),
+            _ => Ok(None),
         }
-        self.one_sided(key, |fabric| fabric.lend(loan)).flatten().unwrap_or(Ok(None))
     }
 
-    /// Ends a lease that the peer has finished with. Returns whether that is done. If not, `finished`
-    /// or `closed` follows.
-    pub fn revoke(&self, key: Key, lease: Lease, token: Token) -> bool {
-        self.one_sided(key, |fabric| fabric.revoke(lease, token)).flatten().unwrap_or(false)
+    /// Ends a lease that the peer has finished with. Returns whether that is done. If not, either
+    /// [`complete`](Self::complete) returns the token later, or the connection ends.
+    pub fn revoke(&mut self, lease: Lease, token: Token) -> bool {
+        self.one_sided().is_some_and(|fabric| fabric.revoke(lease, token))
     }
 
-    /// Moves the start of `local` from or to the peer's loan, at `offset`: into `local` if that is lent
-    /// for writing, and otherwise out of it.
+    /// Moves the start of `local` from or to the peer's loan, at `offset`: into `local` if that is
+    /// lent for writing, and otherwise out of it.
     pub fn transfer(
-        &self,
-        key: Key,
+        &mut self,
         local: &Loan,
-        ticket: Ticket,
+        key: RemoteKey,
         offset: usize,
         token: Token,
     ) -> Result<Progress> {
-        if ticket == Ticket::default() {
+        if key == RemoteKey::default() {
             return Ok(Progress::Unsupported);
         }
-        let progress = self.one_sided(key, |fabric| fabric.transfer(local, ticket, offset, token));
-        progress
-            .ok_or_else(|| Error::lost("the connection has ended"))?
-            .unwrap_or(Ok(Progress::Unsupported))
+        if !self.is_live() {
+            return Err(Error::lost("the connection has ended"));
+        }
+        match self.one_sided() {
+            Some(fabric) => fabric.transfer(local, key, offset, token),
+            None => Ok(Progress::Unsupported),
+        }
     }
 }

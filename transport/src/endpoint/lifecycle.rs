@@ -1,86 +1,225 @@
-//! Connections as they join an endpoint, and as they leave it.
+//! How a connection moves through its phases: opening, timers, closing, failing and release.
 
 use std::mem;
+use std::time::Duration;
 
-use super::connection::{Connection, Phase, Wire};
-use super::{Adoption, Endpoint, Events, Notice, Opened};
-use crate::fabric::{Key, Pollers};
+use super::connection::{CHANGED, Connection, DUE, FLUSH, Phase};
+use super::liveness::Liveness;
+use crate::channel::Channel;
+use crate::connect::Input;
+use crate::contain::log;
+use crate::control::{Adoption, Opened};
+use crate::fabric::{Completion, Key, Link, Pollers, Token};
+use crate::time::{Clock, Time};
+use crate::{Error, ErrorKind, Result};
 
-impl Endpoint {
-    /// Reads all that was posted before this poll began: a poller counts on that to tell a link
-    /// that is on its way from one that is gone.
-    #[cold]
-    pub(super) fn read_mail(&self, pollers: &mut Pollers, events: &impl Events) {
-        let notices = self.mailbox.notices();
-        for notice in std::iter::from_fn(|| notices.pop()).take(notices.len()) {
-            match notice {
-                Notice::Adopt(adoption) => {
-                    if let Some((key, opened)) = self.adopt(*adoption, pollers) {
-                        self.table.borrow().connections[key].trace(
-                            if opened.tag.is_some() { "accepted" } else { "connected" },
-                            None,
-                        );
-                        events.opened(key, opened);
-                    }
-                }
-                Notice::Ended(ticket, cause) => {
-                    let mut table = self.table.borrow_mut();
-                    if let Some(&key) = table.keys.get(&ticket) {
-                        table.drain(key, cause);
-                    }
+/// How long a stopped link waits to learn why. A device flushes a queue pair before the event with
+/// the cause reaches control.
+const CAUSE_WAIT: Duration = Duration::from_millis(200);
+
+impl Connection {
+    /// Attaches the link, unless the connect was cancelled.
+    pub(super) fn open(
+        &mut self,
+        key: Key,
+        adoption: Box<Adoption>,
+        pollers: &mut Pollers,
+        now: Time,
+    ) -> Option<Opened> {
+        debug_assert_eq!(self.id(), adoption.id());
+        if self.phase != Phase::Connecting {
+            return None;
+        }
+        let Adoption { link, claim, terms, settings, opened } = *adoption;
+        if let Some(mut connect) = self.claim.replace(claim) {
+            connect.farewell = None;
+        }
+        self.link = link.attach(key, pollers);
+        self.channel = Channel::new(terms);
+        self.liveness = Liveness::new(&settings, now);
+        self.enter(Phase::Live);
+        self.attention |= FLUSH;
+        self.schedule(now);
+        self.trace(if opened.tag.is_some() { "accepted" } else { "connected" });
+        Some(opened)
+    }
+
+    /// Takes any completion but a packet. Returns the token of a one-sided operation that has
+    /// ended.
+    pub fn complete(&mut self, completion: Completion<'_>, clock: &Clock) -> Option<Token> {
+        match completion {
+            Completion::Received(_) => debug_assert!(false, "a packet goes to `receive`"),
+            Completion::Sent(slot) => {
+                self.liveness.hear();
+                self.attention |= FLUSH;
+                return self.link.complete(slot);
+            }
+            Completion::Failed(cause) => self.drained(Some(cause)),
+            Completion::Stopped(symptom) => {
+                self.drained(None);
+                if self.is_live() {
+                    self.cause = Some(symptom);
+                    self.enter(Phase::Stopped);
+                    self.set_due(clock.now() + CAUSE_WAIT);
                 }
             }
+            Completion::Broken(cause) => self.drain(cause),
+            Completion::Drained => self.drained(None),
+        }
+        None
+    }
+
+    /// Runs the keep-alive and the time limits, if they are due. Returns whether the connection has
+    /// just gone quiet. Poll first, so that the peer is judged on all the facts.
+    pub fn expire(&mut self, now: Time) -> bool {
+        if now < self.due {
+            return false;
+        }
+        self.set_due(Time::NEVER);
+        match self.phase {
+            Phase::Connecting => {
+                let message = "timed out while the connection manager was blocked";
+                self.abort(Error::new(ErrorKind::TimedOut, message));
+            }
+            Phase::Live | Phase::Draining => return self.check(now),
+            Phase::Stopped => self.end(self.cause.clone()),
+            Phase::Ended | Phase::Released => {}
+        }
+        false
+    }
+
+    /// Checks on the peer. If the connection has just gone quiet, it gives memory back and returns
+    /// true.
+    fn check(&mut self, now: Time) -> bool {
+        let went_quiet = self.liveness.note_progress(self.channel.progress());
+        if went_quiet {
+            self.channel.trim();
+            self.link.trim();
+        }
+        if self.is_live() {
+            self.attention |= FLUSH;
+            match self.liveness.check(now, self.channel.awaits_opening(), &mut *self.link) {
+                Ok(()) => self.schedule(now),
+                Err(cause) => self.drain(cause),
+            }
+        }
+        went_quiet
+    }
+
+    fn schedule(&mut self, now: Time) {
+        self.set_due(self.liveness.next_check(now, self.channel.awaits_opening(), &*self.link));
+    }
+
+    pub(super) fn set_due(&mut self, due: Time) {
+        self.due = due;
+        self.attention |= DUE;
+        self.is_steady = false;
+    }
+
+    /// Says goodbye after all that is queued, or cancels a connect.
+    pub fn close(&mut self, now: Time) {
+        if self.is_live() {
+            self.channel.close();
+            self.liveness.start_closing(now);
+            self.attention |= FLUSH;
+            self.schedule(now);
+        } else if self.phase == Phase::Connecting {
+            self.abort(Error::new(ErrorKind::Closed, "the connect was cancelled"));
         }
     }
 
-    fn adopt(&self, adoption: Adoption, pollers: &mut Pollers) -> Option<(Key, Opened)> {
-        let mut table = self.table.borrow_mut();
-        let asked_for = table.keys.get(&adoption.claim.ticket()).copied();
-        let asked_for =
-            asked_for.filter(|key| matches!(table.connections[*key].phase, Phase::Live));
-        if asked_for.is_none() && adoption.opened.tag.is_none() {
-            return None; // The connect was cancelled just as it succeeded.
-        }
-        let Adoption { link, claim, terms, settings, opened } = adoption;
-        let key = match asked_for {
-            Some(key) => {
-                mem::replace(&mut table.connections[key].claim, claim).farewell = None;
-                key
-            }
-            None => table.insert(Connection::new(claim, &opened.peer)),
-        };
-        let now = self.host.clock().now();
-        let wire = Wire::new(link.attach(key, pollers), terms, &settings, now);
-        table.set_timer(key, wire.next_check(now));
-        table.counters.registered_bytes.add(wire.registered_bytes());
-        table.connections[key].wire = Some(wire);
-        table.touch(key);
-        Some((key, opened))
+    /// Ends the connection at once, with `cause`.
+    #[cold]
+    pub fn abort(&mut self, cause: Error) {
+        self.end(Some(cause));
     }
 
-    /// Acts on connections that have begun to drain, or have ended.
+    /// Ends the connection once what it has already received is delivered.
     #[cold]
-    pub(super) fn settle(&self, pollers: &mut Pollers, events: &impl Events) {
-        loop {
-            let mut table = self.table.borrow_mut();
-            let Some(key) = table.changed.pop_front() else { return };
-            match table.connections.get(key).map(|connection| &connection.phase) {
-                Some(Phase::Draining(_)) => pollers.each().for_each(|poller| poller.drain(key)),
-                Some(Phase::Ended(outcome)) => {
-                    let outcome = outcome.clone();
-                    pollers.each().for_each(|poller| poller.release(key));
-                    let connection = table.remove(key);
-                    drop(table);
-                    connection.trace(
-                        if outcome.is_ok() { "closed" } else { "failed" },
-                        outcome.as_ref().err(),
-                    );
-                    let unsent = connection.wire.as_ref().map_or(0, Wire::unsent_bytes);
-                    drop(connection);
-                    events.closed(key, outcome.map(|()| unsent));
-                }
-                Some(Phase::Live | Phase::Stopped(_)) | None => {}
+    pub fn drain(&mut self, cause: Error) {
+        match self.phase {
+            Phase::Connecting | Phase::Stopped => self.abort(cause),
+            Phase::Live => {
+                self.cause = Some(cause);
+                self.enter(Phase::Draining);
+                self.attention |= CHANGED;
             }
+            Phase::Draining | Phase::Ended | Phase::Released => {}
         }
+    }
+
+    /// Ends a connection whose link has nothing more to deliver. The first cause stands.
+    #[cold]
+    fn drained(&mut self, cause: Option<Error>) {
+        let cause = if self.phase == Phase::Draining { self.cause.clone() } else { cause };
+        if self.has_closed() {
+            self.end(None);
+        } else if let Some(cause) = cause {
+            self.abort(cause);
+        }
+    }
+
+    #[cold]
+    pub(super) fn hear_goodbye(&mut self) {
+        if let Some(claim) = &mut self.claim {
+            claim.farewell = Some(Input::Released { peer_left: !self.channel.said_goodbye() });
+        }
+        self.end(None);
+    }
+
+    #[cold]
+    pub(super) fn end_if_closed(&mut self) {
+        if self.is_live() && self.has_closed() {
+            self.end(None);
+        }
+    }
+
+    /// Whether our goodbye has reached the peer.
+    fn has_closed(&self) -> bool {
+        self.channel.said_goodbye() && self.link.is_confirmed()
+    }
+
+    fn end(&mut self, cause: Option<Error>) {
+        if self.phase < Phase::Ended {
+            self.cause = cause;
+            self.enter(Phase::Ended);
+            self.attention |= CHANGED;
+            self.set_due(Time::NEVER);
+        }
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        debug_assert!(phase > self.phase, "{phase:?} after {:?}", self.phase);
+        debug_assert!(self.cause.is_some() || !matches!(phase, Phase::Draining | Phase::Stopped));
+        self.phase = phase;
+    }
+
+    /// Tells the pollers of a new phase. After the end it releases everything, and returns the
+    /// outcome.
+    pub(super) fn settle(&mut self, key: Key, pollers: &mut Pollers) -> Option<Result<usize>> {
+        if !self.has_changed() {
+            return None;
+        }
+        self.attention &= !CHANGED;
+        if self.phase == Phase::Draining {
+            pollers.drain(key);
+            return None;
+        }
+        debug_assert_eq!(self.phase, Phase::Ended);
+        pollers.release(key);
+        self.trace(if self.cause.is_none() { "closed" } else { "failed" });
+        let unsent_bytes =
+            mem::take(&mut self.channel).unsent_bytes() + mem::take(&mut self.held_bytes);
+        self.link = Link::default();
+        self.claim = None;
+        self.enter(Phase::Released);
+        self.attention = 0;
+        Some(self.cause.take().map_or(Ok(unsent_bytes), Err))
+    }
+
+    /// Tells `tracing` of a step in the connection's life.
+    fn trace(&self, step: &str) {
+        let cause = self.cause.as_ref().map(tracing::field::display);
+        log!(info, connection = %self.id(), peer = %self.peer, cause, "{step}");
     }
 }

@@ -1,11 +1,12 @@
 //! What a fabric offers if one side can reach the other's memory without its help.
 
 use crate::Result;
-use crate::region::Loan;
+use crate::memory::region::Loan;
 
-/// What a borrower needs to reach a loan. Only the fabric reads it. All zeros means that it cannot.
+/// What a borrower needs to reach a loan. Only the fabric reads it. All zeros means that the loan
+/// cannot be reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ticket(pub [u64; 3]);
+pub struct RemoteKey(pub [u64; 3]);
 
 /// A loan that the peer can reach until it is revoked, or the link is destroyed.
 #[must_use]
@@ -18,18 +19,19 @@ pub type Token = u32;
 pub enum Progress {
     /// This many bytes have moved.
     Done(usize),
-    /// This many are moving. The token is reported when they have.
+    /// This many bytes are moving. The token is reported when they have.
     Started(usize),
     /// The bytes must go in messages.
     Unsupported,
 }
 
 pub(crate) trait OneSided {
-    /// The ticket is good for any packet that is posted after this. `None` if it cannot be reached.
-    fn lend(&mut self, loan: &Loan) -> Result<Option<(Ticket, Lease)>>;
+    /// Lets the peer reach `loan`, or returns `None` if it cannot. Any packet that is posted after
+    /// this call may carry the remote key.
+    fn lend(&mut self, loan: &Loan) -> Result<Option<(RemoteKey, Lease)>>;
 
-    /// Only once the peer has finished with the loan. Returns whether it is revoked already. If not,
-    /// the token is reported when it is.
+    /// Ends a lease, which the peer must have finished with. Returns whether that is done already.
+    /// If not, the token is reported when it is.
     fn revoke(&mut self, lease: Lease, token: Token) -> bool;
 
     /// Moves the start of `local` from or to the peer's loan, at `offset`: into `local` if that is
@@ -37,7 +39,7 @@ pub(crate) trait OneSided {
     fn transfer(
         &mut self,
         local: &Loan,
-        ticket: Ticket,
+        remote_key: RemoteKey,
         offset: usize,
         token: Token,
     ) -> Result<Progress>;

@@ -1,92 +1,33 @@
 //! One connection for plain messages, which its owner drives.
 
-use std::borrow::Cow;
-use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
+use super::inbox::Inbox;
 use super::listener::Waiting;
 use crate::address::Fallback;
 use crate::connect::Protocol;
-use crate::endpoint::{Endpoint, Events, Opened};
-use crate::fabric::Key;
-use crate::host::Spinner;
+use crate::endpoint::{Standalone, Turns};
 use crate::os::fork::ProcessLocal;
 use crate::time::Time;
 use crate::{Address, Error, ErrorKind, Idle, Result, Settings};
 
-/// Packets for each turn.
-const BUDGET: usize = 32;
-
-/// Past this much that is received and not yet read, the peer gets no more credits.
-const MAX_UNREAD_BYTES: usize = 1 << 20;
-
 /// An ordered, reliable stream of messages to and from one peer. It is `Send`.
 ///
-/// It has no thread of its own. Its methods poll the fabric, and spin or [sleep](Settings::idle) when
-/// they must wait. The two
-/// sides can stall each other as over TCP, if both send megabytes and neither receives.
+/// It has no thread of its own. Its methods poll the fabric, and spin or [sleep](Settings::idle)
+/// when they must wait. The two sides can stall each other as over TCP, if both send megabytes and
+/// neither receives.
 ///
 /// Dropping it is [`close`](Self::close) without the result.
 pub struct Connection {
-    endpoint: ProcessLocal<Endpoint>,
-    inbox: RefCell<Inbox>,
-    key: Key,
+    transport: ProcessLocal<Standalone>,
+    inbox: Inbox,
     peer: Address,
     skipped: Vec<(Address, Error)>,
     idle: Idle,
     timeout: Option<Duration>,
-    withholding: bool,
-}
-
-#[derive(Default)]
-struct Inbox {
-    opened: Option<(Key, Opened)>,
-    messages: VecDeque<Bytes>,
-    unread_bytes: usize,
-    /// Small messages are cut from this, and it is used again once they are dropped.
-    arena: BytesMut,
-    /// Set by `close`: what still arrives is dropped.
-    closing: bool,
-    closed: Option<Result<usize>>,
-}
-
-impl Events for RefCell<Inbox> {
-    fn opened(&self, key: Key, opened: Opened) {
-        self.borrow_mut().opened = Some((key, opened));
-    }
-
-    fn message(&self, _: Key, message: Cow<'_, [u8]>) {
-        let mut inbox = self.borrow_mut();
-        if inbox.closing {
-            return;
-        }
-        let message = match message {
-            Cow::Owned(bytes) => bytes.into(),
-            Cow::Borrowed(bytes) => {
-                inbox.arena.extend_from_slice(bytes);
-                inbox.arena.split().freeze()
-            }
-        };
-        inbox.unread_bytes += footprint(&message);
-        inbox.messages.push_back(message);
-    }
-
-    fn closed(&self, _: Key, outcome: Result<usize>) {
-        self.borrow_mut().closed = Some(outcome);
-    }
-}
-
-fn peer_closed() -> Error {
-    Error::new(ErrorKind::Closed, "the peer has closed the connection")
-}
-
-fn footprint(message: &Bytes) -> usize {
-    size_of::<Bytes>() + message.len()
 }
 
 impl Connection {
@@ -95,14 +36,16 @@ impl Connection {
         Self::connect_with(address, &Settings::default())
     }
 
-    /// Connects to a [`Listener`](super::Listener): to the first that works, if `address` is a list.
+    /// Connects to a [`Listener`](super::Listener): to the first that works, if `address` is a
+    /// list.
     pub fn connect_with(address: impl AsRef<str>, settings: &Settings) -> Result<Self> {
         let mut fallback = Fallback::new(address.as_ref())?;
         loop {
-            let (address, endpoint) = (fallback.next_address()?, Endpoint::default());
-            let started = endpoint.connect(&address, settings, Protocol::MESSAGES, Vec::new());
-            let failure = |inbox: &mut Inbox| inbox.closed.take().and_then(Result::err);
-            match started.and_then(|_| Self::open(endpoint, &address.apply(settings), failure)) {
+            let address = fallback.next_address()?;
+            let started = Standalone::connect(&address, settings, Protocol::MESSAGES, Vec::new());
+            let failure = |transport: &Standalone| transport.outcome.take().and_then(Result::err);
+            match started.and_then(|started| Self::open(started, &address.apply(settings), failure))
+            {
                 Ok(mut connection) => {
                     connection.skipped = fallback.finish(&address);
                     connection.timeout = address.timeout();
@@ -113,40 +56,41 @@ impl Connection {
         }
     }
 
-    /// `None` if control could not set the connection up after all.
-    pub(super) fn adopt(Waiting { mailbox, seat }: Waiting, settings: &Settings) -> Option<Self> {
-        let endpoint = Endpoint::default();
-        endpoint.absorb(mailbox);
-        Self::open(endpoint, settings, |_| (Arc::strong_count(&seat) == 1).then_some(())).ok()
+    /// Takes an admitted client. It returns `None` if control could not set the connection up after
+    /// all.
+    pub(super) fn adopt(Waiting { mailbox, permit }: Waiting, settings: &Settings) -> Option<Self> {
+        let transport = Standalone::default();
+        transport.endpoint.absorb(mailbox);
+        Self::open(transport, settings, |_| (permit.holders() == 1).then_some(())).ok()
     }
 
     fn open<E>(
-        endpoint: Endpoint,
+        transport: Standalone,
         settings: &Settings,
-        failure: impl Fn(&mut Inbox) -> Option<E>,
+        failure: impl Fn(&Standalone) -> Option<E>,
     ) -> Result<Self, E> {
-        let mut inbox = RefCell::<Inbox>::default();
+        let mut inbox = Inbox::default();
         loop {
-            turn(&endpoint, &inbox);
-            if let Some((key, Opened { peer, .. })) = inbox.get_mut().opened.take() {
-                let (skipped, idle) = (Vec::new(), settings.idle.unwrap_or_default());
+            inbox.turn(&transport);
+            if let Some(opened) = transport.opened.take() {
                 return Ok(Self {
-                    endpoint: ProcessLocal::new(endpoint),
+                    transport: ProcessLocal::new(transport),
                     inbox,
-                    key,
-                    peer,
-                    skipped,
-                    idle,
+                    peer: opened.peer,
+                    skipped: Vec::new(),
+                    idle: settings.idle.unwrap_or_default(),
                     timeout: None,
-                    withholding: false,
                 });
             }
-            failure(inbox.get_mut()).map_or(Ok(()), Err)?;
-            endpoint.host().give_way();
+            if let Some(cause) = failure(&transport) {
+                return Err(cause);
+            }
+            transport.endpoint.host().give_way();
         }
     }
 
-    /// The other side. For a client on `shm` it is `shm://pid-N`: a label, not a place to connect to.
+    /// The other side. For a client on `shm` it is `shm://pid-N`: a label, not a place to connect
+    /// to.
     pub fn peer(&self) -> &Address {
         &self.peer
     }
@@ -167,7 +111,6 @@ impl Connection {
     /// Sends a message: [`queue`](Self::queue), and then [`flush`](Self::flush).
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
         self.catch_up()?;
-        self.endpoint.expedite(self.key);
         self.queue(message)?;
         self.flush()
     }
@@ -175,38 +118,38 @@ impl Connection {
     /// Queues a copy of a message, without waiting for the peer. Any other method moves the queue
     /// along, and small messages that were queued together share a packet.
     pub fn queue(&mut self, message: &[u8]) -> Result<()> {
-        self.endpoint.owned()?;
-        if self.is_open() && self.endpoint.send(self.key, 0, message)?.is_some() {
+        let queued = self.transport.owned()?.with(|connection| connection.send(0, message));
+        if queued.transpose()? == Some(true) {
             return Ok(());
         }
-        self.wait(None, |this| this.inbox.get_mut().closed.is_some().then_some(()))?;
-        self.outcome().and(Err(peer_closed()))
+        self.wait(None, |transport, _| outcome(transport))?;
+        Err(peer_closed())
     }
 
     /// Waits until the fabric has every queued message, which may need the peer to receive.
     pub fn flush(&mut self) -> Result<()> {
         self.catch_up()?;
-        self.endpoint.flush();
-        self.wait(self.timeout, |this| match this.is_open() {
-            true => (this.endpoint.unsent_bytes(this.key) == 0).then_some(Ok(())),
-            false => Some(this.outcome()),
-        })?
+        self.transport.flush();
+        self.wait(self.timeout, |transport, _| {
+            let is_flushed = transport.with(|connection| connection.unsent_bytes()) == Some(0);
+            outcome(transport).or(is_flushed.then_some(Ok(())))
+        })
     }
 
     /// Waits for the next message. Once the peer has closed and all was received, the error is
     /// [`Closed`](ErrorKind::Closed).
     pub fn recv(&mut self) -> Result<Bytes> {
-        self.endpoint.owned()?;
-        self.wait(self.timeout, |this| this.next_message().transpose())?
+        self.transport.owned()?;
+        self.wait(self.timeout, next_message)
     }
 
-    /// The same, but it returns `None` where that would wait.
+    /// Returns the next message, or `None` where [`recv`](Self::recv) would wait.
     pub fn try_recv(&mut self) -> Result<Option<Bytes>> {
-        self.endpoint.owned()?;
-        if self.inbox.get_mut().messages.is_empty() {
-            self.turn();
+        let transport = self.transport.owned()?;
+        if self.inbox.is_empty() {
+            self.inbox.turn(transport);
         }
-        self.next_message()
+        next_message(transport, &mut self.inbox).transpose()
     }
 
     /// Delivers what is queued, says goodbye, and disconnects. Unread messages are dropped.
@@ -218,99 +161,90 @@ impl Connection {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.endpoint.owned()?;
-        self.inbox.get_mut().closing = true;
-        self.turn();
-        if self.is_open() {
-            self.endpoint.close(self.key);
-        }
-        self.wait(None, |this| (!this.is_open()).then(|| this.outcome()))?
+        let transport = self.transport.owned()?;
+        self.inbox.is_closing = true;
+        self.inbox.turn(transport);
+        transport.close();
+        self.wait(None, |transport, _| outcome(transport))
     }
 
     /// Learns of a peer that went away while this thread was not polling.
     fn catch_up(&mut self) -> Result<()> {
-        if self.endpoint.owned()?.has_mail() {
-            self.turn();
+        if self.transport.owned()?.endpoint.has_mail() {
+            self.inbox.turn(&self.transport);
         }
         Ok(())
     }
 
-    fn is_open(&mut self) -> bool {
-        self.inbox.get_mut().closed.is_none()
-    }
-
-    /// Whether a connection that has ended took everything that was queued.
-    fn outcome(&mut self) -> Result<()> {
-        match self.inbox.get_mut().closed.clone().transpose()? {
-            None | Some(0) => Ok(()),
-            Some(_) => Err(Error::new(ErrorKind::Closed, "the peer closed before all was sent")),
-        }
-    }
-
-    fn next_message(&mut self) -> Result<Option<Bytes>> {
-        let inbox = self.inbox.get_mut();
-        match (inbox.messages.pop_front(), &inbox.closed) {
-            (None, Some(outcome)) => outcome.clone().and(Err(peer_closed())),
-            (message, _) => Ok(message.inspect(|message| inbox.unread_bytes -= footprint(message))),
-        }
-    }
-
-    fn turn(&mut self) -> bool {
-        let inbox = self.inbox.get_mut();
-        let is_full = inbox.unread_bytes > MAX_UNREAD_BYTES && !inbox.closing;
-        if is_full != self.withholding && self.is_open() {
-            self.withholding = is_full;
-            self.endpoint.withhold_credits(self.key, is_full);
-        }
-        turn(&self.endpoint, &self.inbox)
-    }
-
+    /// Takes turns until `ready` has a result, or `limit` has passed.
     fn wait<T>(
         &mut self,
         limit: Option<Duration>,
-        mut ready: impl FnMut(&mut Self) -> Option<T>,
+        ready: impl FnMut(&Standalone, &mut Inbox) -> Option<Result<T>>,
     ) -> Result<T> {
-        let (mut spinner, mut deadline) = (Spinner::default(), None::<Time>);
-        loop {
-            if let Some(value) = ready(self) {
-                return Ok(value);
-            }
-            if let Some(limit) = limit {
-                let clock = self.endpoint.host().clock();
-                match deadline {
-                    Some(due) if clock.now_for(due) >= due => {
-                        let message =
-                            format!("timed out after {limit:?} waiting for {}", self.peer);
-                        return Err(Error::new(ErrorKind::TimedOut, message));
-                    }
-                    _ => deadline = deadline.or_else(|| Some(clock.deadline(limit.into()))),
-                }
-            }
-            let busy = self.turn();
-            if spinner.pace(self.endpoint.host(), self.idle, busy) {
-                let until = self.endpoint.arm().min(deadline.unwrap_or(Time::NEVER));
-                let busy = self.turn();
-                spinner.note_work(busy);
-                if !busy {
-                    match ready(self) {
-                        Some(value) => return Ok(value),
-                        None => self.endpoint.sleep(until.min(self.endpoint.next_turn())),
-                    }
-                }
-            }
-        }
+        let (transport, inbox) = (&*self.transport, &mut self.inbox);
+        let mut wait = Wait { transport, inbox, ready, result: None, limit, deadline: None };
+        transport.endpoint.wait(self.idle, &mut wait);
+        wait.result.unwrap_or_else(|| {
+            let limit = limit.unwrap_or_default();
+            let message = format!("timed out after {limit:?} waiting for {}", self.peer);
+            Err(Error::new(ErrorKind::TimedOut, message))
+        })
     }
 }
 
-fn turn(endpoint: &Endpoint, inbox: &RefCell<Inbox>) -> bool {
-    endpoint.flush();
-    let busy = endpoint.poll(BUDGET, inbox);
-    let due = endpoint.next_deadline();
-    if let Some(now) = Some(endpoint.host().clock().now_for(due)).filter(|now| *now >= due) {
-        endpoint.expire(now, |_| {});
+fn peer_closed() -> Error {
+    Error::new(ErrorKind::Closed, "the peer has closed the connection")
+}
+
+/// Tells, once the connection has ended, whether it took everything that was queued.
+fn outcome(transport: &Standalone) -> Option<Result<()>> {
+    Some(match transport.outcome.borrow().as_ref()? {
+        Ok(0) => Ok(()),
+        Ok(_) => Err(Error::new(ErrorKind::Closed, "the peer closed before all was sent")),
+        Err(cause) => Err(cause.clone()),
+    })
+}
+
+/// Returns the next message, or why there will be no more.
+fn next_message(transport: &Standalone, inbox: &mut Inbox) -> Option<Result<Bytes>> {
+    let end = || Some(transport.outcome.borrow().clone()?.and(Err(peer_closed())));
+    inbox.pop().map(Ok).or_else(end)
+}
+
+/// One blocking call. It is done without a result when its limit has passed.
+struct Wait<'a, T, F> {
+    transport: &'a Standalone,
+    inbox: &'a mut Inbox,
+    ready: F,
+    result: Option<T>,
+    limit: Option<Duration>,
+    /// The end of the limit. A call that need not wait never reads the clock for it.
+    deadline: Option<Time>,
+}
+
+impl<T, F: FnMut(&Standalone, &mut Inbox) -> Option<T>> Turns for Wait<'_, T, F> {
+    fn is_done(&mut self) -> bool {
+        self.result = (self.ready)(self.transport, self.inbox);
+        let clock = self.transport.endpoint.host().clock();
+        match self.deadline {
+            _ if self.result.is_some() => return true,
+            Some(due) => return clock.now_for(due) >= due,
+            None => self.deadline = self.limit.map(|limit| clock.deadline(limit.into())),
+        }
+        false
     }
-    endpoint.flush();
-    busy
+
+    fn turn(&mut self) -> bool {
+        self.inbox.turn(self.transport)
+    }
+
+    fn last_turn(&mut self) -> Time {
+        if self.turn() {
+            return Time::default();
+        }
+        self.transport.next_turn().min(self.deadline.unwrap_or(Time::NEVER))
+    }
 }
 
 impl Drop for Connection {

@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::Connection;
+use crate::binding::Binding;
 use crate::connect::{Protocol, Refusal};
-use crate::control::{Admission, Binding, Gate};
-use crate::endpoint::Mailbox;
+use crate::control::{Admission, Gate, Mailbox};
 use crate::host::Host;
 use crate::os::fork::ProcessLocal;
+use crate::os::lock::lock;
+use crate::permit::Permit;
 use crate::{Address, Result, Settings};
 
 /// How many connections may wait to be accepted. Each already holds its rings.
@@ -29,18 +31,23 @@ pub struct Listener {
 /// A client that was admitted. Its connection comes in the mailbox, unless its set-up fails.
 pub(super) struct Waiting {
     pub mailbox: Mailbox,
-    /// Shared with control for as long as the connection, or its set-up, lasts.
-    pub seat: Arc<()>,
+    /// A permit that control also holds for as long as the connection, or its set-up, lasts.
+    pub permit: Permit,
 }
 
-struct Backlog(SyncSender<Waiting>);
+/// The gate that queues each client for `accept`.
+struct AcceptQueue(SyncSender<Waiting>);
 
-impl Gate for Backlog {
+impl Gate for AcceptQueue {
     fn admit(&self, _: &[u8]) -> Result<Admission, Refusal> {
-        let (mailbox, seat) = (Mailbox::default(), Arc::new(()));
-        let admission =
-            Admission { home: mailbox.home(), tag: 0, payload: Vec::new(), seat: seat.clone() };
-        let queued = self.0.try_send(Waiting { mailbox, seat });
+        let (mailbox, permit) = (Mailbox::default(), Permit::default());
+        let admission = Admission {
+            worker: mailbox.sender(),
+            tag: 0,
+            payload: Vec::new(),
+            permit: permit.clone(),
+        };
+        let queued = self.0.try_send(Waiting { mailbox, permit });
         queued
             .map(|()| admission)
             .map_err(|_| Refusal::full(format!("{BACKLOG} clients wait to be accepted")))
@@ -58,7 +65,7 @@ impl Listener {
         let (sender, backlog) = mpsc::sync_channel(BACKLOG);
         let address: Address = address.as_ref().parse()?;
         let binding =
-            Binding::new(&address, settings, Protocol::MESSAGES, Arc::new(Backlog(sender)))?;
+            Binding::new(&address, settings, Protocol::MESSAGES, Arc::new(AcceptQueue(sender)))?;
         Ok(Self {
             binding: ProcessLocal::new(binding),
             backlog: ProcessLocal::new(Mutex::new(backlog)),
@@ -74,7 +81,7 @@ impl Listener {
 
     /// Sleeps until a client has connected.
     pub fn accept(&self) -> Result<Connection> {
-        let backlog = self.backlog.owned()?.lock().unwrap_or_else(PoisonError::into_inner);
+        let backlog = lock(self.backlog.owned()?);
         loop {
             let waiting = self.host.wait_for(&backlog).expect("the binding holds the sender");
             if let Some(connection) = Connection::adopt(waiting, &self.settings) {

@@ -1,6 +1,7 @@
 //! Plain messages: listen, connect, send and receive bytes.
 
 mod connection;
+mod inbox;
 mod listener;
 
 pub use self::connection::Connection;

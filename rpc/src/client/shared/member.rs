@@ -6,11 +6,10 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use event_listener::Event;
 use futures_channel::oneshot;
-use spinrpc_transport::engine::Time;
+use spinrpc_transport::engine::{Clock, Time, lock};
 
-use super::lock;
+use crate::session::Progress;
 use crate::{Address, Connection, ConnectionBuilder, Error, ErrorKind, sleep};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(10);
@@ -63,25 +62,25 @@ impl Status {
 }
 
 /// Where a member's worker posts its status for other threads.
-pub(super) struct Posting {
+pub(super) struct SharedStatus {
     pub target: String,
     status: Mutex<Status>,
 }
 
-impl Posting {
+impl SharedStatus {
     pub fn new(target: &str) -> Arc<Self> {
         let status =
             Status { target: target.into(), address: None, skipped: Vec::new(), error: None };
         Arc::new(Self { target: target.into(), status: Mutex::new(status) })
     }
 
-    pub fn status(&self) -> Status {
+    pub fn get(&self) -> Status {
         lock(&self.status).clone()
     }
 }
 
 pub(super) struct Member {
-    pub posting: Arc<Posting>,
+    pub status: Arc<SharedStatus>,
     state: RefCell<State>,
     /// Calls and streams under way.
     pub load: Cell<usize>,
@@ -100,22 +99,25 @@ enum State {
 }
 
 impl Member {
-    pub fn new(posting: Arc<Posting>) -> Rc<Self> {
-        let (load, timeouts, shunned_until, dormancy) = Default::default();
+    pub fn new(status: Arc<SharedStatus>) -> Rc<Self> {
         Rc::new(Self {
-            posting,
+            status,
             state: RefCell::new(State::Untried),
-            load,
-            timeouts,
-            shunned_until,
-            dormancy,
+            load: Cell::new(0),
+            timeouts: Cell::new(0),
+            shunned_until: Cell::default(),
+            dormancy: Cell::new(None),
         })
     }
 
-    /// Its connection, if that takes calls.
+    /// Whether the member has a connection that takes calls.
+    pub fn is_open(&self) -> bool {
+        matches!(&*self.state.borrow(), State::Connected(connection) if connection.outgoing().is_open())
+    }
+
     pub fn connection(&self) -> Option<Connection> {
         let State::Connected(connection) = &*self.state.borrow() else { return None };
-        connection.session().is_open().then(|| connection.clone())
+        Some(connection.clone())
     }
 
     /// Says that there are calls again.
@@ -134,18 +136,17 @@ impl Member {
     }
 
     /// Takes the outcome of one of its calls.
-    pub fn judge(&self, error: Option<&Error>, now: Time) {
-        match error.map(Error::kind) {
+    pub fn judge(&self, error: Option<&Error>, clock: &Clock) {
+        let Some(error) = error else { return self.timeouts.set(0) };
+        let now = clock.coarse();
+        match error.kind() {
             // Calls that were under way together count as one.
-            Some(ErrorKind::TimedOut) if !self.is_shunned(now) => {
+            ErrorKind::TimedOut if !self.is_shunned(now) => {
                 let timeouts = self.timeouts.replace(MAX_DOUBLINGS.min(self.timeouts.get() + 1));
                 self.shunned_until.set(now + SHUNNING * (1 << timeouts));
             }
-            Some(ErrorKind::Overloaded) => {
-                self.shunned_until.update(|until| until.max(now + RESPITE))
-            }
-            None => self.timeouts.set(0),
-            Some(_) => {}
+            ErrorKind::Overloaded => self.shunned_until.update(|until| until.max(now + RESPITE)),
+            _ => {}
         }
     }
 
@@ -153,20 +154,20 @@ impl Member {
     pub async fn keep_connected(
         self: Rc<Self>,
         options: Rc<ConnectionBuilder>,
-        changed: Rc<Event>,
+        changed: Rc<Progress>,
     ) {
         let mut back_off = FIRST_BACK_OFF;
         loop {
-            match options.connect_async(&self.posting.target).await {
+            match options.connect_async(&self.status.target).await {
                 Ok(connection) => {
-                    let since = connection.core().clock().now();
+                    let since = connection.outgoing().io.runtime.clock().now();
                     self.enter(State::Connected(connection.clone()), &changed);
-                    let cause = poll_fn(|cx| connection.session().poll_ended(cx.waker())).await;
-                    if connection.core().clock().now().since(since) >= STEADY {
+                    let cause = poll_fn(|cx| connection.outgoing().poll_ended(cx.waker())).await;
+                    if connection.outgoing().io.runtime.clock().now().since(since) >= STEADY {
                         back_off = FIRST_BACK_OFF;
                     }
                     self.enter(State::Lost(cause), &changed);
-                    if connection.session().has_idled() {
+                    if connection.outgoing().has_idled() {
                         let (dormancy, roused) = oneshot::channel();
                         self.dormancy.set(Some(dormancy));
                         drop(connection);
@@ -181,8 +182,8 @@ impl Member {
         }
     }
 
-    fn enter(&self, state: State, changed: &Event) {
-        let mut status = lock(&self.posting.status);
+    fn enter(&self, state: State, changed: &Progress) {
+        let mut status = lock(&self.status.status);
         (status.address, status.skipped, status.error) = match &state {
             State::Connected(connection) => {
                 (Some(connection.address().clone()), connection.skipped().into(), None)
@@ -193,6 +194,6 @@ impl Member {
         drop(status);
         self.shunned_until.take();
         self.state.replace(state);
-        changed.notify(usize::MAX);
+        changed.wake();
     }
 }

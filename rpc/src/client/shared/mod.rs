@@ -1,21 +1,25 @@
 //! Connections for any thread. A background worker owns them, and makes the calls for their users.
 //!
-//! On the user's side a `Remote` turns calls into commands. On the worker a `Cluster` keeps its
-//! `Member`s connected, and runs each command as a task.
+//! On the user's side a `SharedHandle` turns calls into commands. On the worker a `Cluster` keeps its
+//! `Member`s connected, makes the calls, and puts each outcome in its caller's reply slot.
 
-mod agent;
+mod bridge;
 mod cluster;
+mod commands;
+mod flushes;
+mod handle;
 mod member;
-mod relay;
-mod remote;
+mod members;
+mod slot;
+mod worker;
 
 use std::fmt;
 use std::sync::Arc;
 
+use self::handle::SharedHandle;
 pub use self::member::Status;
-use self::remote::{READY, Remote};
 use super::{Call, Caller, Connection, ConnectionBuilder, call};
-use crate::method::FLUSH;
+use crate::method::{FLUSH, READY};
 use crate::{Address, Result};
 
 /// A connection that any thread or runtime can call over, and that connects again when it breaks.
@@ -31,7 +35,7 @@ use crate::{Address, Result};
 ///
 /// It closes in the background when the last clone, call and stream is dropped.
 #[derive(Clone)]
-pub struct SharedConnection(Arc<Remote>);
+pub struct SharedConnection(Arc<SharedHandle>);
 
 /// Connections to several servers, or to several addresses of one, that calls are spread over.
 ///
@@ -39,11 +43,11 @@ pub struct SharedConnection(Arc<Remote>);
 /// and not to one that is down or draining. One whose call has timed out is passed over for 1 s, and
 /// for twice as long each time that happens again, up to 32 s.
 #[derive(Clone)]
-pub struct Pool(Arc<Remote>);
+pub struct Pool(Arc<SharedHandle>);
 
 impl SharedConnection {
     pub(super) fn new(options: &ConnectionBuilder, address: &str) -> Self {
-        Self(Remote::new(options, [address]))
+        Self(SharedHandle::new(options, [address]))
     }
 
     /// Connects, with the default options, when it is first used. If `address` is malformed, every
@@ -81,7 +85,7 @@ impl Pool {
     ) -> Result<Self> {
         let members =
             members.into_iter().map(|member| plain(member.as_ref())).collect::<Result<Vec<_>>>()?;
-        Ok(Self(Remote::new(options, members.iter().map(String::as_str))))
+        Ok(Self(SharedHandle::new(options, members.iter().map(String::as_str))))
     }
 
     /// With the default options. Each member is an address, or a list to fall back through. It
@@ -122,17 +126,17 @@ fn plain(list: &str) -> Result<String> {
 }
 
 impl Caller for SharedConnection {
-    type Carrier = Arc<Remote>;
+    type Transport = Arc<SharedHandle>;
 
-    fn carrier(&self) -> Arc<Remote> {
+    fn transport(&self) -> Arc<SharedHandle> {
         self.0.clone()
     }
 }
 
 impl Caller for Pool {
-    type Carrier = Arc<Remote>;
+    type Transport = Arc<SharedHandle>;
 
-    fn carrier(&self) -> Arc<Remote> {
+    fn transport(&self) -> Arc<SharedHandle> {
         self.0.clone()
     }
 }
@@ -147,9 +151,4 @@ impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Pool").field(&self.members()).finish()
     }
-}
-
-/// No code here can panic with a half-made change, so a poisoned lock is as good as any.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

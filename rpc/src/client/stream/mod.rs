@@ -10,15 +10,15 @@ use std::time::Duration;
 
 pub use self::receiver::{Items, Receiver, Response};
 pub use self::sender::{Sender, Sending};
-use super::carrier::Carrier;
-use super::extras::Extras;
+use super::options::CallOptions;
+use super::transport::CallTransport;
 use super::{Call, Caller, Pending, call};
 use crate::codec::{CodecError, Decode, Encode};
-use crate::stream::Limits;
-use crate::worker::Buffer;
+use crate::runtime::Buffer;
+use crate::session::streams::Limits;
 use crate::{Connection, Context, Metadata, Method, Result};
 
-type DuctOf<C> = <<C as Caller>::Carrier as Carrier>::Duct;
+type StreamOf<C> = <<C as Caller>::Transport as CallTransport>::Stream;
 
 /// A call that opens a stream, and which has not been sent. [`wait`](Self::wait) for it, or
 /// `.await` it, to get the stream's ends.
@@ -37,10 +37,10 @@ pub struct StreamCall<S, C: Caller = Connection> {
 
 /// A stream that has opened, before a stub gives it its types.
 pub struct Ends<C: Caller> {
-    carrier: C::Carrier,
+    transport: C::Transport,
     method: &'static Method,
-    duct: DuctOf<C>,
-    extras: Option<Box<Extras>>,
+    stream: StreamOf<C>,
+    options: Option<Box<CallOptions>>,
 }
 
 /// Encodes a call that opens a stream.
@@ -64,7 +64,7 @@ impl<C: Caller> Ends<C> {
         Receiver::new(self, decode)
     }
 
-    /// The same for a single item.
+    /// The end that reads a single item.
     pub fn response<T>(self, decode: Decode<T>) -> Response<T, C> {
         Response::new(self.receiver(decode))
     }
@@ -107,13 +107,13 @@ impl<S, C: Caller> StreamCall<S, C> {
 
     /// Sends the call, and returns at once.
     pub fn start(self) -> Opening<S, C> {
-        let mut duct = None;
-        let pending = self.call.start_with(|carrier, method, request, timeout| {
-            let (ticket, opened) = carrier.open(method, request, timeout, self.limits)?;
-            duct = Some(opened);
+        let mut stream = None;
+        let pending = self.call.start_with(|transport, method, request, timeout| {
+            let (ticket, opened) = transport.open(method, request, timeout, self.limits)?;
+            stream = Some(opened);
             Ok(ticket)
         });
-        Opening { pending, duct, make: self.make }
+        Opening { pending, stream, make: self.make }
     }
 }
 
@@ -130,7 +130,7 @@ impl<S, C: Caller> IntoFuture for StreamCall<S, C> {
 #[must_use = "dropping it cancels the stream"]
 pub struct Opening<S, C: Caller = Connection> {
     pending: Pending<(), C>,
-    duct: Option<DuctOf<C>>,
+    stream: Option<StreamOf<C>>,
     make: fn(Ends<C>) -> S,
 }
 
@@ -142,15 +142,23 @@ impl<S, C: Caller> Opening<S, C> {
     }
 
     fn finish(&mut self, answer: Result<Buffer>) -> Result<S> {
-        let Pending { flight: super::pending::Flight { carrier, .. }, method, extras, .. } =
-            &mut self.pending;
-        let duct = self.duct.take();
+        let Pending {
+            call: super::pending::CancelOnDrop { transport, .. }, method, options, ..
+        } = &mut self.pending;
+        let stream = self.stream.take();
         let frame = answer.map_err(|error| error.context(*method)).inspect_err(|error| {
-            extras.iter_mut().for_each(|extras| extras.end(Some(error), &Metadata::new()));
+            if let Some(options) = options {
+                options.end(Some(error), &Metadata::new());
+            }
         })?;
-        carrier.recycle(frame);
-        let duct = duct.expect("a request that was answered was sent");
-        Ok((self.make)(Ends { carrier: carrier.clone(), method, duct, extras: extras.take() }))
+        transport.recycle(frame);
+        let stream = stream.expect("a request that was answered was sent");
+        Ok((self.make)(Ends {
+            transport: transport.clone(),
+            method,
+            stream,
+            options: options.take(),
+        }))
     }
 }
 

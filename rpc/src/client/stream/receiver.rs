@@ -9,11 +9,11 @@ use futures_core::{FusedStream, Stream};
 
 use super::Ends;
 use crate::client::Caller;
-use crate::client::carrier::{Carrier, Duct};
 use crate::client::pending::cannot_decode;
+use crate::client::transport::{CallTransport, StreamTransport};
 use crate::codec::Decode;
-use crate::stream::Read;
-use crate::wire::HEADER_BYTES;
+use crate::session::streams::Read;
+use crate::wire::{HEADER_BYTES, Message};
 use crate::{Connection, Error, ErrorKind, Metadata, Result};
 
 /// The items that a server sends: a [`Stream`], or in blocking code what a `for` loop takes.
@@ -40,7 +40,7 @@ impl<T, C: Caller> Receiver<T, C> {
 
     /// Blocks for the next item.
     pub fn wait_next(&mut self) -> Option<Result<T>> {
-        match self.ends.carrier.clone().block_on(|waker| self.poll_item(waker)) {
+        match self.ends.transport.clone().block_on(|waker| self.poll_item(waker)) {
             // It could not wait. A loop that went on would never end.
             Err(error) if self.metadata.is_none() => Some(Err(self.fail(error))),
             item => item.transpose(),
@@ -60,9 +60,10 @@ impl<T, C: Caller> Receiver<T, C> {
     }
 
     fn read(&mut self, waker: &Waker) -> Poll<Result<Option<T>>> {
-        self.ends.extras.as_mut().map_or(Ok(()), |extras| extras.check_parent(waker))?;
-        Poll::Ready(match ready!(self.ends.duct.poll_read(waker))? {
-            Read::Item(frame) => (self.decode)(&frame[HEADER_BYTES..])
+        self.ends.options.as_mut().map_or(Ok(()), |options| options.check_parent(waker))?;
+        Poll::Ready(match ready!(self.ends.stream.poll_read(waker))? {
+            Read::Item(frame) => Message::owned(&frame)
+                .share_during(|| (self.decode)(&frame[HEADER_BYTES..]))
                 .map(Some)
                 .map_err(|error| cannot_decode("an item", error)),
             Read::End(metadata) => {
@@ -73,14 +74,16 @@ impl<T, C: Caller> Receiver<T, C> {
     }
 
     fn fail(&mut self, error: Error) -> Error {
-        self.ends.duct.abort(error.clone());
+        self.ends.stream.abort(error.clone());
         let error = error.context(self.ends.method).with_may_have_run(true);
         self.end(Some(&error), Metadata::new());
         error
     }
 
     fn end(&mut self, error: Option<&Error>, metadata: Metadata) {
-        self.ends.extras.iter_mut().for_each(|extras| extras.end(error, &metadata));
+        if let Some(options) = &mut self.ends.options {
+            options.end(error, &metadata);
+        }
         self.metadata = Some(metadata);
     }
 }
@@ -102,7 +105,9 @@ impl<T, C: Caller> FusedStream for Receiver<T, C> {
 impl<T, C: Caller> Drop for Receiver<T, C> {
     fn drop(&mut self) {
         if self.metadata.is_none() {
-            self.ends.duct.abort(Error::new(ErrorKind::Cancelled, "the client dropped the stream"));
+            self.ends
+                .stream
+                .abort(Error::new(ErrorKind::Cancelled, "the client dropped the stream"));
         }
     }
 }
@@ -143,7 +148,7 @@ impl<T, C: Caller> Response<T, C> {
 
     /// Blocks until the call ends. It gives the result once, and leaves the metadata to be read.
     pub fn wait(&mut self) -> Result<T> {
-        self.receiver.ends.carrier.clone().block_on(|waker| self.poll_value(waker))
+        self.receiver.ends.transport.clone().block_on(|waker| self.poll_value(waker))
     }
 
     /// The metadata of the reply, once the call has ended.

@@ -6,14 +6,14 @@ use std::task::{Context, Poll, Waker, ready};
 
 use futures_sink::Sink;
 
-use super::{DuctOf, Ends};
+use super::{Ends, StreamOf};
 use crate::cancellation::Cancellation;
 use crate::client::Caller;
-use crate::client::carrier::{Carrier, Duct};
-use crate::client::extras::parent_cancelled;
+use crate::client::options::parent_cancelled;
+use crate::client::transport::{CallTransport, StreamTransport};
 use crate::codec::Encode;
+use crate::runtime::Buffer;
 use crate::wire::HEADER_BYTES;
-use crate::worker::Buffer;
 use crate::{Connection, Error, ErrorKind, Method, Result};
 
 /// The items that a client sends. It is also a [`Sink`].
@@ -22,21 +22,24 @@ use crate::{Connection, Error, ErrorKind, Method, Result};
 /// without that aborts the call, so the server never takes a part for the whole.
 #[must_use = "dropping it aborts the stream"]
 pub struct Sender<T, C: Caller = Connection> {
-    carrier: C::Carrier,
+    transport: C::Transport,
     method: &'static Method,
-    duct: DuctOf<C>,
+    stream: StreamOf<C>,
     encode: Encode<T>,
     parent: Option<Cancellation>,
     is_finished: bool,
 }
 
 impl<T, C: Caller> Sender<T, C> {
-    pub(super) fn new(Ends { carrier, method, duct, extras }: &Ends<C>, encode: Encode<T>) -> Self {
-        let parent = extras.as_ref().and_then(|extras| extras.parent.clone());
+    pub(super) fn new(
+        Ends { transport, method, stream, options }: &Ends<C>,
+        encode: Encode<T>,
+    ) -> Self {
+        let parent = options.as_ref().and_then(|options| options.parent.clone());
         Self {
-            carrier: carrier.clone(),
+            transport: transport.clone(),
             method,
-            duct: duct.clone(),
+            stream: stream.clone(),
             encode,
             parent,
             is_finished: false,
@@ -56,7 +59,7 @@ impl<T, C: Caller> Sender<T, C> {
     }
 
     fn encode(&self, item: &T) -> Result<Buffer> {
-        let mut frame = self.carrier.buffer();
+        let mut frame = self.transport.buffer();
         frame.extend_from_slice(&[0; HEADER_BYTES]);
         (self.encode)(&mut frame, item)
             .map_err(|error| error.encoding("cannot encode the item", ErrorKind::BadArguments))?;
@@ -65,14 +68,14 @@ impl<T, C: Caller> Sender<T, C> {
 
     fn poll_room(&mut self, waker: &Waker) -> Poll<Result<()>> {
         if self.parent.as_mut().is_some_and(|parent| parent.watch(waker)) {
-            self.duct.abort(parent_cancelled());
+            self.stream.abort(parent_cancelled());
         }
-        self.duct.poll_ready(waker)
+        self.stream.poll_ready(waker)
     }
 
     fn end(&mut self) -> Result<()> {
         self.is_finished = true;
-        self.duct.end()
+        self.stream.end()
     }
 
     fn explain(&self, error: Error) -> Error {
@@ -89,12 +92,12 @@ impl<T, C: Caller> Sink<T> for Sender<T, C> {
 
     fn start_send(self: Pin<&mut Self>, item: T) -> Result<()> {
         self.encode(&item)
-            .and_then(|frame| self.duct.write(frame))
+            .and_then(|frame| self.stream.write(frame))
             .map_err(|error| self.explain(error))
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.duct.poll_flush(cx.waker()).map_err(|error| self.explain(error))
+        self.stream.poll_flush(cx.waker()).map_err(|error| self.explain(error))
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
@@ -108,7 +111,7 @@ impl<T, C: Caller> Sink<T> for Sender<T, C> {
 impl<T, C: Caller> Drop for Sender<T, C> {
     fn drop(&mut self) {
         if !self.is_finished {
-            self.duct
+            self.stream
                 .abort(Error::new(ErrorKind::Cancelled, "the sender was dropped without `finish`"));
         }
     }
@@ -130,7 +133,7 @@ enum Step {
 impl<T, C: Caller> Sending<'_, T, C> {
     /// Blocks until it is sent.
     pub fn wait(mut self) -> Result<()> {
-        let sent = self.sender.carrier.clone().block_on(|waker| self.advance(waker));
+        let sent = self.sender.transport.clone().block_on(|waker| self.advance(waker));
         sent.map_err(|error| self.sender.explain(error))
     }
 
@@ -139,11 +142,11 @@ impl<T, C: Caller> Sending<'_, T, C> {
             ready!(self.sender.poll_room(waker))?;
         }
         match std::mem::replace(&mut self.step, Step::Flush) {
-            Step::Write(frame) => self.sender.duct.write(frame?)?,
+            Step::Write(frame) => self.sender.stream.write(frame?)?,
             Step::End => self.sender.end()?,
             Step::Flush => {}
         }
-        self.sender.duct.poll_flush(waker)
+        self.sender.stream.poll_flush(waker)
     }
 }
 

@@ -1,45 +1,29 @@
 //! A peer that makes an honest connection, and then sends whatever bytes it likes.
 
-use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use spinrpc::{Address, Settings};
 use spinrpc_transport::engine::{
-    Admission, Binding, Endpoint, Events, Gate, Home, Key, Mailbox, Opened, Protocol, Refusal,
+    Admission, Binding, Gate, Mailbox, MailboxSender, Permit, Protocol, Refusal, Standalone,
 };
 
 use super::Net;
 
 #[derive(Default)]
 pub struct RawPeer {
-    endpoint: Endpoint,
-    key: Cell<Option<Key>>,
+    transport: Standalone,
     pub received: RefCell<Vec<Vec<u8>>>,
     pub is_closed: Cell<bool>,
 }
 
-impl Events for RawPeer {
-    fn opened(&self, key: Key, _: Opened) {
-        self.key.set(Some(key));
-    }
-
-    fn message(&self, _: Key, message: Cow<'_, [u8]>) {
-        self.received.borrow_mut().push(message.into());
-    }
-
-    fn closed(&self, _: Key, _: spinrpc::Result<usize>) {
-        self.is_closed.set(true);
-    }
-}
-
-struct OpenGate(Home, bool);
+struct OpenGate(MailboxSender, bool);
 
 impl Gate for OpenGate {
     fn admit(&self, _: &[u8]) -> Result<Admission, Refusal> {
         // Worker 0 of 1, with a window of 16 calls and 65,536 bytes.
         let payload = vec![0, 0, 1, 0, 16, 0, 0, 0, 0, 0, 1, 0, self.1.into()];
-        Ok(Admission { home: self.0.clone(), tag: 0, payload, seat: Arc::default() })
+        Ok(Admission { worker: self.0.clone(), tag: 0, payload, permit: Permit::default() })
     }
 }
 
@@ -49,9 +33,10 @@ impl RawPeer {
     }
 
     pub fn connect_with(net: &Net, address: &Address, settings: &Settings) -> Self {
-        let peer = Self::default();
-        peer.endpoint.connect(address, settings, Protocol::RPC, vec![0xff; 4]).unwrap();
-        net.until(|| peer.turn().key.get().is_some());
+        let transport =
+            Standalone::connect(address, settings, Protocol::RPC, vec![0xff; 4]).unwrap();
+        let peer = Self { transport, received: RefCell::default(), is_closed: Cell::new(false) };
+        net.until(|| peer.turn().transport.opened.take().is_some());
         peer
     }
 
@@ -63,8 +48,8 @@ impl RawPeer {
     pub fn listen_with(net: &Net, wants_hello: bool) -> (Self, Binding) {
         net.at_server(|| {
             let (peer, mailbox) = (Self::default(), Mailbox::default());
-            let gate = Arc::new(OpenGate(mailbox.home(), wants_hello));
-            peer.endpoint.absorb(mailbox);
+            let gate = Arc::new(OpenGate(mailbox.sender(), wants_hello));
+            peer.transport.endpoint.absorb(mailbox);
             (
                 peer,
                 Binding::new(
@@ -79,24 +64,25 @@ impl RawPeer {
     }
 
     pub fn turn(&self) -> &Self {
-        self.endpoint.poll(32, self);
-        self.endpoint.flush();
+        self.transport.poll(|message| self.received.borrow_mut().push(message.into()));
+        self.is_closed.set(self.transport.outcome.borrow().is_some());
+        self.transport.flush();
         self
     }
 
     pub fn send(&self, frame: &[u8]) {
-        self.endpoint.send(self.key.get().unwrap(), 0, frame).unwrap();
-        self.endpoint.flush();
+        self.transport.with(|connection| connection.send(0, frame)).unwrap().unwrap();
+        self.transport.flush();
     }
 
     pub fn close(&self) {
-        self.endpoint.close(self.key.get().unwrap());
-        self.endpoint.flush();
+        self.transport.close();
+        self.transport.flush();
     }
 
     /// Stops the peer's messages.
     pub fn stop_reading(&self) {
-        self.endpoint.withhold_credits(self.key.get().unwrap(), true);
+        self.transport.with(|connection| connection.withhold_credits(true)).unwrap();
     }
 }
 

@@ -12,92 +12,93 @@ use slab::Slab;
 
 use super::{CompletionQueue, OPERATION_SLOTS, WorkCompletion, WorkId};
 use crate::Result;
-use crate::fabric::{Ring, WorkerId};
+use crate::fabric::WorkerId;
+use crate::ring::Ring;
 use crate::sync::atomic::{AtomicUsize, Ordering};
 use crate::sync::{Mutex, MutexGuard, lock};
 
 /// A worker's first queue takes 15 default connections. Its entries are locked memory on a NIC.
 const FIRST_CAPACITY: usize = 1023;
-/// Each further one is four times as large, this many times. That keeps seats within 16 bits.
+/// Each further queue is four times as large as the last, up to this many times. That keeps seats
+/// within 16 bits.
 const MAX_GROWTHS: usize = 5;
 
-pub(in crate::fabric) struct Shared<C> {
-    pub(super) queue: C,
+/// A completion queue, with the account of its entries that control and the worker share.
+pub(crate) struct Shared<C: ?Sized> {
     capacity: usize,
     /// Entries that may be in use, `retired` included.
     reserved: AtomicUsize,
-    /// Entries of destroyed queue pairs. They count until the worker has seen the queue empty.
+    /// The entries of destroyed queue pairs. They count until the worker has seen the queue empty.
     retired: AtomicUsize,
     state: Mutex<State>,
+    pub(super) queue: C,
 }
 
 #[derive(Default)]
 pub(super) struct State {
+    /// The seats in use. A seat is the index by which a poller finds a queue pair.
     seats: Slab<()>,
     last_generation: u32,
-    /// What the worker had polled when it let go of its last link. The next one may be in it.
+    /// Completions that the worker had polled when it let go of its last link. Some may be its next
+    /// link's.
     pub undelivered: Vec<WorkCompletion>,
 }
 
-impl<C: CompletionQueue> Shared<C> {
+impl<C: CompletionQueue + ?Sized> Shared<C> {
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
     /// Appends up to `limit` completions, and returns whether that emptied the queue.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&self, limit: usize, into: &mut Vec<WorkCompletion>) -> io::Result<bool> {
         let (retired, before) = (self.retired.load(Ordering::Acquire), into.len());
         self.queue.poll(limit, into)?;
         let emptied = into.len() - before < limit;
-        if emptied && retired > 0 {
+        if retired > 0 && emptied {
             self.retired.fetch_sub(retired, Ordering::Relaxed);
-            self.reserved.fetch_sub(retired, Ordering::Release);
+            let reserved = self.reserved.fetch_sub(retired, Ordering::Release);
+            debug_assert!(retired <= reserved);
         }
         Ok(emptied)
     }
 }
 
-impl<C: AsFd> AsFd for Shared<C> {
+impl<C: AsFd + ?Sized> AsFd for Shared<C> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.queue.as_fd()
     }
 }
 
-impl<C> Shared<C> {
+impl<C: ?Sized> Shared<C> {
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
 }
 
 /// A queue pair's share of a completion queue. Drop it after the queue pair.
-pub(in crate::fabric) struct Reservation<C> {
+pub(crate) struct Reservation<C> {
     pub(super) shared: Arc<Shared<C>>,
     entries: usize,
-    pub(super) seat: u16,
-    pub(super) generation: u32,
+    /// Names the queue pair in its work requests.
+    pub(super) id: WorkId,
 }
 
 impl<C> Reservation<C> {
     pub fn queue(&self) -> &C {
         &self.shared.queue
     }
-
-    #[inline]
-    pub fn work_id(&self, is_send: bool, slot: u16) -> WorkId {
-        WorkId { generation: self.generation, seat: self.seat, is_send, slot }
-    }
 }
 
 impl<C> Drop for Reservation<C> {
     fn drop(&mut self) {
-        self.shared.state().seats.remove(self.seat.into());
+        self.shared.state().seats.remove(self.id.seat());
         self.shared.retired.fetch_add(self.entries, Ordering::Release);
     }
 }
 
 /// The completion queues of one device, by worker. A queue lasts as long as a reservation on it.
-pub(in crate::fabric) struct Queues<C>(BTreeMap<WorkerId, Vec<Weak<Shared<C>>>>);
+pub(crate) struct Queues<C>(BTreeMap<WorkerId, Vec<Weak<Shared<C>>>>);
 
 impl<C> Default for Queues<C> {
     fn default() -> Self {
@@ -126,24 +127,24 @@ impl<C> Queues<C> {
             None => {
                 let wanted = ((FIRST_CAPACITY + 1) << (2 * queues.len().min(MAX_GROWTHS))) - 1;
                 let capacity = wanted.min(device_limit).max(entries);
-                let (reserved, retired, state) = Default::default();
                 let shared = Arc::new(Shared {
                     queue: create(capacity)?,
                     capacity,
-                    reserved,
-                    retired,
-                    state,
+                    reserved: AtomicUsize::new(0),
+                    retired: AtomicUsize::new(0),
+                    state: Mutex::default(),
                 });
                 queues.push(Arc::downgrade(&shared));
                 shared
             }
         };
-        shared.reserved.fetch_add(entries, Ordering::Relaxed);
+        let reserved_before = shared.reserved.fetch_add(entries, Ordering::Relaxed);
+        debug_assert!(reserved_before + entries <= shared.capacity);
         let mut state = shared.state();
         state.last_generation = state.last_generation.wrapping_add(1);
-        let (seat, generation) = (state.seats.insert(()) as u16, state.last_generation);
+        let id = WorkId::new(state.last_generation, state.seats.insert(()) as u16);
         drop(state);
-        Ok(Reservation { shared, entries, seat, generation })
+        Ok(Reservation { shared, entries, id })
     }
 
     /// Makes no more reservations on the queues that `keep` turns down.
@@ -179,9 +180,7 @@ mod model {
         fn poll(&self, limit: usize, into: &mut Vec<WorkCompletion>) -> io::Result<()> {
             let count = self.0.load(Ordering::Relaxed).min(limit);
             self.0.fetch_sub(count, Ordering::Relaxed);
-            into.extend(
-                (0..count).map(|_| WorkCompletion { id: WorkId::from_bits(0), outcome: Ok(0) }),
-            );
+            into.extend((0..count).map(|_| WorkCompletion { id: WorkId(0), outcome: Ok(0) }));
             Ok(())
         }
     }

@@ -13,34 +13,40 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-pub(super) use self::completions::{Queues, Reservation};
-pub(super) use self::operations::{MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Window};
-pub(super) use self::pool::Pool;
-use self::receive::{QueuePoller, Receiver};
-use self::send::SendQueue;
-use super::{Completion, Key, Link, Pollers, Sender};
-use crate::region::Loan;
+pub(crate) use self::completions::{Queues, Reservation};
+pub(crate) use self::operations::{MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Window};
+pub(crate) use self::pool::{Buffers, Pool};
+pub(crate) use self::receive::QueuePoller;
+pub(crate) use self::send::SendQueue;
+use super::{Completion, Key, Link, Pollers};
+use crate::fabric::PendingLink;
+use crate::memory::region::Loan;
 use crate::{Error, Result};
 
 /// The most work requests in one post, and the most completions in one poll.
-pub(super) const BATCH: usize = 32;
+pub(crate) const BATCH: usize = 32;
 
-/// A queue pair with its registered pool.
-pub(super) trait QueuePair: Send + Sync + 'static {
-    type Cq: CompletionQueue;
+/// A queue pair with its registered buffers.
+pub(crate) trait QueuePair: Send + Sync + 'static {
+    type Cq: CompletionQueue
+    where
+        Self: Sized;
 
-    fn pool(&self) -> &Pool;
+    fn buffers(&self) -> &Buffers;
 
-    fn reservation(&self) -> &Reservation<Self::Cq>;
+    fn reservation(&self) -> &Reservation<Self::Cq>
+    where
+        Self: Sized;
 
-    /// Posts up to [`BATCH`] sends with one doorbell. On failure, any of them may have been queued.
+    /// Posts sends, with one doorbell for each [`BATCH`]. On failure, any of them may have been
+    /// queued.
     ///
     /// # Safety
     ///
     /// The slots must not be written until this or a later send has completed successfully.
     unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()>;
 
-    /// Posts up to [`BATCH`] receives. On failure, any of them may have been queued.
+    /// Posts receives. On failure, any of them may have been queued.
     ///
     /// # Safety
     ///
@@ -52,32 +58,34 @@ pub(super) trait QueuePair: Send + Sync + 'static {
     /// Registers the memory that `loan` is part of, unless it is, and returns the local key.
     fn register(&self, loan: &Loan) -> Result<u32>;
 
-    /// The loan must be held until the window is closed, or be given to [`Pool::keep`].
+    /// Prepares a key for the peer. The loan must be held until the window is closed, or be given
+    /// to [`Buffers::keep`].
     fn open_window(&self, loan: &Loan) -> Result<Window>;
 
-    /// One that is bound must have been invalidated.
+    /// Frees a window. One that is bound must have been invalidated first.
     fn close_window(&self, window: Window);
 
-    /// Posts it, signalled.
+    /// Posts a one-sided operation, signalled.
     ///
     /// # Safety
     ///
-    /// Its loan must be held until it has completed successfully, or be given to [`Pool::keep`].
+    /// The operation's loan must be held until it has completed successfully, or be given to
+    /// [`Buffers::keep`].
     unsafe fn post_operation(&self, id: WorkId, operation: &Operation) -> io::Result<()>;
 }
 
 /// What a queue pair's one-sided transfers must keep to.
 #[derive(Clone, Copy)]
-pub(super) struct Limits {
+pub(crate) struct Limits {
     pub max_transfer_bytes: usize,
-    /// How many READs it may have out. The device holds further ones back.
+    /// How many READs the queue pair may have out. The device holds further ones back.
     pub read_depth: u8,
-    /// On iWARP, the answer to a READ is a WRITE.
+    /// Whether a READ's target needs remote rights, as on iWARP, where the answer is a WRITE.
     pub reads_need_remote_write: bool,
 }
 
-/// Its descriptor is its completion channel.
-pub(super) trait CompletionQueue: AsFd + Send + Sync + 'static {
+/// A completion queue, whose descriptor is its completion channel.
+pub(crate) trait CompletionQueue: AsFd + Send + Sync + 'static {
     /// Asks for one event on the channel, at the next completion. Those already in it give none.
     fn arm(&self) -> io::Result<()>;
 
@@ -89,7 +97,7 @@ pub(super) trait CompletionQueue: AsFd + Send + Sync + 'static {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct SendRequest {
+pub(crate) struct SendRequest {
     pub id: WorkId,
     /// The length of the packet in the send slot. Without one, the request is a zero-length RDMA
     /// WRITE, which the peer's device acknowledges without a receive, a key or a thread.
@@ -97,68 +105,92 @@ pub(super) struct SendRequest {
     pub signalled: bool,
 }
 
-/// All that a completion says for certain. Its opcode means nothing once it has failed.
+/// What a completion says for certain. The opcode is left out, since it means nothing after a
+/// failure.
 #[derive(Debug)]
-pub(super) struct WorkCompletion {
+pub(crate) struct WorkCompletion {
     pub id: WorkId,
     /// The length that a receive got, or the `ibv_wc_status` of a failure.
     pub outcome: Result<u32, u32>,
 }
 
 /// Names a work request, in the 64 bits that a device hands back.
+///
+/// From the top, they are a generation (32 bits), the connection's seat on its completion queue
+/// (16), whether the request is in the send queue (1), and its slot (15). The generation tells
+/// apart the connections that have had one seat: some devices leave a destroyed queue pair's
+/// completions behind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct WorkId {
-    /// Tells the connections that have had the same `seat` apart. Some devices leave a destroyed
-    /// queue pair's completions in the queue.
-    pub generation: u32,
-    /// The connection's place on its completion queue.
-    pub seat: u16,
-    pub is_send: bool,
-    pub slot: u16,
-}
+pub(crate) struct WorkId(pub u64);
 
 impl WorkId {
+    const SEND: u16 = 0x8000;
+
+    /// Names a connection, by the id of its first receive slot.
+    fn new(generation: u32, seat: u16) -> Self {
+        Self(u64::from(generation) << 32 | u64::from(seat) << 16)
+    }
+
+    /// Names the same connection's request in a receive slot.
+    fn receive(self, slot: u16) -> Self {
+        debug_assert!(self == self.connection() && slot < Self::SEND);
+        Self(self.0 | u64::from(slot))
+    }
+
+    /// Names the same connection's request in a slot of the send queue.
     #[inline]
-    pub fn to_bits(self) -> u64 {
-        let low = u32::from(self.seat) << 16 | u32::from(self.is_send) << 15 | u32::from(self.slot);
-        u64::from(self.generation) << 32 | u64::from(low)
+    fn send(self, slot: u16) -> Self {
+        debug_assert!(self == self.connection() && slot < Self::SEND);
+        Self(self.0 | u64::from(Self::SEND | slot))
     }
 
     #[inline]
-    pub fn from_bits(bits: u64) -> Self {
-        let (generation, seat) = ((bits >> 32) as u32, (bits >> 16) as u16);
-        Self { generation, seat, is_send: bits & 0x8000 != 0, slot: bits as u16 & 0x7fff }
+    fn connection(self) -> Self {
+        Self(self.0 & !0xffff)
+    }
+
+    #[inline]
+    fn seat(self) -> usize {
+        usize::from((self.0 >> 16) as u16)
+    }
+
+    #[inline]
+    pub fn is_send(self) -> bool {
+        self.0 as u16 & Self::SEND != 0
+    }
+
+    #[inline]
+    pub fn slot(self) -> u16 {
+        self.0 as u16 & !Self::SEND
     }
 }
 
 /// A queue pair whose whole receive ring is posted, and which nothing else has used.
-pub(super) struct Primed<Q>(Arc<Q>);
+pub(crate) struct Primed<Q>(Arc<Q>);
 
 impl<Q: QueuePair> Primed<Q> {
-    /// Also returns a handle that keeps the queue pair alive, for the control thread to drop last.
+    /// Posts the receive ring. Also returns a handle that keeps the queue pair alive, for the
+    /// control thread to drop last.
     pub fn new(queue_pair: Q) -> Result<(Self, Arc<Q>)> {
-        let slots = 0..queue_pair.pool().ring().slots() as u16;
-        let ring: Vec<_> =
-            slots.map(|slot| queue_pair.reservation().work_id(false, slot)).collect();
-        for batch in ring.chunks(BATCH) {
-            // SAFETY: only a `Receiver` reads these slots, each after its completion.
-            unsafe { queue_pair.post_receives(batch) }
-                .map_err(|error| Error::os("posting the receive ring", error))?;
-        }
+        let slots = 0..queue_pair.buffers().receives.slots() as u16;
+        let ring: Vec<_> = slots.map(|slot| queue_pair.reservation().id.receive(slot)).collect();
+        // SAFETY: only a `Receiver` reads these slots, each after its completion.
+        unsafe { queue_pair.post_receives(&ring) }
+            .map_err(|error| Error::os("posting the receive ring", error))?;
         let queue_pair = Arc::new(queue_pair);
         Ok((Self(queue_pair.clone()), queue_pair))
     }
 }
 
-impl<Q: QueuePair> Link for Primed<Q> {
-    fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Box<dyn Sender> {
-        pollers.get::<QueuePoller<Q>>().add(Receiver::new(key, self.0.clone()));
-        Box::new(SendQueue::new(self.0))
+impl<Q: QueuePair> PendingLink for Primed<Q> {
+    fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Link {
+        pollers.queues.add(key, self.0.clone());
+        Link::Rc(SendQueue::new(self.0.reservation().id, self.0))
     }
 }
 
 /// Values of `ibv_wc_status`, which are fixed by the kernel's interface.
-pub(super) mod status {
+pub(crate) mod status {
     pub const LOCAL_LENGTH: u32 = 1;
     #[cfg(feature = "sim")]
     pub const FLUSHED: u32 = 5;

@@ -11,31 +11,32 @@ use slab::Slab;
 
 use super::{QueuePair, WorkId};
 use crate::Result;
-use crate::fabric::{Lease, OneSided, Progress, Ticket, Token};
-use crate::region::Loan;
+use crate::fabric::{Lease, OneSided, Progress, RemoteKey, Token};
+use crate::memory::region::Loan;
 
-/// How many may be posted at a time.
-pub(in crate::fabric) const OPERATION_SLOTS: usize = 16;
+/// How many operations may be posted at a time.
+pub(crate) const OPERATION_SLOTS: usize = 16;
 
-/// Their slots are numbered from here, above those of any send queue.
+/// The number of the operations' first slot, which is above those of any send pool.
 pub(super) const FIRST_SLOT: u16 = 0x4000;
 
 /// The most in one work request. Packets share the queue, and wait behind it.
-pub(in crate::fabric) const MAX_TRANSFER_BYTES: usize = 1 << 20;
+pub(crate) const MAX_TRANSFER_BYTES: usize = 1 << 20;
 
 /// Access to a loan under a key.
 #[derive(Clone, Copy)]
-pub(in crate::fabric) struct Window {
+pub(crate) struct Window {
     #[cfg_attr(not(rdma), expect(dead_code))]
     pub handle: usize,
     pub key: u32,
-    /// For a region.
+    /// The local key of a region. A memory window has none.
     pub local_key: u32,
-    /// It is a memory window. Otherwise it is a region, which works at once and until it is closed.
+    /// Whether this is a memory window, which must be bound and invalidated. Otherwise it is a
+    /// region, which works at once and until it is closed.
     pub is_bound: bool,
 }
 
-pub(in crate::fabric) enum Operation {
+pub(crate) enum Operation {
     Bind {
         window: Window,
         loan: Loan,
@@ -60,21 +61,23 @@ struct Request {
     closes: Option<(Window, Loan)>,
 }
 
-pub(super) struct Operations<Q: QueuePair> {
-    queue_pair: Arc<Q>,
+pub(super) struct Operations {
+    id: WorkId,
+    queue_pair: Arc<dyn QueuePair>,
     leases: Slab<(Window, Loan)>,
     waiting: VecDeque<Request>,
     posted: Slab<Request>,
 }
 
-impl<Q: QueuePair> Operations<Q> {
-    pub fn new(queue_pair: Arc<Q>) -> Self {
-        Self { queue_pair, leases: Slab::new(), waiting: VecDeque::new(), posted: Slab::new() }
+impl Operations {
+    pub fn new(id: WorkId, queue_pair: Arc<dyn QueuePair>) -> Self {
+        Self { id, queue_pair, leases: Slab::new(), waiting: VecDeque::new(), posted: Slab::new() }
     }
 
-    /// If so, no packet may be posted: it may carry the ticket of a window that is not bound yet.
+    /// Whether some operations have to wait for a slot. No packet may be posted meanwhile, since it
+    /// may carry the remote key of a window that is not bound yet.
     #[inline]
-    pub fn overflow(&self) -> bool {
+    pub fn overflows(&self) -> bool {
         self.waiting.len() + self.posted.len() > OPERATION_SLOTS
     }
 
@@ -89,8 +92,10 @@ impl<Q: QueuePair> Operations<Q> {
             && let Some(request) = self.waiting.pop_front()
         {
             let slot = self.posted.insert(request);
-            let id: WorkId = self.queue_pair.reservation().work_id(true, FIRST_SLOT + slot as u16);
-            // SAFETY: `posted` holds the request's loan until its completion, and `drop` passes it on.
+            debug_assert!(slot < OPERATION_SLOTS);
+            let id = self.id.send(FIRST_SLOT + slot as u16);
+            // SAFETY: `posted` holds the request's loan until its completion, and `drop` passes it
+            // on.
             unsafe { self.queue_pair.post_operation(id, &self.posted[slot].operation) }?;
         }
         Ok(())
@@ -98,35 +103,31 @@ impl<Q: QueuePair> Operations<Q> {
 
     pub fn complete(&mut self, slot: u16) -> Option<Token> {
         let Request { token, closes, .. } = self.posted.remove(usize::from(slot - FIRST_SLOT));
-        closes.iter().for_each(|(window, _)| self.queue_pair.close_window(*window));
+        if let Some((window, _loan)) = closes {
+            self.queue_pair.close_window(window);
+        }
         token
     }
 }
 
-impl<Q: QueuePair> OneSided for Operations<Q> {
-    fn lend(&mut self, loan: &Loan) -> Result<Option<(Ticket, Lease)>> {
+impl OneSided for Operations {
+    fn lend(&mut self, loan: &Loan) -> Result<Option<(RemoteKey, Lease)>> {
         let window = self.queue_pair.open_window(loan)?;
         if window.is_bound {
             let operation = Operation::Bind { window, loan: loan.clone() };
             self.waiting.push_back(Request { operation, token: None, closes: None });
         }
-        let ticket = Ticket([
-            loan.address(),
-            window.key.into(),
-            self.queue_pair.limits().max_transfer_bytes as u64,
-        ]);
-        Ok(Some((ticket, Lease(self.leases.insert((window, loan.clone()))))))
+        let limit = self.queue_pair.limits().max_transfer_bytes as u64;
+        let remote_key = RemoteKey([loan.address(), window.key.into(), limit]);
+        Ok(Some((remote_key, Lease(self.leases.insert((window, loan.clone()))))))
     }
 
     fn revoke(&mut self, Lease(lease): Lease, token: Token) -> bool {
         let (window, loan) = self.leases.remove(lease);
         if window.is_bound {
             let operation = Operation::Invalidate { window };
-            self.waiting.push_back(Request {
-                operation,
-                token: Some(token),
-                closes: Some((window, loan)),
-            });
+            let closes = Some((window, loan));
+            self.waiting.push_back(Request { operation, token: Some(token), closes });
         } else {
             self.queue_pair.close_window(window);
         }
@@ -136,7 +137,7 @@ impl<Q: QueuePair> OneSided for Operations<Q> {
     fn transfer(
         &mut self,
         local: &Loan,
-        Ticket([address, key, their_limit]): Ticket,
+        RemoteKey([address, key, their_limit]): RemoteKey,
         offset: usize,
         token: Token,
     ) -> Result<Progress> {
@@ -146,25 +147,20 @@ impl<Q: QueuePair> OneSided for Operations<Q> {
             return Ok(Progress::Unsupported);
         }
         let local = local.slice(0, len)?;
-        let (local_key, closes) = match is_read && limits.reads_need_remote_write {
-            true => self
-                .queue_pair
-                .open_window(&local)
-                .map(|window| (window.local_key, Some((window, local.clone()))))?,
-            false => (self.queue_pair.register(&local)?, None),
+        let (local_key, closes) = if is_read && limits.reads_need_remote_write {
+            let window = self.queue_pair.open_window(&local)?;
+            (window.local_key, Some((window, local.clone())))
+        } else {
+            (self.queue_pair.register(&local)?, None)
         };
-        let operation = Operation::Transfer {
-            local,
-            local_key,
-            address: address.wrapping_add(offset as u64),
-            key: key as u32,
-        };
+        let address = address.wrapping_add(offset as u64);
+        let operation = Operation::Transfer { local, local_key, address, key: key as u32 };
         self.waiting.push_back(Request { operation, token: Some(token), closes });
         Ok(Progress::Started(len))
     }
 }
 
-impl<Q: QueuePair> Drop for Operations<Q> {
+impl Drop for Operations {
     fn drop(&mut self) {
         let requests = self.waiting.drain(..).chain(self.posted.drain());
         let in_use = requests.flat_map(|Request { operation, closes, .. }| {
@@ -176,6 +172,6 @@ impl<Q: QueuePair> Drop for Operations<Q> {
             };
             own.into_iter().chain(closes.map(|(_, loan)| loan))
         });
-        self.queue_pair.pool().keep(in_use.chain(self.leases.drain().map(|(_, loan)| loan)));
+        self.queue_pair.buffers().keep(in_use.chain(self.leases.drain().map(|(_, loan)| loan)));
     }
 }

@@ -1,114 +1,141 @@
 //! Polls a worker's completion queues, lends out what arrived, and posts the slots again.
+//!
+//! A poll takes one batch from each queue. Completions of one connection that follow each other
+//! form a run, which needs one look-up of the connection and one post for all of its receive slots.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::{mem, slice};
+use std::{io, mem, slice};
 
 use super::completions::Shared;
-use super::{BATCH, CompletionQueue, QueuePair, WorkCompletion, WorkId, describe_failure};
+use super::{BATCH, CompletionQueue, Pool, QueuePair, WorkCompletion, WorkId, describe_failure};
 use crate::Error;
-use crate::fabric::readiness::Watched;
-use crate::fabric::{Alarm, Completion, Key, Poller, Sink};
+use crate::fabric::{Completion, Key, Poller, Sink};
+use crate::os::epoll::{SleepSet, Watched};
 
 /// The receiving half of one queue pair.
-pub(super) struct Receiver<Q> {
+struct Receiver {
     key: Key,
-    queue_pair: Arc<Q>,
-    /// Receives that have been delivered, and wait to be posted again.
-    consumed: Vec<WorkId>,
+    id: WorkId,
+    queue_pair: Arc<dyn QueuePair>,
+    pool: Pool,
+    /// Room for the receives of one run, which are posted again at its end.
+    consumed: Box<[WorkId; BATCH]>,
 }
 
-impl<Q: QueuePair> Receiver<Q> {
-    pub fn new(key: Key, queue_pair: Arc<Q>) -> Self {
-        Self { key, queue_pair, consumed: Vec::with_capacity(BATCH) }
-    }
-
-    #[inline]
-    fn deliver(&mut self, work: &WorkCompletion, sink: &mut Sink<'_>) {
-        match work.outcome {
-            Ok(_) if work.id.is_send => sink(self.key, Completion::Sent(work.id.slot)),
-            Ok(len) => {
-                let slot = self.queue_pair.pool().slot(work.id, len as usize);
-                // SAFETY: the completion gave the slot back, and the sink's borrow ends before
-                // `repost` gives it to the device again.
-                sink(
-                    self.key,
-                    Completion::Received(unsafe { slice::from_raw_parts(slot, len as usize) }),
-                );
-                self.consumed.push(work.id);
+impl Receiver {
+    /// Delivers the run that `batch` starts with, and returns the rest of the batch.
+    #[inline(always)]
+    fn deliver<'a>(
+        &mut self,
+        mut batch: &'a [WorkCompletion],
+        sink: &mut impl FnMut(Key, Completion<'_>),
+    ) -> &'a [WorkCompletion] {
+        let mut received = 0;
+        while let [WorkCompletion { id, outcome }, ref rest @ ..] = *batch
+            && id.connection() == self.id
+        {
+            batch = rest;
+            match outcome {
+                Ok(len) if !id.is_send() => {
+                    let slot = self.pool.slot(id.slot(), len as usize);
+                    self.consumed[received] = id;
+                    received += 1;
+                    // SAFETY: the completion gave the slot back, and the sink's borrow ends before
+                    // the slot goes to the device again.
+                    let packet = unsafe { slice::from_raw_parts(slot, len as usize) };
+                    sink(self.key, Completion::Received(packet));
+                }
+                _ => self.report(id, outcome, sink),
             }
-            Err(code) => sink(self.key, describe_failure(code)),
         }
+        debug_assert!(received <= self.pool.slots());
+        if received > 0 {
+            // SAFETY: a slot is read only above, after its completion.
+            if let Err(error) = unsafe { self.queue_pair.post_receives(&self.consumed[..received]) }
+            {
+                self.report_broken(error, sink);
+            }
+        }
+        batch
     }
 
-    #[inline]
-    fn repost(&mut self, sink: &mut Sink<'_>) {
-        // SAFETY: a slot is read only in `deliver`, after its completion.
-        if let Err(error) = unsafe { self.queue_pair.post_receives(&self.consumed) } {
-            let cause = Error::lost(format_args!("posting a receive failed: {error}"));
-            sink(self.key, Completion::Broken(cause));
-        }
-        self.consumed.clear();
+    /// Reports a send's completion or a failure, both of which are far rarer than a packet.
+    #[cold]
+    fn report(&self, id: WorkId, outcome: Result<u32, u32>, sink: &mut Sink<'_>) {
+        sink(self.key, outcome.map_or_else(describe_failure, |_| Completion::Sent(id.slot())));
+    }
+
+    #[cold]
+    fn report_broken(&self, error: io::Error, sink: &mut Sink<'_>) {
+        let cause = Error::lost(format_args!("posting a receive failed: {error}"));
+        sink(self.key, Completion::Broken(cause));
     }
 }
 
 /// One completion queue and the receivers on it.
-struct Queue<Q: QueuePair> {
-    shared: Watched<Arc<Shared<Q::Cq>>>,
-    /// By seat.
-    receivers: Vec<Option<Receiver<Q>>>,
+struct Queue {
+    shared: Watched<Arc<Shared<dyn CompletionQueue>>>,
+    /// The receivers, by seat.
+    receivers: Vec<Option<Receiver>>,
+    /// Completions that are polled and not delivered. Between polls it is almost always empty.
     batch: Vec<WorkCompletion>,
-    /// The seats of receivers with consumed slots.
-    to_repost: Vec<u16>,
     /// Links that are draining, and how many more completions can date from before the request.
     draining: BTreeMap<Key, usize>,
     seats: BTreeMap<Key, usize>,
 }
 
-impl<Q: QueuePair> Queue<Q> {
-    fn receiver(receivers: &mut [Option<Receiver<Q>>], id: WorkId) -> Option<&mut Receiver<Q>> {
-        let receiver = receivers.get_mut(usize::from(id.seat))?.as_mut()?;
-        (receiver.queue_pair.reservation().generation == id.generation).then_some(receiver)
+impl Queue {
+    /// Delivers up to `limit` completions, and returns whether there were any.
+    #[inline(always)]
+    fn poll(&mut self, limit: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+        if !self.batch.is_empty() || !self.draining.is_empty() {
+            return self.poll_unsettled(limit, sink);
+        }
+        if self.shared.poll(limit, &mut self.batch).is_err() {
+            return self.fail_all(sink);
+        }
+        let busy = !self.batch.is_empty();
+        if busy {
+            self.deliver(sink);
+        }
+        busy
     }
 
-    #[inline]
-    fn poll(&mut self, limit: usize, sink: &mut Sink<'_>) -> usize {
+    /// Delivers the batch, as far as the first completion of an unknown link. Control may have put
+    /// that link in the mailbox since the worker last looked, so the rest waits for the next poll.
+    #[inline(always)]
+    fn deliver(&mut self, sink: &mut impl FnMut(Key, Completion<'_>)) {
+        let mut rest = &self.batch[..];
+        while let Some(first) = rest.first() {
+            match self.receivers.get_mut(first.id.seat()) {
+                Some(Some(receiver)) if receiver.id == first.id.connection() => {
+                    rest = receiver.deliver(rest, sink);
+                }
+                _ => return drop(self.batch.drain(..self.batch.len() - rest.len())),
+            }
+        }
+        self.batch.clear();
+    }
+
+    /// Polls a queue that has a link draining, or part of a batch left over.
+    #[cold]
+    fn poll_unsettled(&mut self, limit: usize, mut sink: &mut Sink<'_>) -> bool {
         let is_fresh = self.batch.is_empty();
         let polled = if is_fresh { self.shared.poll(limit, &mut self.batch) } else { Ok(false) };
         let Ok(emptied) = polled else { return self.fail_all(sink) };
-        if self.batch.is_empty() && self.draining.is_empty() {
-            return 0;
+        let count = self.batch.len();
+        if !is_fresh {
+            // The worker has read its mail since, so a link that is still unknown is gone.
+            self.batch.retain(|WorkCompletion { id, .. }| {
+                matches!(self.receivers.get(id.seat()), Some(Some(it)) if it.id == id.connection())
+            });
         }
-
-        let mut count = 0;
-        for work in &self.batch {
-            match Self::receiver(&mut self.receivers, work.id) {
-                Some(receiver) => {
-                    let was_clean = receiver.consumed.is_empty();
-                    receiver.deliver(work, sink);
-                    if was_clean && !receiver.consumed.is_empty() {
-                        self.to_repost.push(work.id.seat);
-                    }
-                }
-                // Control may have posted this link to the mailbox since the worker last looked.
-                // If it is still unknown in the next poll, it is one that is gone.
-                None if is_fresh => break,
-                None => {}
-            }
-            count += 1;
-        }
-        self.batch.drain(..count);
-
-        for seat in self.to_repost.drain(..) {
-            self.receivers[usize::from(seat)].as_mut().expect("it was just served").repost(sink);
-        }
-        if !self.draining.is_empty() {
-            self.report_drained(count, emptied && self.batch.is_empty(), sink);
-        }
-        count + self.batch.len().min(1)
+        self.deliver(&mut sink);
+        self.report_drained(count - self.batch.len(), emptied && self.batch.is_empty(), sink);
+        count > 0
     }
 
-    #[cold]
     fn report_drained(&mut self, delivered: usize, emptied: bool, sink: &mut Sink<'_>) {
         for (key, left) in mem::take(&mut self.draining) {
             match left.checked_sub(delivered) {
@@ -119,59 +146,62 @@ impl<Q: QueuePair> Queue<Q> {
     }
 
     #[cold]
-    fn fail_all(&mut self, sink: &mut Sink<'_>) -> usize {
+    fn fail_all(&mut self, sink: &mut Sink<'_>) -> bool {
         for receiver in self.receivers.iter().flatten() {
-            sink(
-                receiver.key,
-                Completion::Failed(Error::lost("polling the completion queue failed")),
-            );
+            let cause = Error::lost("polling the completion queue failed");
+            sink(receiver.key, Completion::Failed(cause));
         }
-        1
+        true
     }
 }
 
 /// The completion queues of one worker.
-pub(super) struct QueuePoller<Q: QueuePair>(Vec<Queue<Q>>);
+#[derive(Default)]
+pub(crate) struct QueuePoller(Vec<Queue>);
 
-impl<Q: QueuePair> Default for QueuePoller<Q> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<Q: QueuePair> QueuePoller<Q> {
-    pub fn add(&mut self, receiver: Receiver<Q>) {
-        let reservation = receiver.queue_pair.reservation();
-        let known = self.0.iter().position(|queue| Arc::ptr_eq(&queue.shared, &reservation.shared));
+impl QueuePoller {
+    pub(super) fn add(&mut self, key: Key, queue_pair: Arc<impl QueuePair>) {
+        let reservation = queue_pair.reservation();
+        let shared: Arc<Shared<dyn CompletionQueue>> = reservation.shared.clone();
+        let known = self.0.iter().position(|queue| Arc::ptr_eq(&queue.shared, &shared));
         let index = known.unwrap_or_else(|| {
-            let (receivers, to_repost, draining, seats) = Default::default();
-            let batch = mem::take(&mut reservation.shared.state().undelivered);
+            let batch = mem::take(&mut shared.state().undelivered);
             self.0.push(Queue {
-                shared: Watched::new(reservation.shared.clone()),
-                receivers,
+                shared: Watched::new(shared),
+                receivers: Vec::new(),
                 batch,
-                to_repost,
-                draining,
-                seats,
+                draining: BTreeMap::new(),
+                seats: BTreeMap::new(),
             });
             self.0.len() - 1
         });
-        let (Queue { receivers, seats, .. }, seat) =
-            (&mut self.0[index], usize::from(reservation.seat));
-        seats.insert(receiver.key, seat);
-        receivers.resize_with(receivers.len().max(seat + 1), || None);
-        receivers[seat] = Some(receiver);
+        let (id, pool) = (reservation.id, queue_pair.buffers().receives.clone());
+        let Queue { receivers, seats, .. } = &mut self.0[index];
+        seats.insert(key, id.seat());
+        receivers.resize_with(receivers.len().max(id.seat() + 1), || None);
+        let consumed = Box::new([id; BATCH]);
+        let earlier =
+            receivers[id.seat()].replace(Receiver { key, id, queue_pair, pool, consumed });
+        debug_assert!(earlier.is_none(), "a seat is free only after its link is released");
+    }
+
+    /// Polls each queue, as [`Pollers::poll`](crate::fabric::Pollers::poll) describes.
+    #[inline(always)]
+    pub fn poll(&mut self, budget: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+        let mut busy = false;
+        for queue in &mut self.0 {
+            busy |= queue.poll(budget.clamp(1, BATCH), sink);
+        }
+        busy
     }
 }
 
-impl<Q: QueuePair> Poller for QueuePoller<Q> {
-    fn poll(&mut self, budget: usize, sink: &mut Sink<'_>) -> usize {
-        self.0.iter_mut().map(|queue| queue.poll(budget.clamp(1, BATCH), sink)).sum()
-    }
-
-    fn arm(&mut self, alarm: &Alarm<'_>) -> bool {
+impl Poller for QueuePoller {
+    fn arm(&mut self, sleep_set: &SleepSet<'_>) -> bool {
         self.0.iter_mut().fold(true, |is_sure, Queue { shared, .. }| {
-            is_sure & shared.arm(alarm, |shared| shared.queue.clear()) & shared.queue.arm().is_ok()
+            is_sure
+                & shared.arm(sleep_set, |shared| shared.queue.clear())
+                & shared.queue.arm().is_ok()
         })
     }
 

@@ -3,68 +3,80 @@
 //! A slot is free again only when its own or a later send's completion has been polled. A reply
 //! from the peer frees nothing, though on Soft-RoCE it would seem to.
 
+use std::io;
 use std::sync::Arc;
 
 use super::operations::{FIRST_SLOT, Operations};
-use super::{BATCH, QueuePair, SendRequest};
-use crate::copy::copy;
+use super::{Pool, QueuePair, SendRequest, WorkId};
 use crate::fabric::{OneSided, Sender, Token};
+use crate::memory::copy::copy;
 use crate::{Error, Result};
 
-pub(super) struct SendQueue<Q: QueuePair> {
-    queue_pair: Arc<Q>,
-    depth: usize,
+pub(crate) struct SendQueue {
+    id: WorkId,
+    queue_pair: Arc<dyn QueuePair>,
+    /// The send pool, which has a slot for each place in the queue.
+    pool: Pool,
     /// The slot of the next request.
     head: usize,
     /// Slots before `head` that are queued here or posted, and not known to be complete.
     in_use: usize,
-    /// How many of the newest of those come after the last signalled one.
+    /// How many of the slots in use come after the last signalled one.
     unsignalled: usize,
+    /// The requests that the next flush posts.
     queued: Vec<SendRequest>,
-    operations: Operations<Q>,
+    operations: Operations,
 }
 
-impl<Q: QueuePair> SendQueue<Q> {
-    pub fn new(queue_pair: Arc<Q>) -> Self {
-        let depth = queue_pair.pool().ring().send_depth();
+impl SendQueue {
+    pub(super) fn new(id: WorkId, queue_pair: Arc<dyn QueuePair>) -> Self {
+        let pool = queue_pair.buffers().sends.clone();
         Self {
-            operations: Operations::new(queue_pair.clone()),
+            id,
+            operations: Operations::new(id, queue_pair.clone()),
             queue_pair,
-            depth,
             head: 0,
             in_use: 0,
             unsignalled: 0,
-            queued: Vec::with_capacity(depth),
+            queued: Vec::with_capacity(pool.slots()),
+            pool,
         }
     }
 
-    /// Takes the next slot. Every half of the queue holds a signalled send, so a full one empties.
-    #[inline]
-    fn push(&mut self, len: Option<usize>) -> SendRequest {
-        assert!(self.in_use < self.depth, "the send queue has no room");
-        let id = self.queue_pair.reservation().work_id(true, self.head as u16);
-        self.head = if self.head + 1 == self.depth { 0 } else { self.head + 1 };
+    /// Queues a request in the next slot. Every half of the queue holds a signalled send, so a full
+    /// queue empties.
+    #[inline(always)]
+    fn push(&mut self, len: Option<usize>) {
+        let (id, depth) = (self.id.send(self.head as u16), self.pool.slots());
+        assert!(self.in_use < depth, "the send queue has no room");
+        self.head = if self.head + 1 == depth { 0 } else { self.head + 1 };
         self.in_use += 1;
-        let signalled = self.unsignalled + 1 == self.depth / 2;
+        let signalled = self.unsignalled + 1 == depth / 2;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
-        let request = SendRequest { id, len, signalled };
-        self.queued.push(request);
-        request
+        self.queued.push(SendRequest { id, len, signalled });
+        debug_assert!(self.unsignalled <= self.in_use && self.queued.len() <= self.in_use);
     }
 }
 
-impl<Q: QueuePair> Sender for SendQueue<Q> {
-    fn room(&self) -> usize {
-        if self.operations.overflow() { 0 } else { self.depth - self.in_use }
+#[cold]
+fn post_failed(error: io::Error) -> Error {
+    Error::lost(format_args!("posting a send failed: {error}"))
+}
+
+impl Sender for SendQueue {
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.in_use < self.pool.slots() && !self.operations.overflows()
     }
 
+    #[inline(always)]
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         let len = head.len() + body.len();
-        let id = self.push(Some(len)).id;
-        let slot = self.queue_pair.pool().slot(id, len);
+        let slot = self.pool.slot(self.head as u16, len);
+        self.push(Some(len));
         // SAFETY: the slot holds `len` bytes. It was free, and is not posted before `flush`.
         unsafe {
-            copy(head.as_ptr(), slot, head.len());
+            slot.copy_from_nonoverlapping(head.as_ptr(), head.len());
             copy(body.as_ptr(), slot.add(head.len()), body.len());
         }
         Ok(())
@@ -82,29 +94,33 @@ impl<Q: QueuePair> Sender for SendQueue<Q> {
     }
 
     fn registered_bytes(&self) -> usize {
-        self.queue_pair.pool().ring().pool_bytes()
+        self.queue_pair.buffers().whole().1
     }
 
     fn is_confirmed(&self) -> bool {
         self.in_use == 0
     }
 
-    fn flush(&mut self) -> Result<usize> {
-        // SAFETY: `in_use` keeps these slots from `push` until `complete` has covered them.
-        let post = |batch| unsafe { self.queue_pair.post_sends(batch) };
-        let posted =
-            self.operations.flush().and_then(|()| self.queued.chunks(BATCH).try_for_each(post));
-        self.queued.clear();
-        posted
-            .map(|()| 0)
-            .map_err(|error| Error::lost(format_args!("posting a send failed: {error}")))
+    #[inline(always)]
+    fn flush(&mut self) -> Result<()> {
+        self.operations.flush().map_err(post_failed)?;
+        if !self.queued.is_empty() {
+            // SAFETY: `in_use` keeps these slots from `push` until `complete` has covered them.
+            let posted = unsafe { self.queue_pair.post_sends(&self.queued) };
+            self.queued.clear();
+            posted.map_err(post_failed)?;
+        }
+        Ok(())
     }
 
     fn complete(&mut self, slot: u16) -> Option<Token> {
         if slot >= FIRST_SLOT {
             return self.operations.complete(slot);
         }
-        self.in_use = (self.head + self.depth - 1 - usize::from(slot)) % self.depth;
+        let depth = self.pool.slots();
+        let after_it = (self.head + depth - 1 - usize::from(slot)) % depth;
+        debug_assert!((self.unsignalled.max(self.queued.len())..self.in_use).contains(&after_it));
+        self.in_use = after_it;
         None
     }
 

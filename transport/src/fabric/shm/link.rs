@@ -2,56 +2,63 @@
 
 use std::sync::Arc;
 
-use super::direct::Direct;
-use super::knocker::{Door, Knocker};
-use super::poller::RingPoller;
+use super::process_vm::ProcessVm;
 use super::ring::{Reader, Writer};
 use super::segment::Segment;
 use super::socket::{self, UnixSocket};
+use super::wake_counter::{OwnCounter, WakeCounter};
 use crate::Result;
-use crate::fabric::{Key, Link, OneSided, Pollers, Sender};
+use crate::fabric::{Key, Link, OneSided, PendingLink, Pollers, Sender};
 
+/// Both rings of a connection, on their way to a worker.
 pub(super) struct Rings {
     pub inlet: Inlet,
     pub outlet: Outlet,
 }
 
+/// The receiving half: our own ring, which the worker polls.
 pub(super) struct Inlet {
     pub reader: Reader<Segment>,
-    pub door: Arc<Door>,
+    pub own_counter: Arc<OwnCounter>,
     pub is_sleeper: bool,
 }
 
-pub(super) struct Outlet {
-    pub writer: Writer<Segment>,
-    pub socket: Arc<UnixSocket>,
-    pub knocker: Knocker,
-    pub direct: Direct,
+/// The sending half: the peer's ring, and the means to wake its reader.
+pub(crate) struct Outlet {
+    pub(super) writer: Writer<Segment>,
+    pub(super) socket: Arc<UnixSocket>,
+    pub(super) counter: WakeCounter,
+    pub(super) process_vm: ProcessVm,
 }
 
-impl Link for Rings {
-    fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Box<dyn Sender> {
-        pollers.get::<RingPoller>().add(key, self.inlet, self.outlet.socket.clone());
-        Box::new(self.outlet)
+impl PendingLink for Rings {
+    fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Link {
+        pollers.rings.add(key, self.inlet, self.outlet.socket.clone());
+        Link::Shm(self.outlet)
+    }
+}
+
+impl Outlet {
+    #[cold]
+    fn wake_reader(&self) {
+        socket::wake(&self.socket);
+        self.counter.increment();
     }
 }
 
 /// A write is the whole transfer, so there is no send queue to fill and nothing to confirm.
 impl Sender for Outlet {
-    fn room(&self) -> usize {
-        usize::MAX
-    }
-
+    #[inline(always)]
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         self.writer.write(head, body)
     }
 
-    fn flush(&mut self) -> Result<usize> {
+    #[inline]
+    fn flush(&mut self) -> Result<()> {
         if self.writer.must_wake() {
-            socket::wake(&self.socket);
-            self.knocker.knock();
+            self.wake_reader();
         }
-        Ok(0)
+        Ok(())
     }
 
     fn can_vanish(&self) -> bool {
@@ -59,6 +66,6 @@ impl Sender for Outlet {
     }
 
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
-        Some(&mut self.direct)
+        Some(&mut self.process_vm)
     }
 }

@@ -1,264 +1,358 @@
 //! Polls a worker's rings, at a cost in proportion to the active ones.
 //!
-//! A ring that stays empty is parked: its writer is told that the reader sleeps, and so follows its next
-//! packet with a byte on the socket and a [knock](super::knocker).
+//! A ring that stays empty is parked: its writer is told that the reader sleeps, and so follows its
+//! next packet with a byte on the socket and a step of the worker's [wake
+//! counter](super::wake_counter).
+//!
+//! A poll only reads rings and counts down. All that is rare (parking, draining, and telling a
+//! writer that its reader stays awake) happens in a ring's review, when its countdown ends.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::os::fd::AsFd;
+use std::slice::SliceIndex;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use super::knocker::Door;
 use super::link::Inlet;
-use super::ring::Reader;
-use super::segment::Segment;
 use super::socket::{self, UnixSocket};
-use crate::fabric::readiness::{BATCH, Watched};
-use crate::fabric::{Alarm, Completion, Key, Poller, Readiness, Sink};
+use super::wake_counter::OwnCounter;
+use crate::Error;
+use crate::fabric::{Completion, Key, Poller, Sink};
+use crate::os::epoll::{BATCH, Readiness, SleepSet, Watched};
 
 /// How many packets one ring yields before the next has its turn.
 const BURST: usize = 16;
 
-/// To poll this many rings costs next to nothing. A worker with no more never parks one.
+/// A worker with no more rings than this never parks one, since polling them costs next to nothing.
 const FEW_RINGS: usize = 8;
 
-/// With more active than this, a turn takes longer than a call should.
+/// With more active rings than this, a turn takes longer than a call should.
 const MANY_RINGS: usize = 64;
 
-/// While many are active, one is parked after this many empty polls, which have cost about as much as its
-/// wake-up will.
+/// How many polls of a ring lie between its reviews.
+const REVIEW_INTERVAL: u32 = 1 << 8;
+
+/// While many rings are active, one is parked after this many empty polls, which have cost about as
+/// much as its wake-up will.
 const PATIENCE: u32 = 1 << 10;
-/// Otherwise it is parked once the active ones have had this many polls in all: some milliseconds.
+/// While few are active, an empty ring is parked once the active ones have had this many polls in
+/// all: some milliseconds.
 const LONG_PATIENCE: usize = 1 << 19;
 
-/// After this many turns and packets, the sockets get a look without a knock, in case a peer has hidden one.
+/// After this many turns and packets, the sockets get a look though the counter has not moved, in
+/// case a peer has turned it back.
 const LOOK_INTERVAL: usize = 1 << 14;
 
-/// After this many packets in a row without a doze, a spinning reader spares its writer the fence again.
-const WAKEFUL_PACKETS: usize = 256;
+/// After this many packets in a row without asking to be woken, a spinning reader spares its writer
+/// the fence again.
+const WAKEFUL_PACKETS: u32 = 256;
 
 #[derive(Default)]
-pub(super) struct RingPoller {
+pub(crate) struct RingPoller {
     active: Vec<Polled>,
     /// The ring that goes first, so that a tight budget still reaches them all.
-    next: usize,
+    first: usize,
+    /// The rings that this poll's reviews have found idle. It is empty between polls.
+    idle: Vec<Key>,
     /// Private memory, where a packet holds still while it is parsed.
     packet: Vec<u8>,
-    parked: BTreeMap<Key, Polled>,
-    /// The sockets of the parked rings. It lasts as long as one is.
-    lot: Option<Lot>,
+    /// The parked rings, for as long as there is one.
+    parked: Option<ParkedRings>,
     /// By key, where each active ring is.
     places: BTreeMap<Key, usize>,
 }
 
-struct Lot {
+struct ParkedRings {
+    rings: BTreeMap<Key, Polled>,
     sockets: Watched<Readiness>,
-    /// One, unless the worker has taken over connections that were made for it before it began.
-    doors: Vec<Arc<Door>>,
-    knocks: u32,
+    /// There is one counter, unless the worker has taken over connections that were made for it
+    /// before it began.
+    counters: Vec<Arc<OwnCounter>>,
+    /// The sum of the counters at the last look at the sockets.
+    wakes: u32,
     until_look: usize,
 }
 
-impl Lot {
+impl ParkedRings {
+    fn new() -> Option<Self> {
+        let sockets = Watched::new(Readiness::new().ok()?);
+        Some(Self {
+            rings: BTreeMap::new(),
+            sockets,
+            counters: Vec::new(),
+            wakes: 0,
+            until_look: 0,
+        })
+    }
+
     #[inline]
-    fn count_knocks(&self) -> u32 {
-        self.doors.iter().fold(0, |sum, door| sum.wrapping_add(door.knocker.count()))
+    fn count_wakes(&self) -> u32 {
+        self.counters.iter().fold(0, |sum, own| sum.wrapping_add(own.counter.count()))
     }
 }
 
+/// One ring that a worker polls. Its points in time, such as `reviewed_at`, are values of
+/// [`posted`](super::ring::Reader::posted).
 struct Polled {
     key: Key,
-    reader: Reader<Segment>,
-    empty_polls: u32,
-    /// Whether its worker has said that it sleeps.
-    is_sleeper: bool,
-    /// Packets to go until it is wakeful again, or zero.
-    drowsiness: usize,
-    /// While draining, how many more packets can date from before the request.
-    drain_within: Option<usize>,
+    inlet: Inlet,
     socket: Watched<Arc<UnixSocket>>,
-    door: Arc<Door>,
+    until_review: u32,
+    reviewed_at: u32,
+    /// How many polls in a row were empty, as of the last review.
+    empty_polls: u32,
+    /// When a reader that normally spins last asked to be woken.
+    slept_at: Option<u32>,
+    /// When the ring was asked to drain.
+    draining_from: Option<u32>,
 }
 
 impl Polled {
-    #[inline]
-    fn poll(&mut self, limit: usize, packet: &mut [u8], sink: &mut Sink<'_>) -> usize {
+    /// Delivers up to `limit` packets, and returns how many completions it gave.
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        limit: usize,
+        packet: &mut [u8],
+        sink: &mut impl FnMut(Key, Completion<'_>),
+    ) -> usize {
         let mut count = 0;
         while count < limit {
-            match self.reader.read(packet) {
+            match self.inlet.reader.read(packet) {
                 Ok(Some(packet)) => sink(self.key, Completion::Received(packet)),
                 Ok(None) => break,
-                Err(offence) => {
-                    sink(self.key, Completion::Failed(offence));
-                    return count + 1;
-                }
+                Err(offence) => return count + self.fail(offence, sink),
             }
             count += 1;
         }
-        if count > 0 {
-            self.reader.post_receives(count);
-            if self.drowsiness > 0 {
-                self.wake_up(count);
-            }
-        }
-        self.empty_polls = if count > 0 { 0 } else { self.empty_polls + 1 };
-        if let Some(left) = self.drain_within {
-            self.drain_within = left.checked_sub(count).filter(|_| count == limit);
-            if self.drain_within.is_none() {
-                sink(self.key, Completion::Drained);
-            }
-        }
+        self.inlet.reader.post_receives(count);
         count
     }
 
     #[cold]
-    fn wake_up(&mut self, packets: usize) {
-        self.drowsiness = self.drowsiness.saturating_sub(packets);
-        if self.drowsiness == 0 {
-            self.reader.stay_awake();
-        }
+    fn fail(&self, offence: Error, sink: &mut Sink<'_>) -> usize {
+        sink(self.key, Completion::Failed(offence));
+        1
     }
 
-    /// Returns whether the writer is sure to notice. If not, it is the next time.
-    fn doze(&mut self) -> bool {
-        self.drowsiness = if self.is_sleeper { 0 } else { WAKEFUL_PACKETS };
-        self.reader.doze()
+    /// Does the ring's rare work, and returns whether it has been empty for long enough to be
+    /// parked.
+    #[cold]
+    fn review(&mut self, sink: &mut Sink<'_>) -> bool {
+        let reader = &self.inlet.reader;
+        let packets_since = |moment: u32| reader.posted().wrapping_sub(moment);
+        if self.slept_at.take_if(|moment| packets_since(*moment) >= WAKEFUL_PACKETS).is_some() {
+            reader.stay_awake();
+        }
+        if let Some(moment) = self.draining_from {
+            // No more than a ringful of packets can date from before the request.
+            if !reader.is_empty() && packets_since(moment) as usize <= reader.ring.slots() {
+                self.until_review = 1;
+                return false;
+            }
+            self.draining_from = None;
+            sink(self.key, Completion::Drained);
+        }
+        let was_empty = packets_since(self.reviewed_at) == 0;
+        self.empty_polls =
+            if was_empty { self.empty_polls.wrapping_add(REVIEW_INTERVAL) } else { 0 };
+        (self.until_review, self.reviewed_at) = (REVIEW_INTERVAL, reader.posted());
+        was_empty && self.empty_polls.is_multiple_of(PATIENCE)
+    }
+
+    /// Asks the writer for a wake-up, and returns whether it is sure to notice. If it is not, it
+    /// will be when it is next asked.
+    fn ask_to_be_woken(&mut self) -> bool {
+        self.slept_at = (!self.inlet.is_sleeper).then(|| self.inlet.reader.posted());
+        self.inlet.reader.ask_to_be_woken()
     }
 
     fn can_park(&mut self) -> bool {
-        let is_sure = self.doze();
+        let is_sure = self.ask_to_be_woken();
         fence(Ordering::SeqCst);
-        is_sure && self.reader.is_empty()
+        is_sure && self.inlet.reader.is_empty()
     }
 }
 
 impl RingPoller {
-    pub fn add(&mut self, key: Key, inlet: Inlet, socket: Arc<UnixSocket>) {
-        let Inlet { reader, door, is_sleeper } = inlet;
-        self.packet.resize(self.packet.len().max(reader.ring.slot_bytes()), 0);
-        let (socket, (empty_polls, drowsiness, drain_within)) =
-            (Watched::new(socket), Default::default());
+    pub(super) fn add(&mut self, key: Key, inlet: Inlet, socket: Arc<UnixSocket>) {
+        self.packet.resize(self.packet.len().max(inlet.reader.ring.slot_bytes()), 0);
         self.activate(Polled {
             key,
-            reader,
-            empty_polls,
-            is_sleeper,
-            drowsiness,
-            drain_within,
-            socket,
-            door,
+            reviewed_at: inlet.reader.posted(),
+            inlet,
+            socket: Watched::new(socket),
+            until_review: REVIEW_INTERVAL,
+            empty_polls: 0,
+            slept_at: None,
+            draining_from: None,
         });
+    }
+
+    /// Whether the worker has never had a ring.
+    #[inline]
+    pub fn is_unused(&self) -> bool {
+        self.packet.is_empty()
+    }
+
+    /// Polls the rings, as [`Pollers::poll`](crate::fabric::Pollers::poll) describes.
+    ///
+    /// A ring that is parked or unparked counts as work, so that no sleep follows this poll: one
+    /// that is unparked is no longer armed.
+    #[inline(always)]
+    pub fn poll(&mut self, budget: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+        if self.parked.is_some() || self.first != 0 {
+            return self.poll_crowd(budget, sink);
+        }
+        debug_assert!(self.idle.is_empty() && self.places.len() == self.active.len());
+        let busy = self.pass(.., budget, sink) < budget;
+        busy | (!self.idle.is_empty() && self.park_idle())
+    }
+
+    /// Polls when there are parked rings, or when the last poll ran out of budget.
+    #[inline(never)]
+    fn poll_crowd(&mut self, budget: usize, mut sink: &mut Sink<'_>) -> bool {
+        let unparked = self.look_if_due();
+        let first = mem::take(&mut self.first).min(self.active.len());
+        let mut left = self.pass(first.., budget, &mut sink);
+        if left > 0 {
+            left = self.pass(..first, left, &mut sink);
+        }
+        if let Some(parked) = &mut self.parked {
+            parked.until_look = parked.until_look.saturating_sub(budget - left);
+        }
+        unparked | (left < budget) | (!self.idle.is_empty() && self.park_idle())
+    }
+
+    /// Polls some of the active rings once, and returns how much of the budget is `left`.
+    #[inline(always)]
+    fn pass(
+        &mut self,
+        range: impl SliceIndex<[Polled], Output = [Polled]>,
+        mut left: usize,
+        sink: &mut impl FnMut(Key, Completion<'_>),
+    ) -> usize {
+        for polled in &mut self.active[range] {
+            if !polled.inlet.reader.is_empty() {
+                left -= polled.deliver(left.min(BURST), &mut self.packet, sink);
+            }
+            polled.until_review -= 1;
+            if polled.until_review == 0 && polled.review(sink) {
+                self.idle.push(polled.key);
+            }
+            if left == 0 {
+                let next = self.places[&polled.key] + 1;
+                self.first = if next == self.places.len() { 0 } else { next };
+                break;
+            }
+        }
+        left
     }
 
     fn activate(&mut self, polled: Polled) {
         self.places.insert(polled.key, self.active.len());
         self.active.push(polled);
+        self.idle.reserve(self.active.len()); // So that a poll never allocates for it.
     }
 
     fn deactivate(&mut self, index: usize) -> Polled {
         let polled = self.active.swap_remove(index);
         self.places.extend(self.active.get(index).map(|moved| (moved.key, index)));
         self.places.remove(&polled.key);
+        debug_assert_eq!(self.places.len(), self.active.len());
         polled
     }
 
+    fn parked_count(&self) -> usize {
+        self.parked.as_ref().map_or(0, |parked| parked.rings.len())
+    }
+
+    /// Parks those of the idle rings that are worth it, and returns whether there were any.
     #[cold]
-    fn consider_parking(&mut self, index: usize) {
-        let (active, polled) = (self.active.len(), &mut self.active[index]);
-        if active + self.parked.len() <= FEW_RINGS {
+    fn park_idle(&mut self) -> bool {
+        let mut parked_any = false;
+        while let Some(key) = self.idle.pop() {
+            parked_any |= self.park_if_worth_it(self.places[&key]);
+        }
+        parked_any
+    }
+
+    fn park_if_worth_it(&mut self, index: usize) -> bool {
+        let active = self.active.len();
+        let are_few = active + self.parked_count() <= FEW_RINGS;
+        let polled = &mut self.active[index];
+        if are_few {
             polled.empty_polls = 0;
-            return;
+            return false;
         }
         let is_idle = active > MANY_RINGS || polled.empty_polls as usize * active >= LONG_PATIENCE;
-        if !is_idle || !polled.can_park() {
-            return;
-        }
+        is_idle && polled.can_park() && self.park(index).is_some()
+    }
+
+    /// Parks an active ring. Without a descriptor to spare, it returns `None` and the ring stays
+    /// active.
+    fn park(&mut self, index: usize) -> Option<()> {
+        let polled = &mut self.active[index];
         polled.empty_polls = 0;
-        if self.lot.is_none() {
-            self.lot = Readiness::new().ok().map(|sockets| Lot {
-                sockets: Watched::new(sockets),
-                doors: Vec::new(),
-                knocks: 0,
-                until_look: 0,
-            });
+        if self.parked.is_none() {
+            self.parked = ParkedRings::new();
         }
-        // Without a descriptor to spare, the ring stays active.
-        if let Some(lot) = &mut self.lot
-            && lot.sockets.watch(polled.socket.as_fd(), polled.key as u64).is_ok()
-        {
-            if !lot.doors.iter().any(|door| Arc::ptr_eq(door, &polled.door)) {
-                lot.doors.push(polled.door.clone());
-            }
-            lot.until_look = 0; // Its knock may have been counted already.
-            let polled = self.deactivate(index);
-            self.parked.insert(polled.key, polled);
+        self.parked.as_ref()?.sockets.watch(polled.socket.as_fd(), polled.key as u64).ok()?;
+        let (polled, parked) = (self.deactivate(index), self.parked.as_mut()?);
+        if !parked.counters.iter().any(|own| Arc::ptr_eq(own, &polled.inlet.own_counter)) {
+            parked.counters.push(polled.inlet.own_counter.clone());
         }
+        parked.until_look = 0; // The ring's wake may have been counted already.
+        parked.rings.insert(polled.key, polled);
+        Some(())
     }
 
     /// Makes a ring active, if it is parked.
     fn unpark(&mut self, key: Key) {
-        let Some(polled) = self.parked.remove(&key) else { return };
-        self.lot.iter().for_each(|lot| lot.sockets.unwatch(polled.socket.as_fd()));
-        self.lot.take_if(|_| self.parked.is_empty());
+        let Some(parked) = &mut self.parked else { return };
+        let Some(polled) = parked.rings.remove(&key) else { return };
+        parked.sockets.unwatch(polled.socket.as_fd());
+        self.parked.take_if(|parked| parked.rings.is_empty());
         socket::clear(&polled.socket);
-        polled.reader.may_sleep();
+        polled.inlet.reader.may_sleep();
         self.activate(polled);
     }
 
-    /// Returns whether it unparked any.
+    /// Looks at the sockets if a counter has moved or it is time to, and returns whether that
+    /// unparked a ring.
+    fn look_if_due(&mut self) -> bool {
+        let Some(parked) = &mut self.parked else { return false };
+        parked.until_look = parked.until_look.saturating_sub(1);
+        (parked.until_look == 0 || parked.count_wakes() != parked.wakes) && self.look()
+    }
+
+    /// Unparks the rings whose sockets are readable, and returns whether there were any.
     #[cold]
     fn look(&mut self) -> bool {
-        let Some(lot) = &mut self.lot else { return false };
-        lot.knocks = lot.count_knocks();
-        let keys = lot.sockets.ready();
-        lot.until_look = if keys.len() == BATCH { 0 } else { LOOK_INTERVAL };
-        keys.iter().for_each(|key| self.unpark(*key as Key));
+        let Some(parked) = &mut self.parked else { return false };
+        parked.wakes = parked.count_wakes();
+        let keys = parked.sockets.ready();
+        parked.until_look = if keys.len() == BATCH { 0 } else { LOOK_INTERVAL };
+        for key in &keys {
+            self.unpark(*key as Key);
+        }
         !keys.is_empty()
     }
 }
 
 impl Poller for RingPoller {
-    /// A ring that is parked or unparked counts as work, so that no sleep follows this poll: parking may
-    /// make the pass miss another ring, and one that is unparked is no longer armed.
-    fn poll(&mut self, budget: usize, sink: &mut Sink<'_>) -> usize {
-        let mut has_moved = false;
-        if let Some(lot) = &self.lot
-            && (lot.until_look == 0 || lot.count_knocks() != lot.knocks)
-        {
-            has_moved = self.look();
-        }
-        let mut count = 0;
-        for _ in 0..self.active.len() {
-            let index = if self.next < self.active.len() { self.next } else { 0 };
-            let polled = &mut self.active[index];
-            self.next = index + 1;
-            count += polled.poll(BURST.min(budget - count), &mut self.packet, sink);
-            if count >= budget {
-                break;
-            }
-            if polled.empty_polls % PATIENCE == PATIENCE - 1 {
-                let parked = self.parked.len();
-                self.consider_parking(index);
-                has_moved |= self.parked.len() != parked;
-            }
-        }
-        if let Some(lot) = &mut self.lot {
-            lot.until_look = lot.until_look.saturating_sub(1 + count);
-        }
-        count.max(has_moved.into())
-    }
-
-    fn arm(&mut self, alarm: &Alarm<'_>) -> bool {
-        let mut has_knocked = false;
-        let is_watched =
-            self.lot.as_mut().is_none_or(|lot| lot.sockets.arm(alarm, |_| has_knocked = true));
-        if has_knocked {
+    fn arm(&mut self, sleep_set: &SleepSet<'_>) -> bool {
+        let mut was_woken = false;
+        let mut is_sure = (self.parked.as_mut())
+            .is_none_or(|parked| parked.sockets.arm(sleep_set, |_| was_woken = true));
+        if was_woken {
             self.look();
         }
-        let arm = |polled: &mut Polled| {
-            polled.socket.arm(alarm, |socket| socket::clear(socket)) & polled.doze()
-        };
-        let is_sure = self.active.iter_mut().map(arm).fold(is_watched, |all, one| all & one);
+        for polled in &mut self.active {
+            is_sure &= polled.socket.arm(sleep_set, |socket| socket::clear(socket));
+            is_sure &= polled.ask_to_be_woken();
+        }
         fence(Ordering::SeqCst);
         is_sure
     }
@@ -266,7 +360,7 @@ impl Poller for RingPoller {
     fn drain(&mut self, key: Key) {
         self.unpark(key);
         if let Some(polled) = self.places.get(&key).map(|index| &mut self.active[*index]) {
-            polled.drain_within = Some(polled.reader.ring.slots());
+            (polled.draining_from, polled.until_review) = (Some(polled.inlet.reader.posted()), 1);
         }
     }
 
@@ -283,45 +377,46 @@ mod tests {
     use std::os::unix::net::UnixDatagram;
 
     use super::*;
-    use crate::fabric::Ring;
-    use crate::fabric::shm::ring::Writer;
+    use crate::fabric::shm::ring::{Reader, Writer};
+    use crate::fabric::shm::segment::Segment;
+    use crate::ring::Ring;
 
     #[test]
-    fn parking_and_unparking_count_as_work_and_every_door_is_heard() {
+    fn parking_and_unparking_count_as_work_and_every_counter_is_heard() {
         let (ring, mut poller) = (Ring::new(1, 64).unwrap(), RingPoller::default());
         let add = |key| {
             let ((segment, file), (ours, theirs)) =
                 (Segment::create(ring).unwrap(), UnixDatagram::pair().unwrap());
-            let door = Arc::new(Door::new().unwrap());
-            let inlet =
-                Inlet { reader: Reader::new(segment, ring), door: door.clone(), is_sleeper: false };
+            let own_counter = Arc::new(OwnCounter::new().unwrap());
+            let inlet = Inlet {
+                reader: Reader::new(segment, ring),
+                own_counter: own_counter.clone(),
+                is_sleeper: false,
+            };
             poller.add(
                 key,
                 inlet,
                 Arc::new(UnixSocket::open(|| Ok::<_, ()>(ours.into())).unwrap()),
             );
-            (Writer::new(Segment::open(&file, ring).unwrap()), theirs, door)
+            (Writer::new(Segment::open(&file, ring).unwrap()), theirs, own_counter)
         };
         let mut peers: Vec<_> = (0..=FEW_RINGS).map(add).collect();
         while !poller.active.is_empty() {
-            let parked = poller.parked.len();
-            assert_eq!(
-                poller.poll(32, &mut |_, _| unreachable!()) > 0,
-                poller.parked.len() > parked
-            );
+            let parked = poller.parked_count();
+            assert_eq!(poller.poll(32, &mut |_, _| unreachable!()), poller.parked_count() > parked);
         }
 
-        assert_eq!(poller.poll(32, &mut |_, _| unreachable!()), 0);
-        for (key, (writer, socket, door)) in peers.iter_mut().enumerate() {
+        assert!(!poller.poll(32, &mut |_, _| unreachable!()));
+        for (key, (writer, socket, own_counter)) in peers.iter_mut().enumerate() {
             // The byte comes without its packet, as a stale one does.
             socket.send(&[0]).unwrap();
-            door.knocker.knock();
+            own_counter.counter.increment();
             assert_eq!(
                 (poller.poll(32, &mut |_, _| unreachable!()), poller.active.len()),
-                (1, key + 1)
+                (true, key + 1)
             );
             writer.write(b"late", &[]).unwrap();
-            assert_eq!(poller.poll(32, &mut |from, _| assert_eq!(from, key)), 1);
+            assert!(poller.poll(32, &mut |from, _| assert_eq!(from, key)));
         }
     }
 }

@@ -6,32 +6,31 @@
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use crate::fabric::Ring;
+use crate::ring::Ring;
 use crate::sync::atomic::fence;
 use crate::{Error, Result};
 
-/// What fits in a word's own cache line. No slot is shorter.
+/// How much of a packet fits in the cache line of its slot's word. No slot is shorter.
 const FIRST_LINE_BYTES: usize = 60;
-/// The head of a message that travels alone, which is the most common.
-const LONE_HEAD_BYTES: usize = 9;
-/// So that a fresh slot, which is zero, reads as left over from the lap before.
-const FIRST_LAP: u16 = 1;
+/// What one lap adds to a slot's word. Laps count from one, so that a fresh slot, which is zero,
+/// reads as left over from the lap before.
+const LAP: u32 = 1 << 16;
 
 #[derive(Clone, Copy)]
 pub(super) enum Word {
     /// How many receives the reader has ever posted.
     Posted,
-    /// Whether the reader sleeps: see [`Doze`].
-    Doze,
-    /// The current slot's.
+    /// Whether the reader sleeps: see [`SleepState`].
+    SleepState,
+    /// The lap and the length of the current slot.
     Slot,
 }
 
-/// The values of [`Word::Doze`]. It is zero while the reader does not mean to sleep, and then the writer
-/// needs no fence.
-pub(super) enum Doze {
+/// The values of [`Word::SleepState`]. The word is zero while the reader does not mean to sleep,
+/// and then the writer needs no fence.
+pub(super) enum SleepState {
     Awake = 1,
-    /// The writer is to wake it after the next packet.
+    /// The writer is to wake the reader after the next packet.
     Asleep = 2,
 }
 
@@ -41,8 +40,13 @@ pub(super) trait Slots {
     fn store(&self, word: Word, value: u32, order: Ordering);
     fn swap(&self, word: Word, value: u32) -> u32;
     fn copy_out(&self, into: &mut [u8]);
-    fn copy_in(&self, offset: u16, from: &[u8]);
-    /// Says that `len` bytes will be written, so that their lines can be taken from the reader ahead of time.
+    fn copy_in(&self, offset: usize, from: &[u8]);
+    /// Copies the few bytes that start a packet.
+    fn copy_head_in(&self, from: &[u8]) {
+        self.copy_in(0, from);
+    }
+    /// Says that `len` bytes will be written, so that their lines can be taken from the reader
+    /// ahead of time.
     fn expect(&self, _len: usize) {}
     /// Moves to the next slot, and returns whether that is the first.
     fn advance(&mut self) -> bool;
@@ -51,14 +55,15 @@ pub(super) trait Slots {
 pub(super) struct Reader<S> {
     pub slots: S,
     pub ring: Ring,
-    lap: u16,
+    /// The current lap, as it stands in a slot's word.
+    lap: u32,
     posted: u32,
 }
 
 impl<S: Slots> Reader<S> {
-    /// Posts every receive.
+    /// Creates a reader, and posts a receive for every slot.
     pub fn new(slots: S, ring: Ring) -> Self {
-        let mut reader = Self { slots, ring, lap: FIRST_LAP, posted: 0 };
+        let mut reader = Self { slots, ring, lap: LAP, posted: 0 };
         reader.post_receives(ring.slots());
         reader
     }
@@ -66,43 +71,51 @@ impl<S: Slots> Reader<S> {
     /// Copies the next packet, if there is one, into `buffer`, which must be as long as a slot.
     #[inline(always)]
     pub fn read<'a>(&mut self, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
-        let word = self.slots.load(Word::Slot, Acquire);
-        let (lap, len) = ((word >> 16) as u16, usize::from(word as u16));
-        if lap == self.lap.wrapping_sub(1) {
-            return Ok(None);
-        }
-        if lap != self.lap || len > self.ring.slot_bytes() {
-            return Err(Error::protocol("it corrupted the shared ring"));
-        }
+        // In the current lap this is the packet's length, and in any other it is longer than a
+        // slot.
+        let len = self.slots.load(Word::Slot, Acquire).wrapping_sub(self.lap) as usize;
         if len <= FIRST_LINE_BYTES {
             self.slots.copy_out(&mut buffer[..FIRST_LINE_BYTES]); // A constant length needs no call.
-        } else {
+        } else if len >= LAP.wrapping_neg() as usize {
+            return Ok(None);
+        } else if len <= self.ring.slot_bytes() {
             self.slots.copy_out(&mut buffer[..len]);
+        } else {
+            return Err(Error::protocol("it corrupted the shared ring"));
         }
-        self.lap = self.lap.wrapping_add(self.slots.advance().into());
+        if self.slots.advance() {
+            self.lap = self.lap.wrapping_add(LAP);
+        }
         Ok(Some(&buffer[..len]))
     }
 
+    /// Whether the current slot is left over from the lap before.
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        (self.slots.load(Word::Slot, Relaxed) >> 16) as u16 == self.lap.wrapping_sub(1)
+        self.slots.load(Word::Slot, Relaxed).wrapping_sub(self.lap) >= LAP.wrapping_neg()
+    }
+
+    /// How many receives have ever been posted. It grows by one for each packet, and wraps.
+    pub fn posted(&self) -> u32 {
+        self.posted
     }
 
     /// Tells the writer that this reader is awake, and may sleep.
     pub fn may_sleep(&self) {
-        self.slots.store(Word::Doze, Doze::Awake as u32, Release);
+        self.slots.store(Word::SleepState, SleepState::Awake as u32, Release);
     }
 
     pub fn stay_awake(&self) {
-        self.slots.store(Word::Doze, 0, Release);
+        self.slots.store(Word::SleepState, 0, Release);
     }
 
     /// Asks to be woken. Put a fence between this and the last read before the sleep.
     ///
-    /// Returns whether the writer knew that it might. If not, a packet that is being written this
-    /// instant may wake nobody.
-    pub fn doze(&self) -> bool {
-        self.slots.load(Word::Doze, Relaxed) == Doze::Asleep as u32
-            || self.slots.swap(Word::Doze, Doze::Asleep as u32) != 0
+    /// Returns whether the writer already knew that this reader might sleep. If not, a packet that
+    /// is being written this instant may wake nobody.
+    pub fn ask_to_be_woken(&self) -> bool {
+        self.slots.load(Word::SleepState, Relaxed) == SleepState::Asleep as u32
+            || self.slots.swap(Word::SleepState, SleepState::Asleep as u32) != 0
     }
 
     /// Gives slots that have been read back to the writer.
@@ -115,7 +128,8 @@ impl<S: Slots> Reader<S> {
 
 pub(super) struct Writer<S> {
     slots: S,
-    lap: u16,
+    /// The current lap, as it stands in a slot's word.
+    lap: u32,
     sent: u32,
     /// The reader's count when we last looked. Its line is fetched about once a lap.
     posted: u32,
@@ -123,46 +137,51 @@ pub(super) struct Writer<S> {
 
 impl<S: Slots> Writer<S> {
     pub fn new(slots: S) -> Self {
-        Self { slots, lap: FIRST_LAP, sent: 0, posted: 0 }
+        Self { slots, lap: LAP, sent: 0, posted: 0 }
     }
 
-    /// Writes the packet `head ++ body`, which must fit a slot.
-    #[inline]
+    /// Writes the packet `head ++ body`, which must fit a slot. The head must fit its first line.
+    #[inline(always)]
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         if !self.has_receive() {
             return Err(Error::lost("receiver not ready: the peer had no receive posted"));
         }
-        // The line that the reader is polling is written last, so that it changes hands only once.
-        if !body.is_empty() {
-            self.slots.copy_in(head.len() as u16, body);
+        let len = head.len() + body.len();
+        if len <= FIRST_LINE_BYTES {
+            self.slots.copy_in(head.len(), body);
+        } else {
+            self.copy_long_body(head.len(), body);
         }
-        match head.len() {
-            LONE_HEAD_BYTES => self.slots.copy_in(0, head), // A constant length needs no call.
-            ..=FIRST_LINE_BYTES => self.slots.copy_in(0, head),
-            _ => {
-                self.slots.copy_in(FIRST_LINE_BYTES as u16, &head[FIRST_LINE_BYTES..]);
-                self.slots.copy_in(0, &head[..FIRST_LINE_BYTES]);
-            }
+        self.slots.copy_head_in(head);
+        self.slots.store(Word::Slot, self.lap | len as u32, Release);
+        if self.slots.advance() {
+            self.lap = self.lap.wrapping_add(LAP);
         }
-        let len = (head.len() + body.len()) as u32;
-        self.slots.store(Word::Slot, u32::from(self.lap) << 16 | len, Release);
-        self.lap = self.lap.wrapping_add(self.slots.advance().into());
         self.sent = self.sent.wrapping_add(1);
         // If the next write would have to look, look now, while this packet is on its way.
-        if self.has_receive() && len as usize > FIRST_LINE_BYTES {
-            self.slots.expect(len as usize);
+        if self.has_receive() && len > FIRST_LINE_BYTES {
+            self.slots.expect(len);
         }
         Ok(())
+    }
+
+    /// Writes the line that the reader is polling last, so that it changes hands only once.
+    #[inline(never)]
+    fn copy_long_body(&self, offset: usize, body: &[u8]) {
+        let (first, rest) = body.split_at(FIRST_LINE_BYTES - offset);
+        self.slots.copy_in(FIRST_LINE_BYTES, rest);
+        self.slots.copy_in(offset, first);
     }
 
     /// Whether the reader must be woken for what has been written. It says so once for each sleep.
     #[inline]
     pub fn must_wake(&self) -> bool {
         compiler_fence(SeqCst);
-        self.slots.load(Word::Doze, Relaxed) != 0 && {
+        self.slots.load(Word::SleepState, Relaxed) != 0 && {
             fence(SeqCst);
-            self.slots.load(Word::Doze, Relaxed) == Doze::Asleep as u32
-                && self.slots.swap(Word::Doze, Doze::Awake as u32) == Doze::Asleep as u32
+            self.slots.load(Word::SleepState, Relaxed) == SleepState::Asleep as u32
+                && self.slots.swap(Word::SleepState, SleepState::Awake as u32)
+                    == SleepState::Asleep as u32
         }
     }
 
@@ -189,7 +208,7 @@ mod model {
     #[derive(Default)]
     struct Memory {
         posted: AtomicU32,
-        doze: AtomicU32,
+        sleep_state: AtomicU32,
         slots: [(AtomicU32, UnsafeCell<u8>); 4],
     }
 
@@ -199,7 +218,7 @@ mod model {
         fn word(&self, word: Word) -> &AtomicU32 {
             match word {
                 Word::Posted => &self.0.posted,
-                Word::Doze => &self.0.doze,
+                Word::SleepState => &self.0.sleep_state,
                 Word::Slot => &self.0.slots[self.1].0,
             }
         }
@@ -224,9 +243,11 @@ mod model {
             into[0] = self.0.slots[self.1].1.with(|byte| unsafe { *byte });
         }
 
-        fn copy_in(&self, _: u16, from: &[u8]) {
+        fn copy_in(&self, _: usize, from: &[u8]) {
             // SAFETY: as above.
-            self.0.slots[self.1].1.with_mut(|byte| unsafe { *byte = from[0] });
+            self.0.slots[self.1]
+                .1
+                .with_mut(|byte| unsafe { *byte = *from.first().unwrap_or(&*byte) });
         }
 
         fn advance(&mut self) -> bool {
@@ -244,7 +265,7 @@ mod model {
             let mut writer = Writer::new(Modelled(memory, 0));
             let writing =
                 loom::thread::spawn(move || writer.write(&[1], &[]).is_ok() && writer.must_wake());
-            assert!(reader.doze());
+            assert!(reader.ask_to_be_woken());
             fence(SeqCst);
             assert!(reader.read(&mut [0; 64]).unwrap().is_some() | writing.join().unwrap());
         });

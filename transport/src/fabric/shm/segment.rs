@@ -10,32 +10,33 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::ring::{Slots, Word};
-use crate::copy::copy;
-use crate::fabric::Ring;
-use crate::fabric::memory::Mapping;
+use crate::memory::Mapping;
+use crate::memory::copy::copy;
+use crate::ring::Ring;
 use crate::{Error, Result};
 
 /// Processors fetch cache lines in pairs. The first pair holds [`Word::Posted`] alone, and the
-/// second [`Word::Doze`] and the [`Latch`].
+/// second [`Word::SleepState`] and the [`Latch`].
 const LINE_PAIR_BYTES: usize = 128;
 const FIRST_SLOT: usize = 2 * LINE_PAIR_BYTES;
 const WORD_BYTES: usize = size_of::<u32>();
-/// To fetch more than this would delay the next packet of a long message.
+/// The most of a slot that is prefetched. More would delay the next packet of a long message.
 const MAX_EXPECTED_BYTES: usize = 4608;
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 
 /// A mapped ring, and a position in it.
 pub(super) struct Segment {
     memory: Arc<Mapping>,
+    /// The start of `memory`, and the end of its last slot.
+    base: *mut u8,
+    end: *mut u8,
     stride: usize,
-    end: usize,
-    offset: usize,
-    /// The `stride` bytes at `offset`. They are checked as the position moves, which is after a
-    /// packet has left or been read.
+    /// The current slot: `stride` bytes, a whole number of strides after the first and before
+    /// `end`.
     slot: *mut u8,
 }
 
-// SAFETY: `slot` points into `memory`, which belongs to no thread.
+// SAFETY: the pointers point into `memory`, which belongs to no thread.
 unsafe impl Send for Segment {}
 
 /// The word that the writer holds while it copies from or to the reader's own memory.
@@ -44,12 +45,13 @@ pub(super) struct Latch(Arc<Mapping>);
 
 impl Latch {
     pub fn word(&self) -> &AtomicU32 {
-        // SAFETY: it lies in the mapping, which `self` holds, and is aligned. It is only used atomically.
+        // SAFETY: it lies in the mapping, which `self` holds, and is aligned. It is only used
+        // atomically.
         unsafe { AtomicU32::from_ptr(self.0.at(LINE_PAIR_BYTES + 64, WORD_BYTES).cast()) }
     }
 }
 
-/// The distance between slots, and the size of the file.
+/// Returns the distance between slots, and the size of the file.
 fn layout(ring: Ring) -> (usize, usize) {
     // An odd multiple, so that the slots' first lines do not all compete for one cache set.
     let stride =
@@ -57,7 +59,7 @@ fn layout(ring: Ring) -> (usize, usize) {
     (stride, FIRST_SLOT + ring.slots() * stride)
 }
 
-/// A memfd whose size cannot change.
+/// Creates a memfd whose size cannot change.
 pub(super) fn create_file(name: &str, len: usize) -> Result<OwnedFd> {
     let create = || {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -81,16 +83,18 @@ pub(super) fn map_file(file: BorrowedFd<'_>, len: usize) -> Result<Mapping> {
 }
 
 impl Segment {
-    /// Also returns the file, for the peer.
+    /// Creates and maps a ring, and also returns its file, for the peer.
     pub fn create(ring: Ring) -> Result<(Self, OwnedFd)> {
         let file = create_file("spinrpc-ring", layout(ring).1)?;
         Ok((Self::open(&file, ring)?, file))
     }
 
     pub fn open(file: &OwnedFd, ring: Ring) -> Result<Self> {
-        let ((stride, end), offset) = (layout(ring), FIRST_SLOT);
-        let memory = Arc::new(map_file(file.as_fd(), end)?);
-        Ok(Self { slot: memory.at(offset, stride), memory, stride, end, offset })
+        let (stride, len) = layout(ring);
+        let memory = Arc::new(map_file(file.as_fd(), len)?);
+        let (base, end, slot) =
+            (memory.at(0, len), memory.at(len, 0), memory.at(FIRST_SLOT, stride));
+        Ok(Self { memory, base, end, stride, slot })
     }
 
     pub fn latch(&self) -> Latch {
@@ -100,8 +104,8 @@ impl Segment {
     #[inline]
     fn word(&self, word: Word) -> &AtomicU32 {
         let address = match word {
-            Word::Posted => self.memory.at(0, WORD_BYTES),
-            Word::Doze => self.memory.at(LINE_PAIR_BYTES, WORD_BYTES),
+            Word::Posted => self.base,
+            Word::SleepState => self.base.wrapping_add(LINE_PAIR_BYTES),
             Word::Slot => self.slot,
         };
         // SAFETY: all lie in the mapping, which `self` holds, at multiples of 128 bytes. This
@@ -109,16 +113,19 @@ impl Segment {
         unsafe { AtomicU32::from_ptr(address.cast()) }
     }
 
-    /// It panics unless the range lies in the slot, after its word.
+    /// Points to a range of the bytes after the slot's word. It panics unless that lies in the
+    /// slot.
     #[inline]
-    fn bytes(&self, offset: u16, len: usize) -> *mut u8 {
-        let start = WORD_BYTES + usize::from(offset);
-        assert!(start + len <= self.stride);
+    fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
+        let start = WORD_BYTES + offset;
+        // No stride is below a pair of lines, so the compiler can drop the check for a short
+        // packet.
+        assert!(start + len <= LINE_PAIR_BYTES || start + len <= self.stride);
         self.slot.wrapping_add(start)
     }
 }
 
-#[inline(always)]
+#[inline]
 fn prefetch_for_writing(line: *mut u8) {
     // SAFETY: a prefetch is a hint. It changes no memory and cannot fault.
     unsafe {
@@ -151,12 +158,18 @@ impl Slots for Segment {
     }
 
     #[inline(always)]
-    fn copy_in(&self, offset: u16, from: &[u8]) {
+    fn copy_in(&self, offset: usize, from: &[u8]) {
         // SAFETY: `bytes` checks the target, and the source is private memory.
         unsafe { copy(from.as_ptr(), self.bytes(offset, from.len()), from.len()) }
     }
 
-    /// It leaves out the pair of lines that the reader polls.
+    #[inline(always)]
+    fn copy_head_in(&self, from: &[u8]) {
+        // SAFETY: as above. The length is nearly always a constant, so this needs no call.
+        unsafe { self.bytes(0, from.len()).copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+    }
+
+    /// Prefetches the slot, but for the pair of lines that the reader polls.
     fn expect(&self, len: usize) {
         for offset in (LINE_PAIR_BYTES..len.min(MAX_EXPECTED_BYTES)).step_by(64) {
             prefetch_for_writing(self.slot.wrapping_add(offset));
@@ -165,9 +178,11 @@ impl Slots for Segment {
 
     #[inline]
     fn advance(&mut self) -> bool {
-        let wraps = self.offset + self.stride == self.end;
-        self.offset = if wraps { FIRST_SLOT } else { self.offset + self.stride };
-        self.slot = self.memory.at(self.offset, self.stride);
+        self.slot = self.slot.wrapping_add(self.stride);
+        let wraps = self.slot == self.end;
+        if wraps {
+            self.slot = self.base.wrapping_add(FIRST_SLOT);
+        }
         wraps
     }
 }

@@ -11,10 +11,9 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
 };
-
 use rustix::process::{Pid, geteuid};
 
-use crate::fabric::backlog::{BACKLOG, SOCKET_FLAGS};
+use crate::os::acceptor::{BACKLOG, SOCKET_FLAGS};
 use crate::os::fork::CloseOnFork;
 
 pub(super) type UnixSocket = CloseOnFork<OwnedFd>;
@@ -41,7 +40,7 @@ pub(super) fn connect(name: &str) -> Result<UnixSocket> {
     Ok(socket)
 }
 
-/// Sends a handshake message, with the sender's ring and knocker unless it is a reject.
+/// Sends a handshake message, with the sender's ring and counter unless it is a reject.
 pub(super) fn send(socket: &OwnedFd, data: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -85,13 +84,13 @@ pub(super) fn wake(socket: &OwnedFd) {
     let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
 }
 
-/// Takes one of those off. An honest peer sends one for each sleep.
+/// Takes one byte that [`wake`] sent off the socket. An honest peer sends one for each sleep.
 pub(super) fn clear(socket: &OwnedFd) {
     let _ = net::recv(socket, &mut [0], RecvFlags::empty());
 }
 
-/// The peer's process, unless our pid namespace has no number for it, and whether it is our user's.
-/// rustix's own call cannot give the first of those.
+/// Returns the peer's process, unless our pid namespace has no number for it, and whether it is our
+/// user's. rustix's own call cannot report a process without a number.
 #[allow(unsafe_code)]
 pub(super) fn peer(socket: &OwnedFd) -> (Option<Pid>, bool) {
     let (mut peer, mut len) =

@@ -35,8 +35,8 @@ impl Target {
 
     fn greet(&self, data: &[u8], file: Option<&OwnedFd>) -> (UnixSocket, Vec<u8>, Option<OwnedFd>) {
         let socket = self.dial();
-        let door = Door::new().unwrap();
-        let files: Vec<_> = file.into_iter().chain([&door.file]).map(AsFd::as_fd).collect();
+        let own_counter = OwnCounter::new().unwrap();
+        let files: Vec<_> = file.into_iter().chain([&own_counter.file]).map(AsFd::as_fd).collect();
         socket::send(&socket, data, &files).unwrap();
         let (answer, files) = receive(&socket).unwrap();
         (socket, answer, files.into_iter().next())

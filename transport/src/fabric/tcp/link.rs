@@ -10,11 +10,12 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::socket::TcpSocket;
+use super::socket::Descriptor;
 use super::{LENGTH_BYTES, kernel};
-use crate::copy::append;
-use crate::fabric::readiness::Watched;
-use crate::fabric::{Alarm, Completion, Key, Link, Poller, Pollers, Readiness, Ring, Sender, Sink};
+use crate::fabric::{Completion, Key, Link, PendingLink, Poller, Pollers, Sender, Sink};
+use crate::memory::copy::append;
+use crate::os::epoll::{Readiness, SleepSet, Watched};
+use crate::ring::Ring;
 use crate::{Error, Result};
 
 /// The most that one read takes. It holds the longest packet and more.
@@ -24,17 +25,17 @@ const READ_BYTES: usize = 128 << 10;
 const MAX_IDLE_BYTES: usize = 64 << 10;
 
 pub(super) struct Stream {
-    pub socket: TcpSocket,
-    /// The sender has bytes that the kernel would not take. Only the worker uses it.
+    pub socket: Descriptor,
+    /// Whether the sender has bytes that the kernel would not take. Only the worker uses this flag.
     wants_room: AtomicBool,
 }
 
 impl Stream {
-    pub fn new(socket: TcpSocket) -> Arc<Self> {
+    pub fn new(socket: Descriptor) -> Arc<Self> {
         Arc::new(Self { socket, wants_room: AtomicBool::new(false) })
     }
 
-    /// Returns how much the kernel took.
+    /// Writes without blocking, and returns how much the kernel took.
     #[inline]
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
         match rustix::net::send(&self.socket, bytes, SendFlags::NOSIGNAL) {
@@ -55,8 +56,8 @@ pub(super) struct TcpLink {
     pub ring: Ring,
 }
 
-impl Link for TcpLink {
-    fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Box<dyn Sender> {
+impl PendingLink for TcpLink {
+    fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Link {
         let Self { stream, ring } = *self;
         let reader = Reader {
             stream: stream.clone(),
@@ -67,23 +68,19 @@ impl Link for TcpLink {
             is_draining: false,
             failure: None,
         };
-        pollers.get::<StreamPoller>().add(key, reader);
-        Box::new(Writer { stream, unsent: Vec::new(), is_last: false })
+        pollers.streams.add(key, reader);
+        Link::Boxed(Box::new(Writer { stream, unsent: Vec::new(), is_last: false }))
     }
 }
 
 struct Writer {
     stream: Arc<Stream>,
     unsent: Vec<u8>,
-    /// The goodbye is posted.
+    /// Whether the goodbye has been posted.
     is_last: bool,
 }
 
 impl Sender for Writer {
-    fn room(&self) -> usize {
-        usize::MAX
-    }
-
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         self.unsent.extend_from_slice(&((head.len() + body.len()) as u16).to_le_bytes());
         append(&mut self.unsent, head);
@@ -91,9 +88,9 @@ impl Sender for Writer {
         Ok(())
     }
 
-    fn flush(&mut self) -> Result<usize> {
+    fn flush(&mut self) -> Result<()> {
         if self.unsent.is_empty() {
-            return Ok(0);
+            return Ok(());
         }
         self.unsent.drain(..self.stream.send(&self.unsent).map_err(disconnected)?);
         self.stream.wants_room.store(!self.unsent.is_empty(), Relaxed);
@@ -104,7 +101,11 @@ impl Sender for Writer {
                 let _ = self.stream.socket.shutdown(std::net::Shutdown::Write);
             }
         }
-        Ok(self.unsent.len())
+        Ok(())
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.unsent.len()
     }
 
     fn confirm(&mut self) {
@@ -129,9 +130,9 @@ struct Reader {
     ring: Ring,
     /// What has been read and not delivered.
     held: Vec<u8>,
-    /// Whether that is more than the start of a packet, because the budget ran out.
+    /// Whether `held` has a whole packet, because the budget ran out.
     holds_packet: bool,
-    /// Whether it is among the sockets that may have more.
+    /// Whether the socket is in the poller's `listed`.
     is_listed: bool,
     is_draining: bool,
     failure: Option<Error>,
@@ -153,17 +154,18 @@ impl Reader {
         buffer: &mut [u8],
         sink: &mut Sink<'_>,
     ) -> Result<(usize, bool)> {
-        self.failure.take().map_or(Ok(()), Err)?;
+        if let Some(cause) = self.failure.take() {
+            return Err(cause);
+        }
         let (start, space) = buffer.split_at_mut(self.held.len());
-        let (count, has_more) = match self.holds_packet {
-            true => (0, true),
-            false => {
-                match rustix::net::recv(&self.stream.socket, &mut *space, RecvFlags::empty()) {
-                    Err(Errno::AGAIN) => return Ok((0, false)),
-                    Err(error) => return Err(disconnected(error)),
-                    Ok((0, _)) => return Err(disconnected("it closed the socket")),
-                    Ok((count, _)) => (count, count == space.len()),
-                }
+        let (count, has_more) = if self.holds_packet {
+            (0, true)
+        } else {
+            match rustix::net::recv(&self.stream.socket, &mut *space, RecvFlags::empty()) {
+                Err(Errno::AGAIN) => return Ok((0, false)),
+                Err(error) => return Err(disconnected(error)),
+                Ok((0, _)) => return Err(disconnected("it closed the socket")),
+                Ok((count, _)) => (count, count == space.len()),
             }
         };
         start.copy_from_slice(&self.held);
@@ -190,7 +192,7 @@ impl Reader {
         Ok((delivered, has_more || self.holds_packet))
     }
 
-    /// Returns how many completions it gave, and whether more may wait.
+    /// Reads and reports. Returns how many completions it gave, and whether more may wait.
     #[inline]
     fn poll(
         &mut self,
@@ -209,9 +211,10 @@ impl Reader {
     }
 }
 
-/// It watches for edges, so a turn costs one system call and one for each socket that has news.
+/// Polls a worker's sockets. It watches for edges, so a turn costs one system call and one for each
+/// socket that has news.
 #[derive(Default)]
-struct StreamPoller {
+pub(crate) struct StreamPoller {
     readers: BTreeMap<Key, Reader>,
     readiness: Option<Watched<Readiness>>,
     /// The sockets that may have more to read.
@@ -232,18 +235,14 @@ impl StreamPoller {
             Some(readiness) => readiness,
             none => none.insert(Watched::new(Readiness::new()?)),
         };
-        readiness.watch_for(
-            stream.socket.as_fd(),
-            key as u64,
-            EventFlags::IN | EventFlags::OUT | EventFlags::ET,
-        )
+        let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        readiness.watch_for(stream.socket.as_fd(), key as u64, events)
     }
 
     fn list(&mut self, key: Key) {
-        self.readers
-            .get_mut(&key)
-            .into_iter()
-            .for_each(|reader| reader.join(key, &mut self.listed));
+        if let Some(reader) = self.readers.get_mut(&key) {
+            reader.join(key, &mut self.listed);
+        }
     }
 
     /// Lists the sockets that have news, and returns how many senders it has told of room.
@@ -264,19 +263,23 @@ impl StreamPoller {
         count
     }
 
-    /// To read one socket is quicker than to ask whether it can be read.
+    /// Returns the only socket, if there is just one. To read it is quicker than to ask whether it
+    /// can be read.
     fn lone_socket(&self) -> Option<Key> {
         let (&key, reader) = self.readers.first_key_value()?;
         (self.readers.len() == 1 && !reader.stream.wants_room.load(Relaxed)).then_some(key)
     }
-}
 
-impl Poller for StreamPoller {
-    fn poll(&mut self, budget: usize, sink: &mut Sink<'_>) -> usize {
+    #[inline]
+    pub fn is_unused(&self) -> bool {
+        self.readers.is_empty()
+    }
+
+    /// Reads the sockets, as [`Pollers::poll`] describes.
+    pub fn poll(&mut self, budget: usize, sink: &mut Sink<'_>) -> bool {
         let mut count = 0;
         match self.lone_socket() {
             Some(key) => self.list(key),
-            None if self.readers.is_empty() => return 0,
             None => count += self.look(sink),
         }
         for _ in 0..self.listed.len() {
@@ -292,15 +295,18 @@ impl Poller for StreamPoller {
                 break;
             }
         }
-        count.max(self.listed.len().min(1))
+        count > 0 || !self.listed.is_empty()
     }
+}
 
-    fn arm(&mut self, alarm: &Alarm<'_>) -> bool {
-        // A lone socket's edges are never looked at otherwise. The turn that follows reads it anyway.
+impl Poller for StreamPoller {
+    fn arm(&mut self, sleep_set: &SleepSet<'_>) -> bool {
+        // A lone socket's edges are never looked at otherwise. The turn that follows reads it
+        // anyway.
         if self.lone_socket().is_some() {
             self.look(&mut |_, _| {});
         }
-        self.readiness.as_mut().is_none_or(|readiness| readiness.arm(alarm, |_| {}))
+        self.readiness.as_mut().is_none_or(|readiness| readiness.arm(sleep_set, |_| {}))
     }
 
     fn drain(&mut self, key: Key) {
@@ -312,9 +318,9 @@ impl Poller for StreamPoller {
 
     fn release(&mut self, key: Key) {
         if let Some(reader) = self.readers.remove(&key) {
-            self.readiness
-                .iter()
-                .for_each(|readiness| readiness.unwatch(reader.stream.socket.as_fd()));
+            if let Some(readiness) = &self.readiness {
+                readiness.unwatch(reader.stream.socket.as_fd());
+            }
             if reader.is_listed {
                 self.listed.retain(|listed| *listed != key);
             }

@@ -6,23 +6,26 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
-use crate::address::Place;
-use crate::fabric::backlog::BACKLOG;
 use crate::fabric::{Event, Rejection};
+use crate::os::acceptor::BACKLOG;
 use crate::os::fork::CloseOnFork;
 use crate::{Error, ErrorKind, Result, Settings};
 
-pub(super) type TcpSocket = CloseOnFork<Socket>;
+pub(super) type Descriptor = CloseOnFork<Socket>;
 
-fn open(address: SocketAddr, settings: &Settings) -> Result<TcpSocket> {
-    let socket = TcpSocket::open(|| {
+fn open(address: SocketAddr, settings: &Settings) -> Result<Descriptor> {
+    let socket = Descriptor::open(|| {
         Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
     });
     let socket = socket.and_then(|socket| configure(&socket, address, settings).map(|()| socket));
     socket.map_err(|error| Error::os("opening a socket", error))
 }
 
-fn configure(socket: &Socket, address: SocketAddr, settings: &Settings) -> io::Result<()> {
+pub(super) fn configure(
+    socket: &Socket,
+    address: SocketAddr,
+    settings: &Settings,
+) -> io::Result<()> {
     // The kernel sends the probes, in whole seconds. Liveness only asks whether they are answered.
     let interval = (settings.keep_alive / 5).max(Duration::from_secs(1));
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval))?;
@@ -45,8 +48,8 @@ fn bind(socket: &Socket, address: SocketAddr) -> Result<()> {
     })
 }
 
-/// Also returns the address that was bound.
-pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(TcpSocket, SocketAddr)> {
+/// Starts to listen, and also returns the address that was bound.
+pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(Descriptor, SocketAddr)> {
     let (socket, failed) = (open(address, settings)?, |error| Error::os("listening", error));
     socket.set_reuse_address(true).map_err(failed)?;
     if address.is_ipv6() {
@@ -59,16 +62,12 @@ pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(TcpSoc
     Ok((socket, bound))
 }
 
-/// `None` if the client has already gone.
-pub(super) fn accepted(socket: TcpSocket, settings: &Settings) -> Option<(TcpSocket, Place)> {
-    let peer = socket.peer_addr().ok()?.as_socket()?;
-    configure(&socket, peer, settings).ok().map(|()| (socket, Place::Socket(peer)))
-}
-
 /// Starts to connect. The socket becomes writable when that has ended.
-pub(super) fn connect(address: SocketAddr, settings: &Settings) -> Result<TcpSocket> {
+pub(super) fn connect(address: SocketAddr, settings: &Settings) -> Result<Descriptor> {
     let socket = open(address, settings)?;
-    settings.source_for(address)?.map_or(Ok(()), |source| bind(&socket, source))?;
+    if let Some(source) = settings.source_for(address)? {
+        bind(&socket, source)?;
+    }
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(unreachable(error)),
         _ => Ok(socket),
@@ -90,8 +89,6 @@ pub(super) fn connected(socket: &Socket) -> Event {
 }
 
 fn unreachable(error: io::Error) -> Error {
-    Error::new(
-        ErrorKind::Unreachable,
-        format_args!("the host cannot be reached ({error}); check that it is up"),
-    )
+    let message = format!("the host cannot be reached ({error}); check that it is up");
+    Error::new(ErrorKind::Unreachable, message)
 }

@@ -21,7 +21,8 @@ const RETRY_COUNT: u8 = 7;
 
 pub(super) struct EventChannel(CloseOnFork<RawChannel>);
 
-/// The kernel keeps every id of a channel, with its address and its connection, until this is closed.
+/// An event channel. The kernel keeps each of its ids, with their addresses and connections, until
+/// the channel is closed.
 struct RawChannel(NonNull<sys::rdma_event_channel>);
 
 // SAFETY: librdmacm's objects belong to no thread, and only the control thread makes calls on them.
@@ -31,7 +32,7 @@ unsafe impl Sync for RawChannel {}
 
 /// An event that has been copied and acknowledged, so it holds up no destroy.
 pub(super) struct CmEvent {
-    /// For a connect request, the listener.
+    /// The id that the event is about. For a connect request, that is the listener.
     pub id: Id,
     pub kind: event_type::Type,
     pub status: i32,
@@ -51,7 +52,8 @@ impl EventChannel {
         Ok(channel)
     }
 
-    /// Reading an event also drives the handshake: a client's queue pair is made ready in here.
+    /// Takes the next event. Reading one also drives the handshake: a client's queue pair is made
+    /// ready in here.
     pub fn next(self: &Arc<Self>) -> Option<CmEvent> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live. An event, its id and its private data are valid until the
@@ -65,13 +67,11 @@ impl EventChannel {
                 kind: event.event,
                 status: event.status,
                 read_depth: data.initiator_depth,
-                private_data: match data.private_data.is_null() {
-                    true => Vec::new(),
-                    false => std::slice::from_raw_parts(
-                        data.private_data.cast(),
-                        data.private_data_len.into(),
-                    )
-                    .to_vec(),
+                private_data: if data.private_data.is_null() {
+                    Vec::new()
+                } else {
+                    let len = data.private_data_len.into();
+                    std::slice::from_raw_parts(data.private_data.cast(), len).to_vec()
                 },
                 client: is_request.then(|| CmId { raw: event.id, _channel: self.clone() }),
             };
@@ -177,7 +177,8 @@ impl CmId {
         })
     }
 
-    /// RoCE's default is about 2 s for each lost packet. It must be set before connect or accept.
+    /// Sets how long a lost packet costs, which on RoCE is about 2 s by default. Call this before
+    /// connect or accept.
     pub fn set_ack_timeout(&self, timeout: Duration) {
         // The timeout is 4.096 µs × 2ⁿ, and n = 0 means none.
         let exponent = timeout.as_nanos().div_ceil(4096).next_power_of_two().ilog2().max(1);
@@ -186,7 +187,7 @@ impl CmId {
         }
     }
 
-    /// It must be set before the route is resolved, or before listening.
+    /// Sets the traffic class. Call this before the route is resolved, or before listening.
     pub fn set_tos(&self, tos: u8) -> io::Result<()> {
         self.set_option(sys::RDMA_OPTION_ID_TOS, tos)
     }
@@ -223,7 +224,8 @@ impl CmId {
         check(unsafe { sys::rdma_resolve_route(self.raw, millis(timeout)) })
     }
 
-    /// Only a server starts READs, so a client says how many it will serve,
+    /// Sends the connect request. Only a server starts READs, so a client says how many it will
+    /// serve.
     pub fn connect(&self, private_data: &[u8], responder_resources: u8) -> io::Result<()> {
         let mut parameters =
             sys::rdma_conn_param { responder_resources, ..parameters(private_data) };
@@ -231,14 +233,14 @@ impl CmId {
         check(unsafe { sys::rdma_connect(self.raw, &mut parameters) })
     }
 
-    /// and a server how many of those it will use.
+    /// Accepts a client, and says how many READs this server will have out at a time.
     pub fn accept(&self, private_data: &[u8], initiator_depth: u8) -> io::Result<()> {
         let mut parameters = sys::rdma_conn_param { initiator_depth, ..parameters(private_data) };
         // SAFETY: the id is live, and the private data is copied during the call.
         check(unsafe { sys::rdma_accept(self.raw, &mut parameters) })
     }
 
-    /// It fails only if the client has already left.
+    /// Rejects a client. The result is ignored, since the call fails only if the client has left.
     pub fn reject(&self, private_data: &[u8]) {
         // SAFETY: the id is live, and the private data is copied during the call.
         unsafe {
@@ -246,13 +248,14 @@ impl CmId {
         };
     }
 
-    /// `EISCONN` is success, and `EINVAL` means that an ending is already on its way as an event.
+    /// Tells the connection manager that data has arrived. The result is ignored: `EISCONN` is
+    /// success, and `EINVAL` means that an ending is already on its way as an event.
     pub fn notify_established(&self) {
         // SAFETY: the id is live.
         unsafe { sys::rdma_notify(self.raw, sys::ibv_event_type::IBV_EVENT_COMM_EST) };
     }
 
-    /// Its result says nothing about the connection's state.
+    /// Disconnects. The result is ignored, since it says nothing about the connection's state.
     pub fn disconnect(&self) {
         // SAFETY: the id is live.
         unsafe { sys::rdma_disconnect(self.raw) };

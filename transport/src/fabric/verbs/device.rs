@@ -3,20 +3,21 @@
 use std::mem::{self, MaybeUninit};
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::queue::CompletionQueue;
 use super::region::Registry;
 use super::sys::{self, check, created, ibv_event_type::*};
 use crate::fabric::rc::{OPERATION_SLOTS, Queues};
-use crate::fabric::readiness::Readiness;
-use crate::region::Loan;
+use crate::memory::region::Loan;
+use crate::os::epoll::Readiness;
+use crate::os::lock::lock;
 use crate::{Error, Result};
 
 /// What the connections on one device share.
 ///
-/// The context is librdmacm's, and is sure to stay open only while an id is bound to it. So a device
-/// is held only by a queue pair, or by what a queue pair drops before its id.
+/// The context is librdmacm's, and is sure to stay open only while an id is bound to it. So a
+/// device is held only by a queue pair, or by what a queue pair drops before its id.
 pub(super) struct Device {
     context: NonNull<sys::ibv_context>,
     domain: NonNull<sys::ibv_pd>,
@@ -63,7 +64,7 @@ impl Device {
         // SAFETY: the context is open, and so its device is live.
         let is_iwarp = unsafe { (*context.as_ref().device).transport_type }
             == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
-        // Its driver gives no vendor, or one of all ones.
+        // Soft-RoCE's driver gives no vendor, or one of all ones.
         let is_soft_roce = !is_iwarp && matches!(attributes.vendor_id, 0 | 0xff_ffff);
         let window_flag = sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
         let depth = |limit: i32| limit.clamp(0, OPERATION_SLOTS as i32) as u8;
@@ -117,7 +118,7 @@ impl Device {
     }
 
     pub fn queues(&self) -> MutexGuard<'_, Queues<CompletionQueue>> {
-        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.queues)
     }
 
     fn events_fd(&self) -> BorrowedFd<'_> {
@@ -130,8 +131,9 @@ impl Device {
         loop {
             let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
             let event = event.as_mut_ptr();
-            // SAFETY: the context is open. The event starts zeroed, so all of its union can be read.
-            // Its type is read as an integer, since a newer kernel has more than the enum does.
+            // SAFETY: the context is open. The event starts zeroed, so all of its union can be
+            // read. Its type is read as an integer, since a newer kernel has more than the enum
+            // does.
             let (kind, object, port) = unsafe {
                 check(sys::ibv_get_async_event(self.context.as_ptr(), event)).ok()?;
                 let kind = (&raw const (*event).event_type).cast::<u32>().read();
@@ -171,7 +173,8 @@ impl Drop for Device {
 /// On a kernel that does not copy pinned pages at a fork, keeps the provider's own queues from a
 /// child. Otherwise the parent's next write would move them away from the device.
 pub(super) fn survive_forks() {
-    // SAFETY: neither takes arguments. The second fails, harmlessly, if memory is already registered.
+    // SAFETY: neither takes arguments. The second fails, harmlessly, if memory is already
+    // registered.
     unsafe {
         if sys::ibv_is_fork_initialized() == sys::IBV_FORK_DISABLED {
             sys::ibv_fork_init();

@@ -19,7 +19,7 @@ fn file_contains(path: PathBuf, text: &str) -> bool {
     fs::read_to_string(path).is_ok_and(|contents| contents.contains(text))
 }
 
-/// Why `rdma_cm` could not be opened.
+/// Explains why `rdma_cm` could not be opened.
 pub(super) fn no_device(error: io::Error) -> Error {
     if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
         return Error::os("opening rdma_cm", error);
@@ -37,7 +37,8 @@ pub(super) fn no_device(error: io::Error) -> Error {
     Error::new(ErrorKind::NoDevice, message)
 }
 
-/// A loopback address has no network interface, so RoCE can find no route with it.
+/// Fails for an address that RDMA cannot use. A loopback address has no network interface, so RoCE
+/// can find no route with it.
 pub(super) fn check_address(address: SocketAddr) -> Result<()> {
     let is_roce = |device: &PathBuf| {
         let is_ethernet = |port: &PathBuf| file_contains(port.join("link_layer"), "Ethernet");
@@ -57,7 +58,7 @@ pub(super) fn check_address(address: SocketAddr) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidAddress, problem))
 }
 
-/// Why an address could not be bound.
+/// Explains why an address could not be bound.
 pub(super) fn bind_failed(error: io::Error) -> Error {
     match error.raw_os_error() {
         Some(libc::ENODEV | libc::EADDRNOTAVAIL) => Error::new(
@@ -68,7 +69,7 @@ pub(super) fn bind_failed(error: io::Error) -> Error {
     }
 }
 
-/// Why no route to a host was found.
+/// Explains why no route to a host was found.
 pub(super) fn no_route(error: io::Error) -> Error {
     match error.raw_os_error() {
         Some(libc::ENODEV) => Error::new(
@@ -109,7 +110,8 @@ pub(super) fn check_memlock(bytes: usize) -> Result<()> {
     }
 }
 
-/// Why a call that pins memory failed. A capability may not help: siw and user namespaces ignore it.
+/// Explains why a call that pins memory failed. A capability may not help: siw and user namespaces
+/// ignore it.
 pub(super) fn locking_failed(operation: &str, error: io::Error) -> Error {
     match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {

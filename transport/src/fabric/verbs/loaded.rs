@@ -48,7 +48,8 @@ unsafe fn call(function: &CStr) -> Option<c_int> {
     })
 }
 
-/// Before rdma-core 35 there is no such function, and forks are never safe unasked.
+/// Tells whether forks are safe. Before rdma-core 35 there is no such function, and they are safe
+/// only after `ibv_fork_init`.
 pub unsafe fn ibv_is_fork_initialized() -> c_int {
     // SAFETY: that is its type in `verbs.h`.
     unsafe { call(c"ibv_is_fork_initialized") }.unwrap_or(IBV_FORK_DISABLED)

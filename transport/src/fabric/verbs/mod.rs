@@ -26,10 +26,11 @@ use self::device::{Device, DeviceEvent};
 use self::queue_pair::QueuePair;
 use self::sys::rdma_cm_event_type::*;
 use super::rc::{Primed, QueuePair as _};
-use super::readiness::Readiness;
-use super::{Event, Id, Link, Manager, Rejection, Ring, WorkerId};
+use super::{Event, Id, Manager, PendingLink, Rejection, WorkerId};
 use crate::address::Place;
+use crate::os::epoll::Readiness;
 use crate::os::fork::Process;
+use crate::ring::Ring;
 use crate::{Error, ErrorKind, Result, Settings};
 
 /// InfiniBand's reasons for a reject. iWARP gives a negative error number instead.
@@ -83,31 +84,31 @@ impl Verbs {
         let channel = Arc::new(EventChannel::new().map_err(diagnose::no_device)?);
         let readiness = Arc::new(Readiness::new()?);
         readiness.watch(channel.as_fd(), 0)?;
-        let (sockets, devices, removed, events) = Default::default();
-        Ok(Self { sockets, devices, removed, channel, readiness, events, last_id: 0 })
-    }
-
-    fn new_id(&mut self) -> Id {
-        self.last_id += 1;
-        Id(self.last_id)
+        Ok(Self {
+            sockets: BTreeMap::new(),
+            devices: Vec::new(),
+            removed: BTreeSet::new(),
+            channel,
+            readiness,
+            events: VecDeque::new(),
+            last_id: 0,
+        })
     }
 
     fn open(&mut self, place: &Place, settings: &Settings) -> Result<(Id, CmId, SocketAddr)> {
         diagnose::check_address(place.socket())?;
-        let id = self.new_id();
+        let id = Id::next(&mut self.last_id);
         let cm_id = CmId::new(&self.channel, id).map_err(diagnose::no_device)?;
-        settings
-            .tos
-            .map_or(Ok(()), |tos| cm_id.set_tos(tos))
-            .map_err(|error| Error::os("setting `tos`", error))?;
+        if let Some(tos) = settings.tos {
+            cm_id.set_tos(tos).map_err(|error| Error::os("setting `tos`", error))?;
+        }
         Ok((id, cm_id, place.socket()))
     }
 
     fn add(&mut self, id: Id, cm_id: CmId, settings: Settings) {
-        self.sockets.insert(
-            id,
-            Socket { link: None, queue_pair: None, id: Arc::new(cm_id), settings, read_depth: 0 },
-        );
+        let socket =
+            Socket { link: None, queue_pair: None, id: Arc::new(cm_id), settings, read_depth: 0 };
+        self.sockets.insert(id, socket);
     }
 
     fn socket(&mut self, id: Id) -> &mut Socket {
@@ -162,7 +163,7 @@ impl Verbs {
                 self.removed.extend(socket.id.context());
                 Event::Failed(Error::lost("the RDMA device was removed"))
             }
-            // Among them TIMEWAIT_EXIT, which matters only to those who use a queue pair twice.
+            // The rest include TIMEWAIT_EXIT, which matters only where a queue pair is used twice.
             _ => return,
         };
         self.events.push_back((id, event));
@@ -176,7 +177,7 @@ impl Verbs {
         private_data: Vec<u8>,
         read_depth: u8,
     ) {
-        let id = self.new_id();
+        let id = Id::next(&mut self.last_id);
         let peer = client.peer_address().map_or(Place::Name("unknown".into()), Place::Socket);
         client.set_ack_timeout(settings.ack_timeout);
         self.add(id, client.named(id), settings);
@@ -222,7 +223,8 @@ impl Verbs {
     }
 }
 
-/// siw reports a closed port and an application's reject alike, so there only the data tells.
+/// Classifies a reject. siw reports a closed port and an application's reject alike, so there only
+/// the data tells.
 fn rejection(status: i32, private_data: Vec<u8>) -> Rejection {
     match status {
         REJECT_NO_LISTENER => Rejection::NoListener,
@@ -236,7 +238,7 @@ impl Manager for Verbs {
     const RING: Ring = Ring::VERBS;
 
     fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
-        diagnose::check_memlock(super::locked_bytes(settings))?;
+        diagnose::check_memlock(crate::settings::locked_bytes(settings))?;
         let (id, cm_id, address) = self.open(place, settings)?;
         cm_id.listen(address).map_err(diagnose::bind_failed)?;
         let bound = cm_id.local_address().unwrap_or(address);
@@ -264,7 +266,7 @@ impl Manager for Verbs {
         Ok(())
     }
 
-    fn link(&mut self, id: Id, _: Ring) -> Result<Box<dyn Link>> {
+    fn link(&mut self, id: Id, _: Ring) -> Result<Box<dyn PendingLink>> {
         Ok(Box::new(self.socket(id).link.take().expect("a link is taken once, after prepare")))
     }
 
@@ -301,7 +303,9 @@ impl Manager for Verbs {
     fn disconnect(&mut self, id: Id) {
         let socket = self.socket(id);
         socket.id.disconnect();
-        socket.queue_pair.iter().for_each(|queue_pair| queue_pair.stop());
+        if let Some(queue_pair) = &socket.queue_pair {
+            queue_pair.stop();
+        }
     }
 
     fn destroy(&mut self, id: Id) {

@@ -104,9 +104,9 @@ impl rc::CompletionQueue for CompletionQueue {
             // SAFETY: the poll set these fields: the length only on success, where we read it.
             into.push(unsafe {
                 let work = batch.add(index);
-                let (id, status) = (WorkId::from_bits((*work).wr_id), (*work).status);
+                let (id, status) = (WorkId((*work).wr_id), (*work).status);
                 let outcome = match status {
-                    IBV_WC_SUCCESS if id.is_send => Ok(0),
+                    IBV_WC_SUCCESS if id.is_send() => Ok(0),
                     IBV_WC_SUCCESS => Ok((*work).byte_len),
                     failure => Err(failure),
                 };

@@ -13,24 +13,28 @@ use super::queue::CompletionQueue;
 use super::region::{MemoryRegion, Windows, remote_rights};
 use super::sys::{self, check, created, ibv_send_flags, ibv_wr_opcode, posted};
 use crate::Result;
+use crate::fabric::WorkerId;
 use crate::fabric::rc::{
-    self, BATCH, Limits, MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Pool, Reservation,
-    SendRequest, Window, WorkId,
+    self, BATCH, Buffers, Limits, MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Pool,
+    Reservation, SendRequest, Window, WorkId,
 };
-use crate::fabric::{Ring, WorkerId};
-use crate::region::{Loan, Rights, lock};
+use crate::memory::region::{Loan, Rights};
+use crate::os::lock::lock;
+use crate::ring::Ring;
 
-/// No limit on inline data is portable, and too high a one fails. Above 220 bytes a work request
-/// takes more than four cache lines on ConnectX, and a DMA read is as quick.
+/// The limits on inline data to ask for, in order. No limit is portable, and too high a one fails.
+/// Above 220 bytes a work request takes more than four cache lines on ConnectX, and a DMA read is
+/// as quick.
 const INLINE_BYTES_TO_TRY: [u32; 3] = [220, 60, 0];
 
-/// After `drop` has destroyed the queue pair, the fields go in the order that they must.
+/// A queue pair. `drop` destroys it first, and then the fields go in the order of their
+/// declaration, each before what it depends on.
 pub(super) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     max_inline_bytes: usize,
     local_key: u32,
     limits: Limits,
-    /// As its device does. A test clears it, to try the other way.
+    /// Whether loans get memory windows, as the device allows. A test clears this to try regions.
     pub has_windows: AtomicBool,
     windows: Mutex<Windows>,
     #[cfg_attr(not(test), expect(dead_code))]
@@ -38,7 +42,7 @@ pub(super) struct QueuePair {
     reservation: Reservation<CompletionQueue>,
     device: Arc<Device>,
     id: Arc<CmId>,
-    pool: Arc<Pool>,
+    buffers: Arc<Buffers>,
 }
 
 // SAFETY: libibverbs is thread-safe. Control may stop a queue pair while its worker posts.
@@ -47,7 +51,8 @@ unsafe impl Send for QueuePair {}
 unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
-    /// `id` must be bound to `device`. `read_depth` is how many READs the peer will serve.
+    /// Creates a queue pair on `id`, which must be bound to `device`. `read_depth` is how many
+    /// READs the peer will serve.
     pub fn new(
         id: &Arc<CmId>,
         device: &Arc<Device>,
@@ -62,13 +67,13 @@ impl QueuePair {
             read_depth: read_depth.min(device.read_depths.0),
             reads_need_remote_write: device.is_iwarp,
         };
-        let pool = Arc::new(Pool::new(ring)?);
+        let buffers = Arc::new(Buffers::new(ring)?);
         // No remote rights: a peer can reach this memory only through a receive that we posted.
-        // SAFETY: the device and the pool are dropped after the region.
+        // SAFETY: the device and the buffers are dropped after the region.
         let region = unsafe {
             MemoryRegion::new(
                 device.domain(),
-                pool.whole(),
+                buffers.whole(),
                 sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
             )
         }?;
@@ -120,11 +125,11 @@ impl QueuePair {
             reservation,
             device,
             id,
-            pool,
+            buffers,
         })
     }
 
-    /// How many READs it may have out, and how many it will serve.
+    /// How many READs the queue pair may have out, and how many it will serve.
     pub fn read_depths(&self) -> (u8, u8) {
         (self.limits.read_depth, self.device.read_depths.1)
     }
@@ -148,37 +153,39 @@ impl QueuePair {
     }
 
     #[inline]
-    fn segment(&self, id: WorkId, len: usize) -> sys::ibv_sge {
-        let addr = self.pool.slot(id, len).expose_provenance() as u64;
+    fn segment(&self, pool: &Pool, id: WorkId, len: usize) -> sys::ibv_sge {
+        let addr = pool.slot(id.slot(), len).expose_provenance() as u64;
         sys::ibv_sge { addr, length: len as u32, lkey: self.local_key }
     }
 }
 
-/// Builds a linked list of work requests on the stack, and lends it to `post`.
+/// Builds a linked list of work requests on the stack for each batch, and lends it to `post`.
 ///
 /// `build` gets an item, the place for its segment, and the next request.
 #[inline]
 fn chain<T, W>(
     items: &[T],
     build: impl Fn(&T, &mut MaybeUninit<sys::ibv_sge>, *mut W) -> W,
-    post: impl FnOnce(*mut W, &mut *mut W) -> i32,
+    post: impl Fn(*mut W, &mut *mut W) -> i32,
 ) -> io::Result<()> {
-    assert!(items.len() <= BATCH);
     let mut storage = [const { (MaybeUninit::uninit(), MaybeUninit::uninit()) }; BATCH];
-    let mut first = null_mut();
-    for (item, (request, segment)) in items.iter().zip(&mut storage).rev() {
-        first = request.write(build(item, segment, first));
+    for batch in items.chunks(BATCH) {
+        let mut first = null_mut();
+        for (item, (request, segment)) in batch.iter().zip(&mut storage).rev() {
+            first = request.write(build(item, segment, first));
+        }
+        let mut bad = null_mut();
+        posted(post(first, &mut bad), bad)?;
     }
-    let mut bad = null_mut();
-    posted(post(first, &mut bad), bad)
+    Ok(())
 }
 
 impl rc::QueuePair for QueuePair {
     type Cq = CompletionQueue;
 
     #[inline]
-    fn pool(&self) -> &Pool {
-        &self.pool
+    fn buffers(&self) -> &Buffers {
+        &self.buffers
     }
 
     #[inline]
@@ -188,24 +195,25 @@ impl rc::QueuePair for QueuePair {
 
     #[inline]
     unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
-        let build =
-            |&SendRequest { id, len, signalled }: &_, segment: &mut MaybeUninit<_>, next| {
-                // SAFETY: all zeros is a valid request: for a WRITE, one to address 0 with key 0.
-                let mut request =
-                    sys::ibv_send_wr { wr_id: id.to_bits(), next, ..unsafe { mem::zeroed() } };
-                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
-                if let Some(len) = len {
-                    request.opcode = ibv_wr_opcode::IBV_WR_SEND;
-                    (request.sg_list, request.num_sge) = (segment.write(self.segment(id, len)), 1);
-                    if len <= self.max_inline_bytes {
-                        request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
-                    }
+        let build = |&SendRequest { id, len, signalled }: &_,
+                     segment: &mut MaybeUninit<_>,
+                     next| {
+            // SAFETY: all zeros is a valid request: for a WRITE, one to address 0 with key 0.
+            let mut request = sys::ibv_send_wr { wr_id: id.0, next, ..unsafe { mem::zeroed() } };
+            request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
+            if let Some(len) = len {
+                request.opcode = ibv_wr_opcode::IBV_WR_SEND;
+                (request.sg_list, request.num_sge) =
+                    (segment.write(self.segment(&self.buffers.sends, id, len)), 1);
+                if len <= self.max_inline_bytes {
+                    request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
                 }
-                if signalled {
-                    request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
-                }
-                request
-            };
+            }
+            if signalled {
+                request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+            }
+            request
+        };
         // SAFETY: the queue pair is live, the list is valid, and the caller vouches for the slots.
         chain(requests, build, |first, bad| unsafe {
             sys::ibv_post_send(self.as_ptr(), first, bad)
@@ -215,8 +223,9 @@ impl rc::QueuePair for QueuePair {
     #[inline]
     unsafe fn post_receives(&self, requests: &[WorkId]) -> io::Result<()> {
         let build = |&id: &WorkId, segment: &mut MaybeUninit<_>, next| {
-            let sg_list = segment.write(self.segment(id, self.pool.ring().slot_bytes()));
-            sys::ibv_recv_wr { wr_id: id.to_bits(), next, sg_list, num_sge: 1 }
+            let pool = &self.buffers.receives;
+            let sg_list = segment.write(self.segment(pool, id, pool.slot_bytes()));
+            sys::ibv_recv_wr { wr_id: id.0, next, sg_list, num_sge: 1 }
         };
         // SAFETY: the queue pair is live, the list is valid, and the caller vouches for the slots.
         chain(requests, build, |first, bad| unsafe {
@@ -254,8 +263,7 @@ impl rc::QueuePair for QueuePair {
     unsafe fn post_operation(&self, id: WorkId, operation: &Operation) -> io::Result<()> {
         let send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
         // SAFETY: all zeros is a valid request.
-        let mut request =
-            sys::ibv_send_wr { wr_id: id.to_bits(), send_flags, ..unsafe { mem::zeroed() } };
+        let mut request = sys::ibv_send_wr { wr_id: id.0, send_flags, ..unsafe { mem::zeroed() } };
         let mut segment;
         match operation {
             Operation::Bind { window, loan } => {
@@ -316,18 +324,22 @@ impl Drop for QueuePair {
             (*self.id.as_ptr()).qp = null_mut();
             sys::ibv_destroy_qp(self.as_ptr())
         };
-        // `EIO` means that the device is gone. Otherwise it may still write to the pool.
+        // `EIO` means that the device is gone. Otherwise it may still write to the buffers.
         if errno != 0 && errno != libc::EIO {
             tracing::error!("ibv_destroy_qp failed with errno {errno}; leaking its buffers");
-            mem::forget(self.pool.clone());
+            mem::forget(self.buffers.clone());
         }
     }
 }
 
 #[cfg(test)]
 impl QueuePair {
-    /// What an attacker would need for its ring: the address, and the real key.
-    pub fn ring_ticket(&self) -> crate::fabric::Ticket {
-        crate::fabric::Ticket([self.pool.whole().0.addr() as u64, self.region.keys().1.into(), 8])
+    /// Returns what a peer would need to reach the receive ring: its address, and its real key.
+    pub fn ring_key(&self) -> crate::fabric::RemoteKey {
+        crate::fabric::RemoteKey([
+            self.buffers.whole().0.addr() as u64,
+            self.region.keys().1.into(),
+            8,
+        ])
     }
 }

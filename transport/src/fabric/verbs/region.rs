@@ -8,7 +8,8 @@ use slab::Slab;
 use super::diagnose::locking_failed;
 use super::sys::{self, created, ibv_access_flags as access};
 use crate::fabric::rc::Window;
-use crate::region::{Loan, Rights, lock};
+use crate::memory::region::{Loan, Rights};
+use crate::os::lock::lock;
 use crate::{Error, Result};
 
 pub(super) struct MemoryRegion(NonNull<sys::ibv_mr>);
@@ -46,7 +47,8 @@ impl Drop for MemoryRegion {
     }
 }
 
-/// A user's memory on one device. It ends with the memory or with the device, whichever goes first.
+/// The registration of a user's memory on one device. It ends with the memory or with the device,
+/// whichever goes first.
 type Registration = Mutex<Option<MemoryRegion>>;
 
 /// The memory's hold on a registration, with the registry that made it.
@@ -54,7 +56,7 @@ struct Held(Weak<()>, Arc<Registration>);
 
 impl Drop for Held {
     fn drop(&mut self) {
-        // Under the lock, so that the device waits for it.
+        // The region ends under the lock, so that a device that is being dropped waits for it.
         *lock(&self.1) = None;
     }
 }
@@ -62,13 +64,14 @@ impl Drop for Held {
 /// The users' memory that is registered in one domain.
 #[derive(Default)]
 pub(super) struct Registry {
+    /// Its address tells this registry from others, and its count shows when the registry is gone.
     identity: Arc<()>,
     registrations: Mutex<Vec<Weak<Registration>>>,
 }
 
 impl Registry {
-    /// The registration of all the memory that `loan` is part of, and its local key. It has no remote
-    /// rights. The pointer is good while both the loan and the domain last.
+    /// The registration of all the memory that `loan` is part of, and its local key. It has no
+    /// remote rights. The pointer is good while both the loan and the domain last.
     ///
     /// # Safety
     ///
@@ -91,7 +94,8 @@ impl Registry {
             None => {
                 let rights = access::IBV_ACCESS_LOCAL_WRITE
                     | if has_windows { access::IBV_ACCESS_MW_BIND } else { access(0) };
-                // SAFETY: `Held` ends it before the memory goes, and `clear` before the domain does.
+                // SAFETY: `Held` ends it before the memory goes, and `clear` before the domain
+                // does.
                 let region = unsafe { MemoryRegion::new(domain, loan.region().whole(), rights) }?;
                 let (registration, mut all) =
                     (Arc::new(Mutex::new(Some(region))), lock(&self.registrations));
@@ -109,10 +113,9 @@ impl Registry {
     }
 
     pub fn clear(&self) {
-        lock(&self.registrations)
-            .drain(..)
-            .filter_map(|weak| weak.upgrade())
-            .for_each(|registration| *lock(&registration) = None);
+        for registration in lock(&self.registrations).drain(..).filter_map(|weak| weak.upgrade()) {
+            *lock(&registration) = None;
+        }
     }
 }
 
@@ -123,7 +126,8 @@ pub(super) fn remote_rights(loan: &Loan) -> access {
     }
 }
 
-/// A window of type 2: it is bound by a work request, and works only on the queue pair that bound it.
+/// A window of type 2: it is bound by a work request, and works only on the queue pair that bound
+/// it.
 struct MemoryWindow {
     raw: NonNull<sys::ibv_mw>,
     key: u32,
@@ -145,18 +149,22 @@ impl Drop for MemoryWindow {
 #[derive(Default)]
 pub(super) struct Windows {
     windows: Vec<MemoryWindow>,
-    /// The one that has rested longest is first, so that a key's 8 free bits come round late.
+    /// The windows that are free. The one that has rested longest is first, so that a key's 8 free
+    /// bits come round late.
     unbound: std::collections::VecDeque<usize>,
     regions: Slab<MemoryRegion>,
 }
 
 impl Windows {
-    /// Soft-RoCE checks an access against a window's region, and not against the window's own range. So
-    /// there, `fenced` is the loan, and the window gets a region of its own.
+    /// Takes a free window, or allocates one, and gives it a new key.
+    ///
+    /// Soft-RoCE checks an access against a window's region, and not against the window's own
+    /// range. So there, `fenced` is the loan, and the window gets a region of its own.
     ///
     /// # Safety
     ///
-    /// The domain must outlast `self`, and the loan must be held until the window or `self` is gone.
+    /// The domain must outlast `self`, and the loan must be held until the window or `self` is
+    /// gone.
     pub unsafe fn take_window(
         &mut self,
         domain: *mut sys::ibv_pd,
@@ -184,9 +192,12 @@ impl Windows {
         Ok(Window { handle, key: *key, local_key: 0, is_bound: true })
     }
 
+    /// Registers just the loan with remote rights, for a device that has no windows.
+    ///
     /// # Safety
     ///
-    /// The domain must outlast `self`, and the loan must be held until the window or `self` is gone.
+    /// The domain must outlast `self`, and the loan must be held until the window or `self` is
+    /// gone.
     pub unsafe fn register(&mut self, domain: *mut sys::ibv_pd, loan: &Loan) -> Result<Window> {
         let local =
             if loan.rights() == Rights::Write { access::IBV_ACCESS_LOCAL_WRITE } else { access(0) };
@@ -198,7 +209,8 @@ impl Windows {
         Ok(Window { key, local_key, handle: self.regions.insert(region), is_bound: false })
     }
 
-    /// A provider names a window by its present key, and leaves it to us to keep that up to date.
+    /// Records a bound window's new key. A provider names a window by its present key, and leaves
+    /// it to us to keep that up to date.
     pub fn note_bound(&mut self, window: Window) {
         // SAFETY: the window is live, and only its queue pair's worker uses it.
         unsafe { (*self.as_ptr(window)).rkey = window.key };

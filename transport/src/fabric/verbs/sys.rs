@@ -17,17 +17,17 @@ pub const RDMA_OPTION_ID_REUSEADDR: c_int = 1;
 pub const RDMA_OPTION_ID_AFONLY: c_int = 2;
 pub const RDMA_OPTION_ID_ACK_TIMEOUT: c_int = 3;
 
-/// For calls that return -1 and set `errno`.
+/// Checks a call that returns -1 and sets `errno`.
 pub fn check(result: c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// For calls that return null and set `errno`.
+/// Checks a call that returns null and sets `errno`.
 pub fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
 }
 
-/// For posts. siw negates the error number, and can fail by setting `bad_wr` alone.
+/// Checks a post. siw negates the error number, and can fail by setting `bad_wr` alone.
 #[inline]
 pub fn posted<T>(result: c_int, bad_wr: *mut T) -> io::Result<()> {
     match result {

@@ -4,16 +4,16 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::fabric::{Completion, Lease, Pollers, Progress, Sender, Ticket};
-use crate::region::{Loan, Span};
+use crate::fabric::{Completion, Lease, Link, Pollers, Progress, RemoteKey, Sender};
+use crate::memory::region::{Loan, Span};
 
 const RING: Ring = Ring::new(4, 64).unwrap();
 
 /// Two connected queue pairs on one manager.
 struct Pair {
     /// The client's.
-    sender: Box<dyn Sender>,
-    server: Box<dyn Sender>,
+    sender: Link,
+    server: Link,
     /// Apart, so that its receives are not posted again unless it is polled.
     server_pollers: Pollers,
     pollers: Pollers,
@@ -68,7 +68,7 @@ impl Pair {
     }
 
     /// Lends `loan` to the server, under a window or a region.
-    fn lend(&mut self, loan: &Loan, has_windows: bool) -> (Ticket, Lease) {
+    fn lend(&mut self, loan: &Loan, has_windows: bool) -> (RemoteKey, Lease) {
         let queue_pair = self.verbs.socket(self.ids[0]).queue_pair.clone().unwrap();
         assert!(queue_pair.has_windows.swap(has_windows, Ordering::Relaxed), "rxe has windows");
         let lent = self.sender.one_sided().unwrap().lend(loan).unwrap().unwrap();
@@ -79,11 +79,11 @@ impl Pair {
     }
 
     /// The server writes 8 bytes, or reads them, with no check but the device's.
-    fn reach(&mut self, ticket: Ticket, offset: usize, is_read: bool) -> Result<()> {
+    fn reach(&mut self, remote_key: RemoteKey, offset: usize, is_read: bool) -> Result<()> {
         let mut ours = Span::from_owner([7; 8]);
         let local = if is_read { ours.lend_mut(0..8) } else { ours.lend(0..8) }?;
         assert!(matches!(
-            self.server.one_sided().unwrap().transfer(&local, ticket, offset, 0)?,
+            self.server.one_sided().unwrap().transfer(&local, remote_key, offset, 0)?,
             Progress::Started(8)
         ));
         complete(&mut *self.server, &mut self.server_pollers)
@@ -102,7 +102,7 @@ fn complete(sender: &mut dyn Sender, pollers: &mut Pollers) -> Result<()> {
     sender.flush()?;
     let slot = eventually(|| {
         let mut outcome = None;
-        pollers.each().next()?.poll(1, &mut |_, completion| match completion {
+        pollers.poll(1, |_, completion| match completion {
             Completion::Sent(slot) => outcome = Some(Ok(slot)),
             Completion::Failed(error) => outcome = Some(Err(error)),
             _ => {}
@@ -121,8 +121,8 @@ fn is_refused(outcome: Result<()>) {
 #[test]
 fn a_peer_cannot_write_to_a_receive_ring_even_with_its_key() {
     let mut pair = Pair::new();
-    let ticket = pair.verbs.socket(pair.ids[0]).queue_pair.as_ref().unwrap().ring_ticket();
-    is_refused(pair.reach(ticket, 0, false));
+    let remote_key = pair.verbs.socket(pair.ids[0]).queue_pair.as_ref().unwrap().ring_key();
+    is_refused(pair.reach(remote_key, 0, false));
 }
 
 #[test]
@@ -131,19 +131,19 @@ fn the_device_refuses_what_is_outside_a_loan_its_rights_or_its_time() {
         [true, false].into_iter().flat_map(|windows| (0..4).map(move |misuse| (windows, misuse)))
     {
         let (mut pair, mut memory) = (Pair::new(), Span::allocate(100).unwrap());
-        let (ticket, lease) = pair.lend(&memory.lend_mut(11..27).unwrap(), has_windows);
-        pair.reach(ticket, 8, false).unwrap();
+        let (remote_key, lease) = pair.lend(&memory.lend_mut(11..27).unwrap(), has_windows);
+        pair.reach(remote_key, 8, false).unwrap();
         is_refused(match misuse {
-            0 => pair.reach(ticket, 9, false),
-            1 => pair.reach(ticket, usize::MAX, false),
-            2 => pair.reach(ticket, 0, true),
+            0 => pair.reach(remote_key, 9, false),
+            1 => pair.reach(remote_key, usize::MAX, false),
+            2 => pair.reach(remote_key, 0, true),
             _ => {
                 if !pair.sender.one_sided().unwrap().revoke(lease, 0) {
                     assert!(memory.get(11..27).is_err());
                     complete(&mut *pair.sender, &mut pair.pollers).unwrap();
                 }
                 assert!(memory.get(11..27).is_ok());
-                pair.reach(ticket, 0, false)
+                pair.reach(remote_key, 0, false)
             }
         });
         drop(pair);
@@ -154,11 +154,12 @@ fn the_device_refuses_what_is_outside_a_loan_its_rights_or_its_time() {
 #[test]
 fn a_windows_key_is_useless_on_another_connection() {
     let (mut pair, mut memory) = (Pair::new(), Span::allocate(8).unwrap());
-    // It is bound on the server's queue pair, and is then used against the client's, in the same domain.
-    let (ticket, _lease) =
+    // It is bound on the server's queue pair, and is then used against the client's, in the same
+    // domain.
+    let (remote_key, _lease) =
         pair.server.one_sided().unwrap().lend(&memory.lend_mut(0..8).unwrap()).unwrap().unwrap();
     complete(&mut *pair.server, &mut pair.server_pollers).unwrap();
-    is_refused(pair.reach(ticket, 0, false));
+    is_refused(pair.reach(remote_key, 0, false));
 }
 
 fn counter(name: &str) -> u64 {

@@ -1,0 +1,247 @@
+//! The user's side of a shared connection or a pool.
+
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
+
+use spinrpc_transport::engine::{Clock, Host, Nanos, ProcessLocal, lock};
+
+use super::ConnectionBuilder;
+use super::bridge::{SharedStream, WorkerSide};
+use super::cluster::Cluster;
+use super::commands::{self, Command, CommandSender, QueuedCall};
+use super::member::{SharedStatus, Status};
+use super::slot::{self, ReplyReceiver, reply_slot, worker_gone};
+use super::worker::BackgroundWorker;
+use crate::client::transport::{CallTransport, Defaults};
+use crate::event_loop::{EventLoop, block_anywhere};
+use crate::runtime::Buffer;
+use crate::session::streams::Limits;
+use crate::wire::Message;
+use crate::{Address, Idle, Method, Result};
+
+pub struct SharedHandle {
+    state: ProcessLocal<Mutex<State>>,
+    /// What the worker connects with.
+    options: ConnectionBuilder,
+    /// The policy that the user chose, which gives the connection a worker of its own.
+    idle: Option<Idle>,
+    defaults: Defaults,
+    clock: Clock,
+}
+
+#[derive(Default)]
+struct State {
+    members: Vec<Arc<SharedStatus>>,
+    /// The worker, and the way to this connection's task there.
+    worker: Option<(Arc<BackgroundWorker>, CommandSender)>,
+}
+
+impl SharedHandle {
+    pub(super) fn new<'a>(
+        options: &ConnectionBuilder,
+        members: impl IntoIterator<Item = &'a str>,
+    ) -> Arc<Self> {
+        let (members, mut options): (Vec<_>, _) = (members.into_iter().collect(), options.clone());
+        // What holds for the whole is taken from the first address.
+        let first =
+            members.first().and_then(|list| Address::parse_list(list).ok()?.into_iter().next());
+        let idle = first
+            .as_ref()
+            .map_or(options.settings.clone(), |first| first.apply(&options.settings))
+            .chosen_idle();
+        let timeout =
+            first.and_then(|first| first.timeout()).map_or(options.defaults.timeout, Nanos::from);
+        let defaults =
+            Defaults { timeout, interceptors: std::mem::take(&mut options.defaults.interceptors) };
+
+        options.settings = options.settings.idle(idle.unwrap_or(Idle::SLEEP));
+        let clock = Host::current().clock().clone();
+        let handle = Self { state: ProcessLocal::default(), options, idle, defaults, clock };
+        for member in members {
+            let _ = handle.add(member);
+        }
+        // If no worker can be had, the first call tries again, and says why.
+        let _ = handle.start_task(&mut lock(&handle.state));
+        Arc::new(handle)
+    }
+
+    /// Starts this connection's task, in place of any that has ended with its worker.
+    #[cold]
+    fn start_task(&self, state: &mut State) -> Result<()> {
+        let worker = BackgroundWorker::get(self.idle, self.options.core)?;
+        let ((commands, inbox), options) = (commands::channel(), self.options.clone());
+        for member in &state.members {
+            let _ = commands.send(Command::Add(member.clone()));
+        }
+        worker.run(|spawner| spawner.clone().detach(Cluster::serve(spawner, options, inbox)));
+        state.worker = Some((worker, commands));
+        Ok(())
+    }
+
+    pub(super) fn add(&self, target: &str) -> Result<bool> {
+        let mut state = lock(self.state.owned()?);
+        let is_new = state.members.iter().all(|member| member.target != target);
+        if is_new {
+            let status = SharedStatus::new(target);
+            state.members.push(status.clone());
+            let _ = state.tell(Command::Add(status));
+        }
+        Ok(is_new)
+    }
+
+    pub(super) fn remove(&self, target: &str) -> Result<bool> {
+        let mut state = lock(self.state.owned()?);
+        let Some(index) = state.members.iter().position(|member| member.target == target) else {
+            return Ok(false);
+        };
+        let status = state.members.remove(index);
+        let _ = state.tell(Command::Remove(status));
+        Ok(true)
+    }
+
+    /// In a forked child there is one, with the error.
+    pub(super) fn members(&self) -> Vec<Status> {
+        match self.state.owned() {
+            Ok(state) => lock(state).members.iter().map(|member| member.get()).collect(),
+            Err(error) => vec![Status::of_error(error)],
+        }
+    }
+
+    fn queue(
+        &self,
+        method: &'static Method,
+        request: Buffer,
+        timeout: Nanos,
+        stream: Option<Box<(Limits, WorkerSide)>>,
+    ) -> Result<ProcessLocal<ReplyReceiver>> {
+        let state = self.state.owned()?;
+        let ((reply, receiver), deadline) = (reply_slot(), self.clock.deadline(timeout));
+        let mut state = lock(state);
+        if let Err(call) =
+            state.tell(Command::Call(QueuedCall { method, request, deadline, reply, stream }))
+        {
+            self.start_task(&mut state)?;
+            state.tell(call).map_err(|_| worker_gone())?;
+        }
+        Ok(ProcessLocal::new(receiver))
+    }
+}
+
+impl State {
+    /// Gives the command back if there is no task. One that starts later learns of the members then.
+    fn tell(&self, command: Command) -> Result<(), Command> {
+        match &self.worker {
+            Some((worker, commands)) if worker.is_running() => commands.send(command),
+            _ => Err(command),
+        }
+    }
+}
+
+impl CallTransport for Arc<SharedHandle> {
+    type Ticket = ProcessLocal<ReplyReceiver>;
+    type Stream = SharedStream;
+
+    fn defaults(&self) -> &Defaults {
+        &self.defaults
+    }
+
+    fn buffer(&self) -> Buffer {
+        slot::take_buffer()
+    }
+
+    fn recycle(&self, buffer: Buffer) {
+        slot::give_buffer(buffer);
+    }
+
+    fn start(
+        &self,
+        method: &'static Method,
+        request: Buffer,
+        timeout: Nanos,
+    ) -> Result<Self::Ticket> {
+        self.queue(method, request, timeout, None)
+    }
+
+    fn open(
+        &self,
+        method: &'static Method,
+        request: Buffer,
+        timeout: Nanos,
+        limits: Limits,
+    ) -> Result<(Self::Ticket, SharedStream)> {
+        let (stream, bridge) = SharedStream::new();
+        Ok((self.queue(method, request, timeout, Some(Box::new((limits, bridge))))?, stream))
+    }
+
+    fn poll(&self, ticket: &mut Self::Ticket, waker: &Waker) -> Poll<Result<Buffer>> {
+        ticket.owned()?;
+        ticket.poll(waker)
+    }
+
+    fn wait<T>(&self, mut ticket: Self::Ticket, read: impl FnOnce(Message<'_>) -> T) -> Result<T> {
+        if let Err(error) = ticket.owned().and_then(|_| self.check_can_wait()) {
+            self.abandon(ticket);
+            return Err(error.with_may_have_run(true));
+        }
+        let answer =
+            ticket.take().unwrap_or_else(|| self.block_on(|waker| self.poll(&mut ticket, waker)));
+        Ok(self.read_and_recycle(answer?, read))
+    }
+
+    fn abandon(&self, ticket: Self::Ticket) {
+        if let Ok(receiver) = ticket.into_inner()
+            && receiver.stop_waiting()
+        {
+            let _ = lock(&self.state).tell(Command::Cancel(receiver));
+        }
+    }
+
+    fn check_can_wait(&self) -> Result<()> {
+        EventLoop::existing().map_or(Ok(()), |event_loop| event_loop.check_can_wait())
+    }
+
+    fn block_on<T>(&self, poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T> {
+        // A thread that is a server's worker goes on serving.
+        block_anywhere(|event_loop| !event_loop.workers.borrow().is_empty(), poll)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Server, SharedConnection};
+
+    #[crate::service]
+    trait Stuck {
+        async fn hang(&self) {
+            std::future::pending().await
+        }
+
+        fn silence(&self) -> impl crate::Stream<Item = u8> {
+            futures::stream::pending()
+        }
+
+        fn ping(&self) {}
+    }
+
+    impl Stuck for () {}
+
+    #[test]
+    fn callers_are_told_when_their_worker_ends_and_the_next_call_gets_another() {
+        let address = format!("shm://ended-worker-{}?idle=sleep", std::process::id());
+        let _server = Server::builder().service(|_| StuckServer::new(())).listen(&address).start();
+        let client = StuckClient::new(SharedConnection::lazy(&address));
+        let (call, mut items) = (client.hang().start(), client.silence().wait().unwrap());
+
+        // The loop panics when it next has something to flush.
+        let worker = lock(&client.as_ref().0.state).worker.as_ref().unwrap().0.clone();
+        worker.run(|spawner| {
+            std::mem::forget(spawner.runtime().dirty.borrow_mut());
+            spawner.runtime().ask_for(crate::runtime::attention::DIRTY);
+        });
+        for error in [call.wait().unwrap_err(), items.wait_next().unwrap().unwrap_err()] {
+            assert!(error.to_string().contains("worker has stopped") && error.may_have_run());
+        }
+        client.ping().wait().unwrap();
+    }
+}

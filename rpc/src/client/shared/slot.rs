@@ -1,0 +1,154 @@
+//! Where a call's outcome passes from the background worker to its caller.
+//!
+//! Each calling thread keeps the slots and the buffers of its finished calls for its next ones. The worker
+//! trades a request's buffer for the reply's, so a small call allocates nothing on either thread.
+
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
+
+use spinrpc_transport::engine::{contain, lock_briefly, wake};
+
+use crate::runtime::{Buffer, Buffers, MAX_SPARE};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Default)]
+struct Spares {
+    slots: RefCell<Vec<Arc<ReplySlot>>>,
+    buffers: Buffers,
+}
+
+thread_local! {
+    static SPARES: Spares = Spares::default();
+}
+
+pub(super) fn take_buffer() -> Buffer {
+    SPARES.try_with(|spares| spares.buffers.take()).unwrap_or_default()
+}
+
+pub(super) fn give_buffer(buffer: Buffer) {
+    let _ = SPARES.try_with(|spares| spares.buffers.give(buffer));
+}
+
+#[derive(Default)]
+struct ReplySlot {
+    state: Mutex<State>,
+    /// The worker's own number for the call, by which it finds one that is cancelled.
+    tag: AtomicUsize,
+}
+
+#[derive(Default)]
+struct State {
+    outcome: Option<Result<Buffer>>,
+    waker: Option<Waker>,
+}
+
+/// The worker's end. If it is dropped without an outcome, the caller hears that the worker has gone.
+pub(super) struct ReplySender(Option<Arc<ReplySlot>>);
+
+/// The caller's end.
+pub struct ReplyReceiver(Option<Arc<ReplySlot>>);
+
+pub(super) fn reply_slot() -> (ReplySender, ReplyReceiver) {
+    let slot = SPARES
+        .try_with(|spares| spares.slots.borrow_mut().pop())
+        .ok()
+        .flatten()
+        .unwrap_or_default();
+    (ReplySender(Some(slot.clone())), ReplyReceiver(Some(slot)))
+}
+
+pub(super) fn worker_gone() -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        "the connection's worker has stopped; the next call starts another",
+    )
+}
+
+impl ReplySender {
+    pub fn set_tag(&self, tag: usize) {
+        if let Some(slot) = &self.0 {
+            slot.tag.store(tag, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether the outcome has yet to be sent.
+    pub fn is_pending(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Whether `receiver` is waiting for this.
+    pub fn is_for(&self, receiver: &ReplyReceiver) -> bool {
+        self.0
+            .as_ref()
+            .zip(receiver.0.as_ref())
+            .is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+    }
+
+    /// Sends the outcome, unless one has been sent. The slot may be another call's at once.
+    pub fn send(&mut self, outcome: Result<Buffer>) {
+        let Some(slot) = self.0.take() else { return };
+        let mut state = lock_briefly(&slot.state);
+        debug_assert!(state.outcome.is_none());
+        state.outcome = Some(outcome);
+        let waker = state.waker.take();
+        drop(state);
+        if let Some(waker) = waker {
+            wake(waker);
+        }
+    }
+}
+
+impl Drop for ReplySender {
+    fn drop(&mut self) {
+        if self.is_pending() {
+            self.send(Err(worker_gone().with_may_have_run(true)));
+        }
+    }
+}
+
+impl ReplyReceiver {
+    fn slot(&self) -> &ReplySlot {
+        self.0.as_ref().expect("a call was used again after it ended")
+    }
+
+    pub(super) fn tag(&self) -> usize {
+        self.slot().tag.load(Ordering::Relaxed)
+    }
+
+    /// Takes the outcome if it has come, and keeps the slot for another call.
+    pub(super) fn take(&mut self) -> Option<Result<Buffer>> {
+        let outcome = lock_briefly(&self.slot().state).outcome.take()?;
+        let _ = SPARES.try_with(|spares| {
+            let mut slots = spares.slots.borrow_mut();
+            if slots.len() < MAX_SPARE {
+                slots.extend(self.0.take());
+            }
+        });
+        Some(outcome)
+    }
+
+    pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<Buffer>> {
+        if let Some(outcome) = self.take() {
+            return Poll::Ready(outcome);
+        }
+        // The waker is the user's code, so it is cloned and dropped outside the lock.
+        let (mut waker, mut state) = (Some(waker.clone()), lock_briefly(&self.slot().state));
+        let has_come = state.outcome.is_some();
+        if !has_come {
+            std::mem::swap(&mut state.waker, &mut waker);
+        }
+        drop(state);
+        if has_come { self.take().map_or(Poll::Pending, Poll::Ready) } else { Poll::Pending }
+    }
+
+    /// Forgets who was waiting. Returns whether the worker still has the call.
+    pub(super) fn stop_waiting(&self) -> bool {
+        let mut state = lock_briefly(&self.slot().state);
+        let (waker, is_unanswered) = (state.waker.take(), state.outcome.is_none());
+        drop(state);
+        contain(|| drop(waker));
+        is_unanswered
+    }
+}

@@ -1,0 +1,113 @@
+//! The background worker: a thread with a loop, which runs what it is sent.
+
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread;
+
+use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use futures_lite::StreamExt;
+use spinrpc_transport::engine::{Host, PerProcess, Permit, contain, lock};
+
+use crate::event_loop::{BUDGET, EventLoop};
+use crate::runtime::Runtime;
+use crate::threads::pin;
+use crate::{Error, ErrorKind, Idle, Result};
+
+type Job = Box<dyn FnOnce(Spawner) + Send>;
+
+/// Its thread ends once this is dropped, and its tasks and connections have ended.
+pub(super) struct BackgroundWorker(UnboundedSender<Job>, Arc<AtomicBool>);
+
+/// Makes tasks on the worker's thread, which lasts as long as one of these does.
+#[derive(Clone)]
+pub(super) struct Spawner {
+    event_loop: Rc<EventLoop>,
+    holders: Permit,
+}
+
+impl Spawner {
+    pub fn runtime(&self) -> &Rc<Runtime> {
+        &self.event_loop.runtime
+    }
+
+    pub fn detach(&self, future: impl Future<Output = ()> + 'static) {
+        self.runtime().tasks.detach(future);
+    }
+
+    fn serve(mut jobs: UnboundedReceiver<Job>) -> Self {
+        let spawner = Self { event_loop: EventLoop::current(), holders: Permit::default() };
+        let shared = spawner.clone();
+        spawner.detach(async move {
+            while let Some(job) = jobs.next().await {
+                job(shared.clone());
+            }
+        });
+        spawner
+    }
+
+    fn is_finished(&self) -> bool {
+        self.holders.holders() == 1
+            && !self.runtime().tasks.any_ready()
+            && !self.event_loop.has_sessions()
+    }
+}
+
+impl BackgroundWorker {
+    /// Returns the process's default worker, or starts another if something particular is asked of it.
+    pub fn get(idle: Option<Idle>, core: Option<usize>) -> Result<Arc<Self>> {
+        static DEFAULT: PerProcess<Mutex<Weak<BackgroundWorker>>> = PerProcess::new();
+        if idle.is_some() || core.is_some() || Host::current().is_simulated() {
+            return Self::start(idle.unwrap_or(Idle::SLEEP), core);
+        }
+        let mut default = lock(DEFAULT.get());
+        let worker = default
+            .upgrade()
+            .filter(|worker| worker.is_running())
+            .map_or_else(|| Self::start(Idle::SLEEP, None), Ok)?;
+        *default = Arc::downgrade(&worker);
+        Ok(worker)
+    }
+
+    fn start(idle: Idle, core: Option<usize>) -> Result<Arc<Self>> {
+        let ((sender, jobs), host) = (unbounded(), Host::current());
+        let is_running = Arc::new(AtomicBool::new(true));
+        if host.is_simulated() {
+            let (mut jobs, mut spawner) = (Some(jobs), None);
+            host.spawn_simulated(move || {
+                spawner = spawner.take().or_else(|| jobs.take().map(Spawner::serve));
+                spawner
+                    .as_ref()
+                    .filter(|spawner| !spawner.is_finished())
+                    .map(|spawner| spawner.event_loop.turn(BUDGET))
+            });
+            return Ok(Arc::new(Self(sender, is_running)));
+        }
+        let ((report, placed), ours) = (mpsc::channel(), is_running.clone());
+        let run = move || {
+            let _ = report.send(pin(core));
+            let spawner = Spawner::serve(jobs);
+            contain(|| spawner.event_loop.spin(idle, || spawner.is_finished()));
+            // After a panic, this tells every caller that the worker has gone.
+            ours.store(false, Ordering::Release);
+            spawner.runtime().tasks.drop_all();
+        };
+        let failed = |error| {
+            Error::new(ErrorKind::ResourceLimit, format_args!("cannot start a worker: {error}"))
+        };
+        thread::Builder::new().name("spinrpc-shared".into()).spawn(run).map_err(failed)?;
+        placed
+            .recv()
+            .expect("the thread reports first")
+            .map(|()| Arc::new(Self(sender, is_running)))
+    }
+
+    /// It is false only after a panic in the worker's own loop.
+    pub fn is_running(&self) -> bool {
+        self.1.load(Ordering::Acquire)
+    }
+
+    pub fn run(&self, job: impl FnOnce(Spawner) + Send + 'static) {
+        let _ = self.0.unbounded_send(Box::new(job));
+    }
+}

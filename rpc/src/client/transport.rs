@@ -1,0 +1,106 @@
+//! What calls and streams need from a connection, in bytes.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use spinrpc_transport::engine::Nanos;
+
+use crate::runtime::Buffer;
+use crate::session::streams::{Limits, Read};
+use crate::wire::Message;
+use crate::{ClientInterceptor, Error, Method, Result};
+
+/// What a generated client can call over: a [`Connection`](crate::Connection), a
+/// [`SharedConnection`](crate::SharedConnection) or a [`Pool`](crate::Pool). Other crates cannot add more.
+pub trait Caller: Sealed + Clone + Unpin + 'static {
+    /// It is a type and not a supertrait, so that a bound on `Caller` lends no method of it.
+    #[doc(hidden)]
+    type Transport: CallTransport;
+
+    #[doc(hidden)]
+    fn transport(&self) -> Self::Transport;
+}
+
+pub trait Sealed {}
+
+impl Sealed for crate::Connection {}
+impl Sealed for crate::SharedConnection {}
+impl Sealed for crate::Pool {}
+
+/// What a connection's calls have, unless they are told otherwise.
+#[derive(Clone)]
+pub struct Defaults {
+    pub(super) timeout: Nanos,
+    pub(super) interceptors: Option<Arc<Vec<Arc<dyn ClientInterceptor>>>>,
+}
+
+pub trait CallTransport: Clone + Unpin + 'static {
+    /// A call that has started. Once its outcome is returned, it must not be used again.
+    type Ticket: Unpin;
+    type Stream: StreamTransport;
+
+    fn defaults(&self) -> &Defaults;
+
+    /// An empty buffer for a frame.
+    fn buffer(&self) -> Buffer;
+
+    fn recycle(&self, buffer: Buffer);
+
+    /// `request` starts with room for its header.
+    fn start(
+        &self,
+        method: &'static Method,
+        request: Buffer,
+        timeout: Nanos,
+    ) -> Result<Self::Ticket>;
+
+    /// Starts a request that opens a stream.
+    fn open(
+        &self,
+        method: &'static Method,
+        request: Buffer,
+        timeout: Nanos,
+        limits: Limits,
+    ) -> Result<(Self::Ticket, Self::Stream)>;
+
+    /// Gives the reply frame. A one-way message gets an empty one as soon as it is sent.
+    fn poll(&self, ticket: &mut Self::Ticket, waker: &Waker) -> Poll<Result<Buffer>>;
+
+    /// Blocks for the reply frame of a unary call, and lends it to `read`.
+    fn wait<T>(&self, ticket: Self::Ticket, read: impl FnOnce(Message<'_>) -> T) -> Result<T>;
+
+    #[inline]
+    fn read_and_recycle<T>(&self, reply: Buffer, read: impl FnOnce(Message<'_>) -> T) -> T {
+        let output = read(reply.message());
+        self.recycle(reply);
+        output
+    }
+
+    /// Cancels a call whose answer is not wanted.
+    fn abandon(&self, ticket: Self::Ticket);
+
+    /// Fails unless this thread may block.
+    fn check_can_wait(&self) -> Result<()>;
+
+    fn block_on<T>(&self, poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T>;
+}
+
+/// A client's end of a stream. One clone reads, and one writes.
+pub trait StreamTransport: Clone + Unpin + 'static {
+    fn poll_read(&self, waker: &Waker) -> Poll<Result<Read>>;
+
+    /// Waits until an item may be written.
+    fn poll_ready(&self, waker: &Waker) -> Poll<Result<()>>;
+
+    /// `frame` starts with room for its header.
+    fn write(&self, frame: Buffer) -> Result<()>;
+
+    /// Says that no more will be written.
+    fn end(&self) -> Result<()>;
+
+    /// Waits until what was written will leave without the caller's help.
+    fn poll_flush(&self, waker: &Waker) -> Poll<Result<()>>;
+
+    /// Ends both directions, unless the stream is over.
+    fn abort(&self, error: Error);
+}

@@ -1,0 +1,91 @@
+//! Sessions as they join a loop, and as they leave it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use spinrpc_transport::engine::{Adoption, ConnectionId, Key, Notice, Protocol};
+
+use super::EventLoop;
+use crate::session::{OutgoingHalf, Session, SessionIo};
+use crate::{Address, Error, ErrorKind, Result, Settings};
+
+/// The session that each of control's notices is about.
+pub(super) type Keys = RefCell<BTreeMap<ConnectionId, Key>>;
+
+impl EventLoop {
+    /// Starts to connect. `payload` goes in the handshake, and `hello` to the server's accept hook.
+    pub fn connect(
+        &self,
+        address: &Address,
+        settings: &Settings,
+        payload: Vec<u8>,
+        hello: Vec<u8>,
+    ) -> Result<Rc<OutgoingHalf>> {
+        let connection =
+            self.runtime.endpoint.connect(address, settings, Protocol::RPC, payload)?;
+        let (id, key) = (connection.id(), self.sessions.borrow().vacant_key());
+        let (session, outgoing) =
+            Session::calling(SessionIo::new(&self.runtime, key, connection), hello);
+        self.add(id, session);
+        Ok(outgoing)
+    }
+
+    fn add(&self, id: ConnectionId, session: Session) {
+        let (expected, key) = (session.io.key, self.sessions.borrow_mut().insert(Rc::new(session)));
+        debug_assert_eq!(key, expected);
+        self.keys.borrow_mut().insert(id, key);
+    }
+
+    fn find(&self, id: ConnectionId) -> Option<Rc<Session>> {
+        self.keys.borrow().get(&id).map(|key| self.session(*key))
+    }
+
+    /// Reads all that was posted before this turn's poll: a poller counts on that to tell a link that is
+    /// on its way from one that is gone.
+    #[cold]
+    pub(super) fn read_mail(&self) -> bool {
+        for notice in self.runtime.endpoint.take_mail() {
+            match notice {
+                Notice::Adopt(adoption) if adoption.tag().is_some() => self.accept(adoption),
+                // Without a session, the connect was cancelled just as it succeeded.
+                Notice::Adopt(adoption) => {
+                    _ = self.find(adoption.id()).map(|ours| ours.adopt(adoption))
+                }
+                Notice::Ended(id, cause) => {
+                    if let Some(session) = self.find(id) {
+                        session.io.with(|connection| connection.drain(cause));
+                    }
+                }
+            }
+        }
+        true
+    }
+
+    fn accept(&self, adoption: Box<Adoption>) {
+        let (id, key) = (adoption.id(), self.sessions.borrow().vacant_key());
+        let worker =
+            self.workers.borrow().iter().find(|ours| Some(ours.tag) == adoption.tag()).cloned();
+        let (connection, opened) = self.runtime.endpoint.accept(key, adoption);
+        let io = SessionIo::new(&self.runtime, key, connection);
+        if worker.is_none() {
+            io.abort(Error::new(ErrorKind::ShuttingDown, "the worker has stopped"));
+        }
+        self.add(id, Session::serving(io, worker, opened));
+    }
+
+    /// Acts on the connections that have begun to drain, or have ended.
+    #[cold]
+    pub(super) fn settle(&self) -> bool {
+        for key in self.runtime.changed.take() {
+            let Some(session) = self.sessions.borrow().get(key).cloned() else { continue };
+            if let Some(outcome) = session.io.settle() {
+                self.sessions.borrow_mut().remove(key);
+                self.keys.borrow_mut().remove(&session.io.with(|connection| connection.id()));
+                self.runtime.buffers.trim();
+                session.closed(outcome.err());
+            }
+        }
+        true
+    }
+}

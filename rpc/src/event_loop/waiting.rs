@@ -1,0 +1,148 @@
+//! How code that waits keeps its thread's loop turning, whoever runs that code.
+
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use spinrpc_transport::engine::{Host, Time, Turns, Wakeup};
+
+use super::{BUDGET, EventLoop};
+use crate::runtime::{Activity, attention};
+use crate::session::Waiter;
+use crate::{Error, ErrorKind, Idle, Result, threads};
+
+/// How long a worker sleeps at most while something needs it that cannot wake it.
+const NAP: Duration = Duration::from_millis(1);
+
+/// A loop that is turned until `is_done` says so, or `waiter` has its reply.
+struct Spinning<'a, 'w, F> {
+    event_loop: &'a EventLoop,
+    waiter: &'a mut Waiter<'w>,
+    is_done: F,
+}
+
+impl<F: FnMut() -> bool> Turns for Spinning<'_, '_, F> {
+    #[inline]
+    fn is_done(&mut self) -> bool {
+        self.waiter.is_served() || (self.is_done)()
+    }
+
+    #[inline]
+    fn turn(&mut self) -> bool {
+        self.event_loop.spin_once(self.waiter)
+    }
+
+    fn last_turn(&mut self) -> Time {
+        self.event_loop.last_turn()
+    }
+
+    fn woke(&mut self) {
+        self.event_loop.runtime.reset_stall_clock();
+        self.event_loop.runtime.lag.caught_up();
+    }
+}
+
+impl EventLoop {
+    /// Turns the loop until `is_done`. Not for use inside a turn.
+    pub fn spin(&self, idle: Idle, is_done: impl FnMut() -> bool) {
+        self.spin_for(idle, &mut Waiter::nobody(), is_done);
+    }
+
+    /// As [`EventLoop::spin`], but it also ends once `waiter` has been shown its reply.
+    #[inline]
+    pub fn spin_for(&self, idle: Idle, waiter: &mut Waiter<'_>, is_done: impl FnMut() -> bool) {
+        self.runtime.reset_stall_clock();
+        self.runtime.endpoint.wait(idle, &mut Spinning { event_loop: self, waiter, is_done });
+    }
+
+    /// Takes a turn after the endpoint is armed, and returns until when the thread may sleep.
+    #[inline(never)]
+    pub fn last_turn(&self) -> Time {
+        let runtime = &self.runtime;
+        runtime.endpoint.wakeup().take(Wakeup::OTHER);
+        let has_work = self.turn(BUDGET) || runtime.tasks.any_ready();
+        if has_work || runtime.attention.get() & (attention::DIRTY | attention::CHANGED) != 0 {
+            return Time::default();
+        }
+        let is_restless = runtime.attention.get() & attention::HOOKS != 0
+            || self.workers.borrow().iter().any(|worker| worker.is_stopping());
+        let nap = if is_restless { runtime.clock().now() + NAP } else { Time::NEVER };
+        nap.min(runtime.timers.next())
+    }
+
+    /// Blocks on a poll function. Unless it spins, only the loop's own events may make that ready.
+    pub fn block_on<T>(
+        &self,
+        idle: Idle,
+        mut poll: impl FnMut(&Waker) -> Poll<Result<T>>,
+    ) -> Result<T> {
+        self.check_can_wait()?;
+        let (_restore, mut polled) = (self.runtime.begin(Activity::Waiting), Poll::Pending);
+        self.spin(idle, || {
+            polled = poll(Waker::noop());
+            polled.is_ready()
+        });
+        let Poll::Ready(outcome) = polled else { unreachable!("only that ends the spin") };
+        outcome
+    }
+
+    /// Polls for something that only this thread's loop can bring about, whoever the executor is.
+    pub fn drive<T>(
+        &self,
+        waker: &Waker,
+        mut poll: impl FnMut() -> Poll<Result<T>>,
+    ) -> Poll<Result<T>> {
+        self.runtime.endpoint.owned()?;
+        match (poll(), self.runtime.activity()) {
+            (Poll::Ready(outcome), _) => Poll::Ready(outcome),
+            (Poll::Pending, Activity::Task) => Poll::Pending,
+            (Poll::Pending, Activity::Waiting) => {
+                waker.wake_by_ref();
+                Poll::Pending
+            }
+            // An executor inside a plain handler: the loop cannot turn until that returns.
+            (Poll::Pending, Activity::Polling) => Poll::Ready(Err(would_deadlock())),
+            (Poll::Pending, Activity::Outside | Activity::Batching) => {
+                let mut spinner = self.executor_spinner.take();
+                spinner.pace(self.runtime.endpoint.host(), Idle::Spin, self.turn(BUDGET));
+                self.executor_spinner.set(spinner);
+                let polled = poll();
+                if polled.is_pending() {
+                    waker.wake_by_ref();
+                }
+                polled
+            }
+        }
+    }
+
+    /// Sends what is queued, unless a turn or a batch is about to.
+    pub fn flush_if_unattended(&self) {
+        if self.runtime.is_unattended() {
+            self.flush();
+        }
+    }
+
+    #[inline]
+    pub fn check_can_wait(&self) -> Result<()> {
+        self.runtime.endpoint.owned()?;
+        if self.runtime.is_turning() { Err(would_deadlock()) } else { Ok(()) }
+    }
+}
+
+/// Blocks on what any thread may bring about. The thread parks, unless it has a loop that `must_turn`.
+pub(crate) fn block_anywhere<T>(
+    must_turn: fn(&EventLoop) -> bool,
+    poll: impl FnMut(&Waker) -> Poll<Result<T>>,
+) -> Result<T> {
+    let has_duties = |ours: Rc<EventLoop>| ours.runtime.is_turning() || must_turn(&ours);
+    if Host::current().is_simulated() || EventLoop::existing().is_some_and(has_duties) {
+        return EventLoop::current().block_on(Idle::Spin, poll);
+    }
+    threads::park_on(poll)
+}
+
+#[cold]
+fn would_deadlock() -> Error {
+    let message = "a handler cannot block its own worker; make it an `async fn`, and `.await`";
+    Error::new(ErrorKind::WouldDeadlock, message)
+}

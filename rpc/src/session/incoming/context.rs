@@ -1,0 +1,188 @@
+//! What a handler can learn about its call, and say beside its result.
+
+use std::any::Any;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::fmt;
+use std::future::poll_fn;
+use std::rc::{Rc, Weak};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use spinrpc_transport::engine::{Clock, Time};
+
+use super::{Borrowing, IncomingHalf, WorkerInfo};
+use crate::cancellation::Cancellation;
+use crate::guard::guard;
+use crate::session::streams::Pipe;
+use crate::{Address, Error, Metadata, Method, Result};
+
+/// A client, as a server knows it.
+pub struct Peer {
+    address: Address,
+    worker: WorkerInfo,
+    pub(crate) clock: Clock,
+    /// What the accept hook returned.
+    pub(crate) state: OnceCell<Box<dyn Any>>,
+}
+
+impl Peer {
+    pub(crate) fn new(address: Address, worker: WorkerInfo, clock: Clock) -> Self {
+        Self { address, worker, clock, state: OnceCell::new() }
+    }
+
+    /// Where it connects from. On `shm` that is `shm://pid-N`: a label, not a place to connect to.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The worker that serves it.
+    pub fn worker(&self) -> WorkerInfo {
+        self.worker
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = guard(|| drop(self.state.take()));
+    }
+}
+
+/// One call, on the server. A method gets it by taking a `&Context`, which its client does not pass.
+pub struct Context {
+    pub(super) method: &'static Method,
+    pub(crate) peer: Rc<Peer>,
+    pub(crate) deadline: Time,
+    pub(crate) metadata: Metadata,
+    /// When the first interceptor saw the call, and how many have.
+    pub(super) interception: Cell<Option<(Instant, usize)>>,
+    /// Whether any of the fields below may be set. Most calls leave them all alone.
+    pub(super) is_touched: Cell<bool>,
+    pub(crate) reply_metadata: RefCell<Metadata>,
+    cancellation: OnceCell<Cancellation>,
+    failure: OnceCell<Error>,
+    pub(crate) streaming: Option<Streaming>,
+    pub(super) borrowing: Option<Rc<Borrowing>>,
+}
+
+pub(crate) struct Streaming {
+    pub pipe: Rc<Pipe>,
+    pub session: Weak<IncomingHalf>,
+}
+
+impl Context {
+    pub(crate) fn new(method: &'static Method, peer: Rc<Peer>) -> Self {
+        Self {
+            method,
+            peer,
+            deadline: Time::NEVER,
+            metadata: Metadata::new(),
+            interception: Cell::new(None),
+            is_touched: Cell::new(false),
+            reply_metadata: RefCell::default(),
+            cancellation: OnceCell::new(),
+            failure: OnceCell::new(),
+            streaming: None,
+            borrowing: None,
+        }
+    }
+
+    /// Makes a context that was touched fit for another call.
+    pub(super) fn clear(&mut self) {
+        self.is_touched.set(false);
+        self.reply_metadata.get_mut().refill(&[]);
+        (self.cancellation, self.failure) = (OnceCell::new(), OnceCell::new());
+        (self.streaming, self.borrowing) = (None, None);
+    }
+
+    /// The method that was called.
+    pub fn method(&self) -> &'static Method {
+        self.method
+    }
+
+    /// The client.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// The worker that runs the call.
+    pub fn worker(&self) -> WorkerInfo {
+        self.peer.worker()
+    }
+
+    /// What the [accept hook](crate::ServerBuilder::on_connect) returned for this connection, if it
+    /// is a `T`.
+    pub fn state<T: 'static>(&self) -> Option<&T> {
+        self.peer.state.get()?.downcast_ref()
+    }
+
+    /// The metadata of the request.
+    #[inline]
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// Sets an entry of the reply's metadata. A stream's goes with its end. A failure has none.
+    pub fn set_reply_metadata(&self, key: impl Into<String>, value: impl AsRef<[u8]>) {
+        self.is_touched.set(true);
+        self.reply_metadata.borrow_mut().insert(key, value);
+    }
+
+    /// When the caller gives up. Streams and one-way messages have no deadline.
+    pub fn deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.remaining()?)
+    }
+
+    /// The time until the [deadline](Self::deadline), or zero after it.
+    pub fn remaining(&self) -> Option<Duration> {
+        (self.deadline != Time::NEVER).then(|| self.deadline.since(self.peer.clock.now()))
+    }
+
+    /// Whether the caller has dropped the call or gone away, or the deadline has passed.
+    ///
+    /// An `async fn` is dropped when that happens, unless it is `#[run_to_completion]`. While a plain
+    /// handler runs, its worker reads nothing, so that one sees only the deadline.
+    pub fn is_cancelled(&self) -> bool {
+        self.cancellation.get().is_some_and(Cancellation::is_cancelled)
+            || self.peer.clock.now_for(self.deadline) >= self.deadline
+    }
+
+    /// Ends when the call is cancelled. It can be moved to another task or thread.
+    pub fn cancelled(&self) -> impl Future<Output = ()> + Send + Unpin + use<> {
+        let mut cancellation = self.cancellation().clone();
+        poll_fn(
+            move |cx| if cancellation.watch(cx.waker()) { Poll::Ready(()) } else { Poll::Pending },
+        )
+    }
+
+    /// Makes the call end with `error`, such as an [`Error::application`], whatever the handler
+    /// returns. A stream is aborted with it, in place of its next item or its end.
+    ///
+    /// An error about another connection, such as a nested call's `ConnectionLost`, reaches the caller
+    /// with its message, as [`System`](crate::ErrorKind::System).
+    pub fn fail(&self, error: Error) {
+        self.is_touched.set(true);
+        let _ = self.failure.set(error.with_may_have_run(true));
+    }
+
+    #[inline]
+    pub(crate) fn check_failure(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn cancellation(&self) -> &Cancellation {
+        self.is_touched.set(true);
+        self.cancellation.get_or_init(Cancellation::default)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Peer").field(&self.address).finish()
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Context({} from {})", self.method, self.peer.address)
+    }
+}

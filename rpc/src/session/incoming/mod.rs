@@ -1,0 +1,308 @@
+//! The half of a session that serves calls: the peer's frames in, the answers out, and its opening and
+//! closing.
+
+mod backlog;
+mod borrowing;
+mod config;
+mod context;
+mod dispatch;
+mod idle;
+mod interceptor;
+mod router;
+mod running;
+mod worker;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use event_listener::Event;
+use spinrpc_transport::engine::{Lane, Opened, Permit, Time, log};
+
+use self::backlog::Deferred;
+pub(crate) use self::borrowing::Borrowing;
+use self::borrowing::Transfers;
+pub(crate) use self::config::{ServerConfig, Stop, WorkerServices};
+pub(crate) use self::context::Streaming;
+pub use self::context::{Context, Peer};
+pub use self::interceptor::ServerInterceptor;
+pub use self::router::{Router, Service};
+use self::running::{Job, Running};
+pub(crate) use self::worker::ServerWorker;
+pub use self::worker::WorkerInfo;
+use super::SessionIo;
+use super::streams::Pipes;
+use crate::overload::Congestion;
+use crate::runtime::Buffer;
+use crate::wire::{self, CONTROL_LANE, CallId, CallWindow, Frame, kind, offence};
+use crate::{Error, ErrorKind, Method, Result};
+
+/// It outlasts its connection for as long as one of its handlers does.
+pub(crate) struct IncomingHalf {
+    io: Rc<SessionIo>,
+    streams: Rc<Pipes>,
+    worker: Rc<ServerWorker>,
+    /// Its place in the worker's list.
+    index: usize,
+    peer: Rc<Peer>,
+    phase: Cell<Phase>,
+    idleness: idle::Idleness,
+    /// No later than the deadline of any running call, or of the hello.
+    due: Cell<Time>,
+    /// The context of an earlier call, which nothing else holds.
+    spare_context: Cell<Option<Rc<Context>>>,
+    /// The handler that has run since the clock was last read.
+    last_run: Cell<Option<&'static Method>>,
+    transfers: Transfers,
+    congestion: Congestion,
+    /// Whether the client itself has held up the requests that are deferred now.
+    is_to_blame: Cell<bool>,
+    /// Hears when the client has taken enough of its replies for its streams to go on.
+    relieved: Event,
+    /// Taken at the close, so that handlers which run on still count against `max_connections`.
+    permit: Cell<Option<Permit>>,
+    unfinished: RefCell<Unfinished>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+enum Phase {
+    Serving,
+    /// Requests wait their turn. The session is on its worker's backlog.
+    Deferring,
+    /// The accept hook has yet to see the client's hello.
+    Greeting,
+    /// It has said goodbye, or given up. Nothing more is sent or taken.
+    Leaving,
+    /// The connection has gone.
+    Closed,
+}
+
+/// The calls that outlive their packets. A call that is answered at once never shows here.
+#[derive(Default)]
+struct Unfinished {
+    /// The part of the call window that they use.
+    calls: CallWindow,
+    /// Streams are counted apart, by the requests that opened them.
+    streams: CallWindow,
+    running: BTreeMap<Job, Running>,
+    deferred: VecDeque<Deferred>,
+    /// One-way messages behind one that is running.
+    one_ways: VecDeque<Deferred>,
+    /// Refusals that wait for the client to take its earlier answers.
+    refused: VecDeque<(Job, CallId)>,
+}
+
+impl IncomingHalf {
+    pub(super) fn open(
+        worker: Rc<ServerWorker>,
+        io: &Rc<SessionIo>,
+        streams: &Rc<Pipes>,
+        opened: Opened,
+    ) -> Rc<Self> {
+        worker.meters.connections.add(1);
+        let (has_hook, clock) = (worker.config.on_connect.is_some(), io.runtime.clock());
+        let this = Rc::new_cyclic(|this| Self {
+            io: io.clone(),
+            streams: streams.clone(),
+            index: worker.sessions.borrow_mut().insert(this.clone()),
+            peer: Rc::new(Peer::new(opened.peer, worker.info, clock.clone())),
+            worker: worker.clone(),
+            phase: Cell::new(if has_hook { Phase::Greeting } else { Phase::Serving }),
+            idleness: idle::Idleness::new(),
+            due: Cell::new(Time::NEVER),
+            spare_context: Cell::new(None),
+            last_run: Cell::new(None),
+            transfers: Transfers::default(),
+            congestion: Congestion::default(),
+            is_to_blame: Cell::new(false),
+            relieved: Event::new(),
+            permit: Cell::new(None),
+            unfinished: RefCell::default(),
+        });
+        let now = clock.now();
+        this.set_timer(if has_hook {
+            now + opened.connect_timeout
+        } else {
+            this.watch_idleness(now)
+        });
+        if worker.is_winding_down() {
+            this.announce_draining();
+        }
+        this
+    }
+
+    /// Takes a frame that is no request. Returns whether to pass it on, to a stream or to the other half.
+    pub(super) fn take_other(self: &Rc<Self>, frame: &Frame<'_>) -> Result<bool> {
+        self.idleness.note_activity();
+        match (self.phase.get(), frame.kind) {
+            (Phase::Leaving | Phase::Closed, _) => {}
+            (Phase::Greeting, kind::HELLO) => self.greet(frame.body),
+            (Phase::Greeting, _) => return Err(no_hello()),
+            (_, kind::MOVED) => self.moved(frame.id, frame.body)?,
+            (_, kind::CANCEL) => {
+                self.expire_if_deferred(Job::Call(frame.id));
+                let cause = Error::new(ErrorKind::Cancelled, "the client cancelled the call");
+                self.cancel(Job::Call(frame.id), cause);
+            }
+            (_, kind) => {
+                if kind == kind::ABORT {
+                    self.expire_if_deferred(Job::Stream(frame.id));
+                }
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn greet(&self, hello: &[u8]) {
+        match self.worker.judge(&self.peer, hello) {
+            Ok(()) => {
+                self.phase.set(Phase::Serving);
+                self.set_timer(self.watch_idleness(self.io.runtime.clock().now()));
+                self.send(CONTROL_LANE, &mut wire::frame(kind::ADMITTED, 0, &[]));
+            }
+            Err(reason) => {
+                log!(warn, "turned {} away: {reason:?}", self.peer.address());
+                let reason = &reason.as_bytes()[..reason.len().min(wire::MAX_TEXT_BYTES)];
+                self.leave(wire::frame(kind::REFUSED, 0, reason));
+            }
+        }
+    }
+
+    /// Sends a reply, or a failure in its place.
+    #[inline]
+    fn answer(self: &Rc<Self>, lane: Lane, call: CallId, mut reply: Buffer, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            *reply = wire::failure(kind::FAILURE, call, &error);
+        }
+        let (bytes, unsent) = (reply.len(), self.send(lane, &mut reply));
+        self.note_frame(bytes, unsent);
+        self.io.runtime.buffers.give(reply);
+    }
+
+    /// Returns how much is unsent. If the connection is ending, it drops the frame.
+    #[inline]
+    fn send(&self, lane: Lane, frame: &mut Vec<u8>) -> usize {
+        self.io.send(lane, frame).unwrap_or(0)
+    }
+
+    /// Puts the time since the last reading of the clock on the account of the handler that has just run.
+    #[inline]
+    pub(super) fn record_runtime(&self) {
+        if let Some(method) = self.last_run.take() {
+            self.io.runtime.record_runtime(method);
+        }
+    }
+
+    fn set_timer(&self, due: Time) {
+        self.due.set(due);
+        self.io.wake_by(due);
+    }
+
+    /// Takes the session's timer, and returns whether this half's own time was up.
+    pub(super) fn expire(self: &Rc<Self>, now: Time) -> bool {
+        let is_due = now >= self.due.get();
+        if !is_due {
+            self.io.wake_by(self.due.get());
+        } else if self.phase.get() == Phase::Greeting {
+            self.abort(Error::new(ErrorKind::TimedOut, "it sent no hello in time"));
+        } else {
+            let next = self.cancel_overdue(now);
+            self.set_timer(next.min(self.watch_idleness(now)));
+        }
+        is_due
+    }
+
+    /// Gives back the memory that a burst has left.
+    pub(super) fn trim(&self) {
+        let Unfinished { deferred, one_ways, refused, .. } = &mut *self.unfinished.borrow_mut();
+        deferred.shrink_to_fit();
+        one_ways.shrink_to_fit();
+        refused.shrink_to_fit();
+        self.spare_context.set(None);
+    }
+
+    /// Drops the connection at once.
+    #[cold]
+    pub(super) fn abort(&self, cause: Error) {
+        if self.phase.get() != Phase::Closed {
+            self.phase.set(Phase::Leaving);
+            self.io.abort(cause);
+        }
+    }
+
+    /// Says goodbye, after `last_frame`.
+    fn leave(&self, mut last_frame: Vec<u8>) {
+        self.send(CONTROL_LANE, &mut last_frame);
+        self.phase.set(Phase::Leaving);
+        self.io.close();
+    }
+
+    /// Drops the connection and every handler, protected or not.
+    fn stop(self: &Rc<Self>) {
+        let cause = Error::new(ErrorKind::ShuttingDown, "the server has stopped");
+        self.abort(cause.clone());
+        while self.take_deferred(|unfinished| &mut unfinished.deferred).is_some() {}
+        while self.take_deferred(|unfinished| &mut unfinished.one_ways).is_some() {}
+        self.drop_all_handlers(&cause);
+    }
+
+    /// Cancels the calls that are still running. One-way messages that have arrived are still
+    /// handled. `cause` is `None` after a goodbye.
+    pub(super) fn closed(self: &Rc<Self>, cause: Option<Error>) {
+        if let Some(offence) = cause.as_ref().filter(|cause| cause.kind() == ErrorKind::Protocol) {
+            log!(warn, "dropped {}: {offence}", self.peer.address());
+        }
+        self.worker.meters.connections.subtract(1);
+        self.phase.set(Phase::Closed);
+        self.permit.set(Some(self.worker.load.clone()));
+        let goodbye = || Error::new(ErrorKind::Closed, "the client has closed the connection");
+        let cause = cause.unwrap_or_else(goodbye);
+        self.streams.close(&cause);
+        self.abandon_transfers();
+        self.cancel_all(&cause);
+        self.abandon_deferred();
+    }
+
+    /// Counts a request in its connection's window, and among its worker's, even if that is an offence.
+    fn charge(&self, job: Job, bytes: usize) -> Result<()> {
+        let unfinished = &mut *self.unfinished.borrow_mut();
+        let fits = matches!(job, Job::Stream(_))
+            || unfinished.calls.has_room(self.worker.config.window, bytes);
+        let window = unfinished.window_of(job);
+        *window = window.plus(bytes);
+        self.worker.in_flight.add(bytes);
+        if fits { Ok(()) } else { Err(overran_window()) }
+    }
+
+    fn release(&self, job: Job, bytes: usize) {
+        let unfinished = &mut *self.unfinished.borrow_mut();
+        let window = unfinished.window_of(job);
+        *window = window.minus(bytes);
+        self.worker.in_flight.remove(bytes);
+    }
+}
+
+fn no_hello() -> Error {
+    offence("it did not begin with its hello")
+}
+
+fn overran_window() -> Error {
+    offence("it overran the call window")
+}
+
+impl Drop for IncomingHalf {
+    fn drop(&mut self) {
+        self.worker.sessions.borrow_mut().remove(self.index);
+    }
+}
+
+impl Unfinished {
+    fn window_of(&mut self, job: Job) -> &mut CallWindow {
+        if let Job::Stream(_) = job { &mut self.streams } else { &mut self.calls }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.calls.calls + self.streams.calls == 0
+    }
+}

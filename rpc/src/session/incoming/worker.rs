@@ -1,0 +1,179 @@
+//! One worker's share of a server: its services, hooks and sessions, and how they wind down.
+
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use slab::Slab;
+use spinrpc_transport::engine::{Permit, Time};
+
+use super::backlog::Backlog;
+use super::config::{Guards, ServerConfig, WorkerServices};
+use super::router::Routes;
+use super::{IncomingHalf, Peer, ServerInterceptor};
+use crate::Result;
+use crate::guard::guard;
+use crate::overload::InFlight;
+use crate::runtime::Runtime;
+use crate::stats::WorkerMeters;
+
+/// While winding down, a session is closed after it has been quiet for a whole interval. That lets
+/// in the requests that crossed the server's notice.
+const QUIET_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Tells a service which worker it is built for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WorkerInfo {
+    pub(crate) index: usize,
+    pub(crate) count: usize,
+    pub(crate) core: Option<usize>,
+}
+
+impl WorkerInfo {
+    pub(crate) const ALONE: Self = Self { index: 0, count: 1, core: None };
+
+    /// The worker's index, from 0.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// How many workers the server has.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The core that the worker was allotted, unless it is embedded or
+    /// [unpinned](crate::ServerBuilder::unpinned).
+    ///
+    /// The worker is pinned to a core that was [named](crate::ServerBuilder::cores). Otherwise it is
+    /// pinned only if it spins, and found a core free.
+    pub fn core(&self) -> Option<usize> {
+        self.core
+    }
+}
+
+pub(crate) struct ServerWorker {
+    /// Tells the connections that are for this worker from those for others on its thread.
+    pub tag: u64,
+    pub info: WorkerInfo,
+    pub config: Arc<ServerConfig>,
+    runtime: Rc<Runtime>,
+    pub(super) routes: Routes,
+    pub(super) in_flight: InFlight,
+    pub(super) backlog: Backlog,
+    pub(super) meters: Arc<WorkerMeters>,
+    pub(super) interceptors: Vec<Box<dyn ServerInterceptor>>,
+    turn_hooks: RefCell<Vec<Box<dyn FnMut() -> bool>>>,
+    /// Each takes itself off when its connection and its last handler are gone.
+    pub(super) sessions: RefCell<Slab<Weak<IncomingHalf>>>,
+    /// The picker counts its holders: this, each connection, and each session that outlasts its own.
+    pub(super) load: Permit,
+    /// Set once the worker is winding down.
+    next_sweep: Cell<Option<Time>>,
+    /// Last, so that the services are dropped inside them.
+    _guards: Guards,
+}
+
+impl ServerWorker {
+    pub fn new(
+        runtime: &Rc<Runtime>,
+        tag: u64,
+        info: WorkerInfo,
+        config: Arc<ServerConfig>,
+        load: Permit,
+        services: WorkerServices,
+    ) -> Result<Self> {
+        let WorkerServices { router, interceptors, turn_hooks, guards } = services;
+        let (routes, meters) =
+            (router.finish(!interceptors.is_empty())?, config.meters[info.index].clone());
+        meters.occupy(
+            runtime.meters.clone(),
+            routes.iter().map(|route| route.sampler.meter.clone()).collect(),
+        );
+        Ok(Self {
+            tag,
+            info,
+            in_flight: InFlight::new(config.share_in_flight(info.count)),
+            config,
+            runtime: runtime.clone(),
+            routes,
+            backlog: Backlog::default(),
+            meters,
+            interceptors,
+            turn_hooks: RefCell::new(turn_hooks),
+            sessions: RefCell::default(),
+            load,
+            next_sweep: Cell::new(None),
+            _guards: guards,
+        })
+    }
+
+    /// Asks the accept hook, and gives the peer its state. The error is the reason for a refusal.
+    pub(super) fn judge(&self, peer: &Peer, hello: &[u8]) -> Result<(), String> {
+        let Some(hook) = &self.config.on_connect else { return Ok(()) };
+        let verdict = guard(|| hook(peer, hello));
+        self.runtime.record_runtime(&"the accept hook");
+        // The panic's own message is not for a stranger.
+        let _ = peer.state.set(verdict.map_err(|_| "its accept hook panicked")??);
+        Ok(())
+    }
+
+    pub fn has_turn_hooks(&self) -> bool {
+        self.turn_hooks.try_borrow().map_or(true, |hooks| !hooks.is_empty())
+    }
+
+    /// Returns whether any hook had work.
+    pub fn run_turn_hooks(&self) -> bool {
+        let hooks = &mut *self.turn_hooks.borrow_mut();
+        let busy = hooks.iter_mut().fold(false, |any, hook| any | guard(hook).unwrap_or(false));
+        self.runtime.record_runtime(&"a turn hook");
+        busy
+    }
+
+    /// Runs deferred requests, and returns whether there was anything to do.
+    pub fn resume_deferred(&self, budget: usize) -> bool {
+        self.backlog.resume(&self.runtime, budget)
+    }
+
+    fn each_session(&self, act: impl FnMut(Rc<IncomingHalf>)) {
+        let sessions: Vec<_> =
+            self.sessions.borrow().iter().filter_map(|(_, session)| session.upgrade()).collect();
+        sessions.into_iter().for_each(act);
+    }
+
+    /// Takes one step of a shutdown.
+    #[cold]
+    pub fn wind_down(&self, deadline: Time) {
+        let now = self.runtime.clock().now();
+        let sweep = match self.next_sweep.get() {
+            None => IncomingHalf::announce_draining,
+            Some(_) if now >= deadline => return self.stop(),
+            Some(due) if now >= due => IncomingHalf::close_if_quiet,
+            Some(_) => return,
+        };
+        self.each_session(|session| sweep(&session));
+        self.next_sweep.set(Some(now + QUIET_INTERVAL));
+    }
+
+    /// Drops every connection and handler.
+    pub fn stop(&self) {
+        self.each_session(|session| session.stop());
+        self.backlog.clear();
+    }
+
+    /// Whether the server has been told to shut down.
+    #[inline]
+    pub fn is_stopping(&self) -> bool {
+        self.config.stop.get().is_some()
+    }
+
+    /// Whether this worker has told its clients of that.
+    pub fn is_winding_down(&self) -> bool {
+        self.next_sweep.get().is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sessions.borrow().is_empty()
+    }
+}

@@ -1,0 +1,204 @@
+//! The owner of a session's connection, through which its halves and its streams send.
+//!
+//! The connection is never borrowed while the user's code runs. After each use of it, this tells the
+//! event loop what that has left to do: a flush, an earlier timer, or the connection's end.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use spinrpc_transport::engine::{Connection, Key, Lane, Payload, ProcessLocal, Time};
+
+use crate::overload::BufferedBytes;
+use crate::runtime::{Runtime, attention};
+use crate::{Error, Result};
+
+pub(crate) struct SessionIo {
+    connection: ProcessLocal<RefCell<Connection>>,
+    pub runtime: Rc<Runtime>,
+    /// The session's place in its loop, until it has closed.
+    pub key: Key,
+    max_message_bytes: Cell<usize>,
+    /// Whether a flush is sure to come. It stays set after the close, when the key is another's.
+    will_flush: Cell<bool>,
+    /// When the session's timer is due. After the close, that is too early to be moved.
+    due: Cell<Time>,
+    /// This connection's part of the thread's sum, as of its last flush or fragment.
+    buffered: Cell<BufferedBytes>,
+    /// Whether it had run out of credits at its last flush.
+    is_stalled: Cell<bool>,
+    registered_bytes: Cell<u64>,
+}
+
+impl SessionIo {
+    pub fn new(runtime: &Rc<Runtime>, key: Key, connection: Connection) -> Rc<Self> {
+        let io = Rc::new(Self {
+            connection: ProcessLocal::new(RefCell::new(connection)),
+            runtime: runtime.clone(),
+            key,
+            max_message_bytes: Cell::new(0),
+            will_flush: Cell::new(false),
+            due: Cell::new(Time::NEVER),
+            buffered: Cell::default(),
+            is_stalled: Cell::new(false),
+            registered_bytes: Cell::new(0),
+        });
+        io.wake_by(io.with(|connection| connection.due()));
+        io
+    }
+
+    /// Takes the facts of a connection that has its link.
+    pub(super) fn opened(&self, max_message_bytes: usize) {
+        self.max_message_bytes.set(max_message_bytes);
+        self.registered_bytes.set(self.with(|connection| connection.registered_bytes()));
+        self.runtime.meters.registered_bytes.add(self.registered_bytes.get());
+    }
+
+    #[inline]
+    pub fn max_message_bytes(&self) -> usize {
+        self.max_message_bytes.get()
+    }
+
+    /// Lends the connection to `act`, and sees to the flush that this may call for.
+    #[inline]
+    pub fn with<T>(&self, act: impl FnOnce(&mut Connection) -> T) -> T {
+        let connection = &mut *self.connection.borrow_mut();
+        let output = act(connection);
+        if !self.will_flush.get() && connection.needs_attention() {
+            self.list(connection.has_changed());
+        }
+        output
+    }
+
+    fn list(&self, has_changed: bool) {
+        self.will_flush.set(true);
+        self.runtime.dirty.borrow_mut().push(self.key);
+        self.runtime.ask_for(attention::DIRTY);
+        if has_changed {
+            self.list_as_changed();
+        }
+    }
+
+    #[cold]
+    fn list_as_changed(&self) {
+        self.runtime.changed.borrow_mut().push(self.key);
+        self.runtime.ask_for(attention::CHANGED);
+    }
+
+    /// Queues a frame, and returns how much is now unsent. If the connection is ending it returns `None`,
+    /// and leaves the frame as it was.
+    #[inline]
+    pub fn send(&self, lane: Lane, frame: impl Payload) -> Option<usize> {
+        self.with(|connection| {
+            connection.send(lane, frame).ok()?.then(|| connection.unsent_bytes())
+        })
+    }
+
+    /// Runs `queue`, and then `finish` on the connection. What that flushes costs the loop nothing.
+    #[inline]
+    pub(super) fn batch<T>(
+        &self,
+        queue: impl FnOnce() -> T,
+        finish: impl FnOnce(&mut Connection),
+    ) -> T {
+        let will_flush = self.will_flush.replace(true);
+        let output = queue();
+        self.will_flush.set(will_flush);
+        self.with(finish);
+        output
+    }
+
+    /// Flushes a session that the loop has taken off its list.
+    pub fn flush_listed(&self) {
+        self.will_flush.set(false);
+        self.flush(&mut self.connection.borrow_mut());
+    }
+
+    /// Posts what `connection`, which is this one's, has queued. Not for use inside a poll.
+    #[inline]
+    pub(super) fn flush(&self, connection: &mut Connection) {
+        connection.flush(false);
+        self.wake_by(connection.due());
+        if connection.unsent_bytes() != self.buffered.get().unsent || connection.has_changed() {
+            self.note_flushed(connection);
+        }
+    }
+
+    #[cold]
+    fn note_flushed(&self, connection: &Connection) {
+        self.count(BufferedBytes { unsent: connection.unsent_bytes(), ..self.buffered.get() });
+        if !self.is_stalled.replace(connection.lacks_credits()) && self.is_stalled.get() {
+            self.runtime.meters.credit_stalls.add(1);
+        }
+        if connection.has_changed() {
+            self.list_as_changed();
+        }
+    }
+
+    pub(super) fn note_fragment(&self) {
+        let arriving = self.with(|connection| connection.arriving_bytes());
+        self.count(BufferedBytes { arriving, ..self.buffered.get() });
+    }
+
+    fn count(&self, now: BufferedBytes) {
+        let before = self.buffered.replace(now);
+        self.runtime.buffered.update(|sum| {
+            debug_assert!(sum.unsent >= before.unsent && sum.arriving >= before.arriving);
+            BufferedBytes {
+                unsent: sum.unsent - before.unsent + now.unsent,
+                arriving: sum.arriving - before.arriving + now.arriving,
+            }
+        });
+    }
+
+    /// Roughly how much is queued and not yet posted. It is zero only when nothing is.
+    pub fn unsent_bytes(&self) -> usize {
+        self.connection.borrow().unsent_bytes()
+    }
+
+    /// Whether the last flush had to leave something behind.
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        self.buffered.get().unsent > 0
+    }
+
+    /// Drops the connection at once.
+    #[cold]
+    pub fn abort(&self, cause: Error) {
+        self.with(|connection| connection.abort(cause));
+    }
+
+    /// Says goodbye after all that is queued, or cancels a connect.
+    pub fn close(&self) {
+        self.with(|connection| connection.close(self.runtime.clock().now()));
+    }
+
+    /// Makes the session's timer fire no later than `time`.
+    #[inline]
+    pub(super) fn wake_by(&self, time: Time) {
+        if time < self.due.get() {
+            self.runtime.timers.reset(self.key, &self.due, time);
+        }
+    }
+
+    /// Runs the connection's keep-alive and limits, after the session's timer has fired. Returns whether
+    /// the connection has just gone quiet.
+    pub(super) fn expire(&self, now: Time) -> bool {
+        self.due.set(Time::NEVER);
+        self.with(|connection| {
+            let has_gone_quiet = now >= connection.due() && connection.expire(now);
+            self.wake_by(connection.due());
+            has_gone_quiet
+        })
+    }
+
+    /// Returns how the connection has ended, if it has. The session then leaves its loop.
+    pub fn settle(&self) -> Option<Result<usize>> {
+        let outcome = self.runtime.endpoint.settle(self.key, &mut self.connection.borrow_mut())?;
+        self.runtime.timers.reset(self.key, &self.due, Time::NEVER);
+        self.due.set(Time::default());
+        self.will_flush.set(true);
+        self.count(BufferedBytes::default());
+        self.runtime.meters.registered_bytes.subtract(self.registered_bytes.take());
+        Some(outcome)
+    }
+}

@@ -1,0 +1,202 @@
+//! One connection's calls. A session takes its packets apart, and gives each frame to the part that it is for:
+//!
+//! - The [outgoing half](OutgoingHalf) makes calls, and matches the answers to them.
+//! - The [incoming half](IncomingHalf) runs the handlers of the peer's calls.
+//! - The [streams](streams::Pipes) carry items, in either direction.
+//!
+//! A client's session has the first half, and a server's the second. All three send through the
+//! [`SessionIo`], which owns the connection.
+
+mod incoming;
+mod io;
+mod outgoing;
+pub(crate) mod streams;
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::rc::Rc;
+
+use spinrpc_transport::engine::{
+    self as transport, Adoption, Completion, Fragment, Frames, Opened, Time,
+};
+
+pub use self::incoming::*;
+pub(crate) use self::io::SessionIo;
+pub(crate) use self::outgoing::{Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter};
+use self::streams::Pipes;
+use crate::wire::{Frame, Message, kind, malformed, offence};
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) struct Session {
+    pub io: Rc<SessionIo>,
+    streams: Rc<Pipes>,
+    outgoing: Option<Rc<OutgoingHalf>>,
+    incoming: Option<Rc<IncomingHalf>>,
+}
+
+impl Session {
+    /// A client's session, which is still connecting.
+    pub fn calling(io: Rc<SessionIo>, hello: Vec<u8>) -> (Self, Rc<OutgoingHalf>) {
+        let streams = Pipes::new(&io, false);
+        let outgoing = Rc::new(OutgoingHalf::new(&io, &streams, hello));
+        (Self { io, streams, outgoing: Some(outgoing.clone()), incoming: None }, outgoing)
+    }
+
+    /// A server's session. Without a worker, it only waits for its connection's end.
+    pub fn serving(io: Rc<SessionIo>, worker: Option<Rc<ServerWorker>>, opened: Opened) -> Self {
+        io.opened(opened.max_message_bytes);
+        let streams = Pipes::new(&io, true);
+        let incoming = worker.map(|worker| IncomingHalf::open(worker, &io, &streams, opened));
+        Self { io, streams, outgoing: None, incoming }
+    }
+
+    /// Gives a client's connection its link.
+    pub fn adopt(&self, adoption: Box<Adoption>) {
+        let SessionIo { runtime, key, .. } = &*self.io;
+        let opened = self.io.with(|connection| runtime.endpoint.adopt(*key, connection, adoption));
+        if let (Some(opened), Some(outgoing)) = (opened, &self.outgoing) {
+            self.io.opened(opened.max_message_bytes);
+            outgoing.opened(&opened);
+        }
+    }
+
+    /// Takes a packet. The answers to the first packet of a poll do not wait for the end of the turn.
+    /// That is the whole of a lightly loaded server's work, and costs a busy one a doorbell a turn.
+    #[inline]
+    pub fn receive(&self, packet: &[u8], is_first: bool, waiter: &mut Waiter<'_>) {
+        let deliver = || {
+            let Some(frames) = self.io.with(|connection| connection.receive(packet)) else {
+                return;
+            };
+            // A panic must not unwind through a poller that has lent a slot out.
+            let delivered = catch_unwind(AssertUnwindSafe(|| self.deliver(frames, waiter)));
+            if let Err(cause) = delivered.unwrap_or_else(|panic| Err(broke_down(panic))) {
+                self.abort(cause);
+            }
+        };
+        self.io.batch(deliver, |connection| {
+            if is_first && connection.needs_attention() {
+                connection.flush(true);
+            }
+        });
+        if let Some(incoming) = &self.incoming {
+            incoming.record_runtime();
+        }
+    }
+
+    #[inline]
+    fn deliver(&self, mut frames: Frames<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
+        while let Some(frame) = frames.next()? {
+            let assembled;
+            let message = match frame {
+                transport::Frame::Whole(bytes) => Message::lent(bytes),
+                transport::Frame::Fragment(fragment) => {
+                    let Some(bytes) = self.reassemble(fragment)? else { continue };
+                    assembled = Message::adopt(bytes);
+                    Message::owned(&assembled)
+                }
+            };
+            let frame = Frame::parse(message.bytes).ok_or_else(malformed)?;
+            match (frame.kind, &self.outgoing, &self.incoming) {
+                (kind::REPLY, Some(outgoing), _) => {
+                    outgoing.take_reply(frame.id, message, waiter)?
+                }
+                (kind::REQUEST | kind::ONE_WAY | kind::FLUSH | kind::OPEN, _, Some(incoming)) => {
+                    incoming.take_request(frame, message)?
+                }
+                _ => self.take_other(message)?,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_other(&self, message: Message<'_>) -> Result<()> {
+        let frame = Frame::parse(message.bytes).ok_or_else(malformed)?;
+        let is_for_stream =
+            matches!(frame.kind, kind::ITEM | kind::GRANT | kind::END | kind::ABORT);
+        match (frame.kind, &self.outgoing, &self.incoming) {
+            (kind::OPTIONAL.., ..) => Ok(()),
+            (0 | kind::UNKNOWN.., ..) => Err(malformed()),
+            (_, _, Some(incoming)) if !incoming.take_other(&frame)? => Ok(()),
+            _ if is_for_stream => self.streams.receive(&frame, message),
+            (_, Some(outgoing), _) => outgoing.take_other(&frame),
+            _ => Err(offence("a client sent a frame out of turn")),
+        }
+    }
+
+    /// Returns the message if this fragment completes it, and it is wanted.
+    #[inline(never)]
+    fn reassemble(&self, fragment: Fragment<'_>) -> Result<Option<Vec<u8>>> {
+        let judge = fragment.total.zip(self.incoming.as_ref());
+        let is_wanted =
+            judge.is_none_or(|(total, half)| half.wants(total as usize, fragment.bytes));
+        let assembled = self.io.with(|connection| connection.reassemble(fragment, is_wanted));
+        self.io.note_fragment();
+        match (assembled?, &self.incoming) {
+            (Some(start), Some(incoming)) if !start.is_wanted => {
+                incoming.skipped(&start.bytes).map(|()| None)
+            }
+            (assembled, _) => Ok(assembled.map(|message| message.bytes)),
+        }
+    }
+
+    /// Takes any completion but a packet's.
+    #[inline(never)]
+    pub fn complete(&self, completion: Completion<'_>) {
+        let token =
+            self.io.with(|connection| connection.complete(completion, self.io.runtime.clock()));
+        match (token, &self.outgoing, &self.incoming) {
+            (Some(token), Some(outgoing), _) => outgoing.revoked(token),
+            (Some(token), _, Some(incoming)) => incoming.transferred(token),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn abort(&self, cause: Error) {
+        match &self.incoming {
+            Some(incoming) => incoming.abort(cause),
+            None => self.io.abort(cause),
+        }
+    }
+
+    /// Takes the session's timer, and returns whether a call's or a client's time was up.
+    pub fn expire(&self, now: Time) -> bool {
+        if self.io.expire(now) {
+            self.trim();
+        }
+        self.outgoing.as_ref().is_some_and(|outgoing| outgoing.expire(now))
+            | self.incoming.as_ref().is_some_and(|incoming| incoming.expire(now))
+    }
+
+    /// Gives back what the bursts of a connection that has gone quiet may have left.
+    fn trim(&self) {
+        self.io.runtime.buffers.trim();
+        if let Some(outgoing) = &self.outgoing {
+            outgoing.trim();
+        }
+        if let Some(incoming) = &self.incoming {
+            incoming.trim();
+        }
+    }
+
+    /// `cause` is `None` after a goodbye.
+    pub fn closed(&self, cause: Option<Error>) {
+        if let Some(outgoing) = &self.outgoing {
+            outgoing.closed(cause.clone());
+        }
+        if let Some(incoming) = &self.incoming {
+            incoming.closed(cause);
+        }
+    }
+}
+
+/// The user's panics are caught where they belong, so this one is a flaw in spinrpc. It costs a release
+/// build one connection, and fails a test.
+#[cold]
+fn broke_down(panic: Box<dyn std::any::Any + Send>) -> Error {
+    if cfg!(debug_assertions) {
+        resume_unwind(panic);
+    }
+    Error::new(ErrorKind::Panicked, "this thread panicked while it took one of the peer's messages")
+}

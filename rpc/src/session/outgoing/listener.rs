@@ -1,0 +1,94 @@
+//! Who hears that a call has news.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::Waker;
+
+use spinrpc_transport::engine::{Key, wake};
+
+use crate::wire::{CallId, Message};
+
+/// Is told once, when a call has its outcome or a one-way message has been sent.
+pub(crate) enum Listener {
+    Waker(Waker),
+    /// A task that makes many calls, and its own number for this one.
+    Tagged(Rc<Progress>, usize),
+}
+
+impl Listener {
+    pub(super) fn notify(self) {
+        match self {
+            Listener::Waker(waker) => wake(waker),
+            Listener::Tagged(progress, tag) => {
+                progress.tags.borrow_mut().push_back(tag);
+                progress.wake();
+            }
+        }
+    }
+}
+
+/// The calls of one task that have news, so that the task need not poll each of them.
+#[derive(Default)]
+pub(crate) struct Progress {
+    tags: RefCell<VecDeque<usize>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl Progress {
+    /// Has the next news wake `waker`.
+    pub fn watch(&self, waker: &Waker) {
+        self.waker.set(self.waker.take().or_else(|| Some(waker.clone())));
+    }
+
+    pub fn wake(&self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    pub fn next(&self) -> Option<usize> {
+        self.tags.borrow_mut().pop_front()
+    }
+}
+
+/// The caller that is turning the loop until its reply comes. It is shown that reply inside the packet,
+/// which saves a buffer and a copy.
+pub(crate) struct Waiter<'a> {
+    session: Key,
+    call: CallId,
+    read: Option<&'a mut dyn FnMut(Message<'_>)>,
+    is_served: bool,
+}
+
+impl<'a> Waiter<'a> {
+    #[inline]
+    pub fn nobody() -> Self {
+        Self { session: Key::MAX, call: 0, read: None, is_served: false }
+    }
+
+    /// `read` runs inside a poll, so it must not unwind.
+    #[inline]
+    pub fn new(session: Key, call: CallId, read: &'a mut dyn FnMut(Message<'_>)) -> Self {
+        Self { session, call, read: Some(read), is_served: false }
+    }
+
+    #[inline]
+    pub fn is_served(&self) -> bool {
+        self.is_served
+    }
+
+    #[inline]
+    pub(super) fn awaits(&self, session: Key, call: CallId) -> bool {
+        self.session == session && self.call == call
+    }
+
+    /// The call's id may be another's before the turn ends, so the waiter forgets it.
+    #[inline]
+    pub(super) fn serve(&mut self, reply: Message<'_>) {
+        (self.session, self.is_served) = (Key::MAX, true);
+        if let Some(read) = &mut self.read {
+            read(reply);
+        }
+    }
+}

@@ -1,0 +1,338 @@
+//! The half of a session that makes calls: it sends requests, and matches the peer's answers to them.
+
+mod lending;
+mod listener;
+mod lost;
+mod phase;
+mod table;
+
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+
+use spinrpc_transport::engine::{Nanos, Refusal, Time, printable};
+
+use self::lending::Lendings;
+pub(crate) use self::listener::{Listener, Progress, Waiter};
+pub(crate) use self::lost::{Epoch, LostMessages};
+use self::phase::Phase;
+use self::table::Table;
+use super::SessionIo;
+use super::streams::{Limits, Pipe, Pipes};
+use crate::runtime::{Activity, Buffer};
+use crate::wire::{
+    self, CallId, Frame, Message, Part, StreamId, Welcome, kind, malformed, offence,
+};
+use crate::{Error, ErrorKind, Method, Result, schema};
+
+pub(crate) struct OutgoingHalf {
+    pub io: Rc<SessionIo>,
+    streams: Rc<Pipes>,
+    state: RefCell<State>,
+}
+
+#[derive(Default)]
+struct State {
+    calls: Table,
+    lendings: Lendings,
+    phase: Phase,
+    /// The longest request. It is zero unless the phase takes calls.
+    max_request_bytes: usize,
+    welcome: Welcome,
+    last_stream: StreamId,
+    /// Whoever waits for the next phase.
+    watcher: Option<Waker>,
+    /// The server drains the connection for its idle timeout, and is not shutting down.
+    has_idled: bool,
+}
+
+impl OutgoingHalf {
+    pub(super) fn new(io: &Rc<SessionIo>, streams: &Rc<Pipes>, hello: Vec<u8>) -> Self {
+        let state = State { phase: Phase::Connecting { hello }, ..State::default() };
+        Self { io: io.clone(), streams: streams.clone(), state: RefCell::new(state) }
+    }
+
+    /// Sends a request, or makes it wait for the call window. The slot is filled in, and the clock is
+    /// read, while the request travels.
+    #[inline]
+    pub fn start(
+        &self,
+        method: &'static Method,
+        mut request: Buffer,
+        timeout: Nanos,
+    ) -> Result<CallId> {
+        let mut state = self.state.borrow_mut();
+        let has_loans = !request.0.loans.is_empty();
+        if has_loans {
+            wire::loans::reserve(&mut request.0.bytes, request.0.loans.len());
+        }
+        let bytes = request.len();
+        if bytes > state.max_request_bytes {
+            return Err(state.refusal(bytes));
+        }
+        let call = state.calls.take_id(method);
+        let is_sent =
+            !has_loans && state.calls.admits(bytes) && self.send(call, &mut request, timeout);
+        let deadline = self.io.runtime.clock().deadline(timeout);
+        state.calls.begin(call, method, timeout, deadline);
+        self.io.wake_by(deadline);
+        if is_sent {
+            state.calls.charge(call, bytes);
+            self.io.runtime.buffers.give(request);
+        } else {
+            self.queue(state, call, request);
+        }
+        Ok(call)
+    }
+
+    #[inline(never)]
+    fn queue(&self, mut state: RefMut<'_, State>, call: CallId, request: Buffer) {
+        self.io.runtime.meters.window_waits.add((!state.calls.admits(request.len())).into());
+        state.calls.queue(call, request);
+        self.release(state);
+    }
+
+    /// Returns whether the connection took the request. Between turns nothing else would post it.
+    #[inline]
+    fn send(&self, call: CallId, request: &mut Vec<u8>, time_left: Nanos) -> bool {
+        let lane = wire::address_request(request, call, time_left);
+        self.io.with(|connection| {
+            let is_taken = matches!(connection.send(lane, request), Ok(true));
+            if self.io.runtime.activity() == Activity::Outside {
+                self.io.flush(connection);
+            }
+            is_taken
+        })
+    }
+
+    /// Sends the requests that now fit the window, lets go of the state, and tells whoever has news.
+    #[inline]
+    fn release(&self, state: RefMut<'_, State>) {
+        if state.calls.has_unsent() || !state.calls.to_notify.is_empty() {
+            drop(state);
+            self.advance();
+        }
+    }
+
+    #[inline(never)]
+    fn advance(&self) {
+        self.send_queued(&mut self.state.borrow_mut());
+        // A waker may run anything, so the state is not borrowed meanwhile.
+        let next = || self.state.borrow_mut().calls.to_notify.pop_front();
+        std::iter::from_fn(next).for_each(Listener::notify);
+    }
+
+    /// On a connection that is ending, the requests wait to hear why. That also keeps their loans from
+    /// being lent, which only an answer could end.
+    fn send_queued(&self, state: &mut State) {
+        let runtime = &self.io.runtime;
+        while state.calls.has_unsent()
+            && self.io.with(|connection| connection.is_live())
+            && let Some((call, mut request, time_left)) =
+                state.calls.admit_next(|deadline| runtime.clock().now_for(deadline))
+        {
+            match state.lendings.lend(&self.io, call, &mut request) {
+                Ok(()) => {
+                    self.send(call, &mut request, time_left);
+                    runtime.buffers.give(request);
+                }
+                Err(error) => {
+                    self.settle(state, call, Err(error)).expect("it has just been charged")
+                }
+            }
+        }
+    }
+
+    /// Makes the stream that `request` is to open. It takes items even before the server's answer.
+    pub fn open_stream(&self, request: &mut [u8], limits: Limits) -> Result<Rc<Pipe>> {
+        let state = &mut *self.state.borrow_mut();
+        if !matches!(state.phase, Phase::Open) {
+            return Err(state.refusal(0));
+        }
+        loop {
+            state.last_stream = state.last_stream.wrapping_add(1);
+            if let Some(pipe) = self.streams.open(state.last_stream, limits, 0) {
+                wire::address_stream(request, pipe.id(), limits.window_bytes);
+                return Ok(pipe);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn calls_in_flight(&self) -> usize {
+        self.state.borrow().calls.calls_in_flight()
+    }
+
+    /// Whether some request has not been posted, or may not have been.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        let state = self.state.borrow();
+        state.calls.has_unsent() || !state.lendings.is_empty() || self.io.is_backed_up()
+    }
+
+    #[inline]
+    pub fn is_ready(&self, call: CallId) -> bool {
+        self.state.borrow().calls.is_ready(call)
+    }
+
+    /// Takes a call's outcome, if it has one. After that, the id is not the caller's.
+    #[inline]
+    pub fn take(&self, call: CallId) -> Option<Result<Buffer>> {
+        self.state.borrow_mut().calls.take(call)
+    }
+
+    /// Polls for a call's outcome. A one-way message ends once it is sent and `is_flushed`.
+    pub fn poll(
+        &self,
+        call: CallId,
+        waker: &Waker,
+        is_flushed: impl FnOnce() -> bool,
+    ) -> Poll<Result<Buffer>> {
+        if let Some(outcome) = self.take(call) {
+            return Poll::Ready(outcome);
+        }
+        if self.state.borrow().calls.is_sent_one_way(call) && is_flushed() {
+            self.abandon(call);
+            return Poll::Ready(Ok(self.io.runtime.buffers.empty_reply()));
+        }
+        let is_known = matches!(self.state.borrow_mut().calls.listener(call), Some(Listener::Waker(known)) if known.will_wake(waker));
+        if !is_known {
+            self.listen(call, Listener::Waker(waker.clone()));
+        }
+        Poll::Pending
+    }
+
+    /// Sets who hears of the next news of a call that has no outcome yet.
+    pub fn listen(&self, call: CallId, listener: Listener) {
+        // The earlier one is dropped after the borrow.
+        let _earlier = self.state.borrow_mut().calls.listener(call).replace(listener);
+    }
+
+    /// Whether a one-way message has been sent. If so, its answer has no deadline any more.
+    pub fn has_left(&self, call: CallId) -> bool {
+        let calls = &mut self.state.borrow_mut().calls;
+        let has_left = calls.is_sent_one_way(call);
+        if has_left {
+            calls.lift_deadline(call);
+        }
+        has_left
+    }
+
+    /// Cancels a call whose outcome is not wanted.
+    pub fn abandon(&self, call: CallId) {
+        let mut state = self.state.borrow_mut();
+        let (is_cancelled, _listener) = state.calls.abandon(call);
+        if is_cancelled {
+            self.cancel(call);
+        }
+        drop(state);
+        self.advance();
+    }
+
+    /// The frame goes in the call's lane, so it neither overtakes the request nor meets the id's next call.
+    fn cancel(&self, call: CallId) {
+        self.io.send(call, &wire::header(kind::CANCEL, call)[..]);
+    }
+
+    #[inline]
+    pub(super) fn take_reply(
+        &self,
+        call: CallId,
+        reply: Message<'_>,
+        waiter: &mut Waiter<'_>,
+    ) -> Result<()> {
+        let mut state = self.state.borrow_mut();
+        if waiter.awaits(self.io.key, call) && state.lendings.is_empty() && state.calls.finish(call)
+        {
+            self.release(state);
+            waiter.serve(reply);
+            return Ok(());
+        }
+        self.settle(&mut state, call, Ok(self.io.runtime.buffers.keep(reply)))?;
+        self.release(state);
+        Ok(())
+    }
+
+    /// Gives a call its answer, or holds that back until the call's loans are revoked.
+    #[inline]
+    fn settle(&self, state: &mut State, call: CallId, mut answer: Result<Buffer>) -> Result<()> {
+        if !state.lendings.is_empty() {
+            let Some(settled) = state.lendings.settle(&self.io, call, answer)? else {
+                return Ok(());
+            };
+            answer = settled;
+        }
+        if let Some(unwanted) = state.calls.answer(call, answer)? {
+            self.io.runtime.buffers.give(unwanted);
+        }
+        Ok(())
+    }
+
+    /// Takes any of the server's frames but a reply or a stream's.
+    pub(super) fn take_other(&self, frame: &Frame<'_>) -> Result<()> {
+        let mut state = self.state.borrow_mut();
+        match (frame.kind, matches!(state.phase, Phase::Connecting { .. } | Phase::Greeting { .. }))
+        {
+            (kind::FAILURE, _) => {
+                self.settle(&mut state, frame.id, Err(wire::parse_failure(frame.body)?))?;
+            }
+            (kind::MISMATCH, _) => {
+                let ours = state.calls.method(frame.id)?.schema();
+                let error = schema::mismatch(ours, &String::from_utf8_lossy(frame.body));
+                self.settle(&mut state, frame.id, Err(error))?;
+            }
+            (kind::PULL | kind::PUSH, _) => {
+                let (part, bytes) = Part::parse(frame.id, frame.body).ok_or_else(malformed)?;
+                // Each stream may have one item beyond its window, as the calls may have one request.
+                let largest =
+                    self.io.max_message_bytes().saturating_mul(1 + 2 * self.streams.count());
+                let allowance = largest.saturating_add(state.calls.limit.bytes);
+                let pushed = (frame.kind == kind::PUSH).then_some(bytes);
+                state.lendings.serve(&self.io, &part, pushed, allowance)?;
+            }
+            (kind::ADMITTED, true) => self.enter(&mut state, Phase::Open),
+            (kind::REFUSED, true) => return Err(Refusal::refused(printable(frame.body)).into()),
+            (kind::DRAINING, true) => return Err(phase::shutting_down()),
+            (kind::DRAINING | kind::DRAINED, _) => {
+                self.drain(&mut state, frame.kind == kind::DRAINED)?
+            }
+            _ if frame.request().is_some() => return Err(offence("a server sent a request")),
+            _ => return Err(offence("a server sent a frame out of turn")),
+        }
+        self.release(state);
+        Ok(())
+    }
+
+    /// Takes the news that one of a call's leases is revoked.
+    pub(super) fn revoked(&self, call: CallId) {
+        let mut state = self.state.borrow_mut();
+        if let Some(answer) = state.lendings.revoked(call)
+            && let Err(offence) = state.calls.answer(call, answer)
+        {
+            self.io.abort(offence);
+        }
+        self.release(state);
+    }
+
+    /// Takes the session's timer, and returns whether anything was overdue.
+    pub(super) fn expire(&self, now: Time) -> bool {
+        let mut state = self.state.borrow_mut();
+        if let Phase::Greeting { due } = state.phase {
+            if now >= due {
+                let message = "timed out while waiting for the server's accept hook";
+                self.io.abort(Error::new(ErrorKind::TimedOut, message));
+            } else {
+                self.io.wake_by(due);
+            }
+            return now >= due;
+        }
+        let (next, has_failed_any) = state.calls.expire(now, |call| self.cancel(call));
+        self.io.wake_by(next);
+        self.release(state);
+        has_failed_any
+    }
+
+    pub(super) fn trim(&self) {
+        self.state.borrow_mut().calls.trim();
+    }
+}

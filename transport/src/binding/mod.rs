@@ -1,0 +1,105 @@
+//! Opens and closes a server's listeners, from the thread that owns them.
+//!
+//! A listener itself lives on its fabric's control thread. A [`Binding`] asks that thread for one
+//! on each of an address's places, and waits for the answers.
+
+mod places;
+#[cfg(test)]
+mod places_tests;
+
+use std::sync::{Arc, mpsc};
+
+use self::places::{cannot_listen, share_out};
+use crate::address::{Address, Place};
+use crate::connect::Protocol;
+use crate::control::{ConnectionId, Control, Gate, Listening, Request};
+use crate::host::Host;
+use crate::{Result, Settings};
+
+/// An address that is listened on, until this is dropped.
+pub struct Binding {
+    address: Address,
+    _listeners: Vec<OpenListener>,
+}
+
+impl Binding {
+    /// Listens on an address. A host name stands for all of its addresses that this host can use,
+    /// and fails if one of them is in use.
+    pub fn new(
+        address: &Address,
+        settings: &Settings,
+        protocol: Protocol,
+        gate: Arc<dyn Gate>,
+    ) -> Result<Self> {
+        Ok(Self::all(std::slice::from_ref(address), settings, protocol, gate)?.remove(0))
+    }
+
+    /// Listens on all of a server's addresses or on none, and returns a binding for each, in order.
+    ///
+    /// A host name leaves out what the other addresses cover, so keep the bindings together.
+    pub fn all(
+        addresses: &[Address],
+        settings: &Settings,
+        protocol: Protocol,
+        gate: Arc<dyn Gate>,
+    ) -> Result<Vec<Self>> {
+        let host = Host::current();
+        let prepare = |address: &Address| {
+            let settings = address.apply(settings);
+            address.check_for_listening()?;
+            Ok((host.control(address, &settings)?, address.place().look_up()?))
+        };
+        let (mut controls, mut wanted) = (Vec::new(), Vec::new());
+        for address in addresses {
+            address.apply(settings).validate()?;
+            let (control, places) =
+                prepare(address).map_err(|error| cannot_listen(address, error))?;
+            controls.push(control);
+            wanted.push((address, places));
+        }
+        let shares = share_out(&wanted, |index, place| {
+            let listening = Listening {
+                address: addresses[index].at(place.clone()),
+                settings: addresses[index].apply(settings),
+                protocol,
+                gate: gate.clone(),
+            };
+            OpenListener::new(listening, &controls[index], &host)
+        })?;
+        let bindings = addresses.iter().zip(shares).map(|(address, share)| Self {
+            address: address.at(share.place),
+            _listeners: share.listeners,
+        });
+        Ok(bindings.collect())
+    }
+
+    /// The address that was bound, with its real port. For a host name it is the first one bound.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+}
+
+/// A listener on one place, which control keeps open until this is dropped.
+struct OpenListener {
+    connection_id: ConnectionId,
+    control: Control,
+    host: Host,
+}
+
+impl OpenListener {
+    /// Opens a listener, and also returns the place that was bound.
+    fn new(listening: Listening, control: &Control, host: &Host) -> Result<(Self, Place)> {
+        let (connection_id, (reply, answer)) = (ConnectionId::new(), mpsc::channel());
+        control.send(connection_id, Request::Listen(Box::new(listening), reply));
+        let bound = host.wait_for(&answer).expect("control answers every listen")?;
+        Ok((Self { connection_id, control: control.clone(), host: host.clone() }, bound))
+    }
+}
+
+impl Drop for OpenListener {
+    fn drop(&mut self) {
+        let (done, answer) = mpsc::channel();
+        self.control.send(self.connection_id, Request::Unlisten(done));
+        self.host.wait_for(&answer);
+    }
+}

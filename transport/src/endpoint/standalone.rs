@@ -1,0 +1,145 @@
+//! An endpoint with a single connection, and the turn that drives the two.
+
+use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
+
+use super::{Connection, Endpoint};
+use crate::channel::packet::Frame;
+use crate::connect::Protocol;
+use crate::control::{Notice, Opened};
+use crate::fabric::{Completion, Key};
+use crate::memory::spares;
+use crate::time::Time;
+use crate::{Address, Error, Result, Settings};
+
+const KEY: Key = 0;
+
+/// How many packets one poll takes.
+const BUDGET: usize = 32;
+
+/// Owns one connection: the one that it asks for, or the latest that comes in its mail.
+#[derive(Default)]
+pub struct Standalone {
+    /// The endpoint, which comes first so that it is dropped before the connection.
+    pub endpoint: Endpoint,
+    connection: RefCell<Option<Connection>>,
+    /// The facts of the connection, from when it opens until the user takes them.
+    pub opened: Cell<Option<Opened>>,
+    /// What [`Endpoint::settle`] returned, once the connection is over.
+    pub outcome: RefCell<Option<Result<usize>>>,
+}
+
+impl Standalone {
+    /// Starts to connect. Later polls set `opened` or `outcome`.
+    pub fn connect(
+        address: &Address,
+        settings: &Settings,
+        protocol: Protocol,
+        payload: Vec<u8>,
+    ) -> Result<Self> {
+        let this = Self::default();
+        this.connection.replace(Some(this.endpoint.connect(address, settings, protocol, payload)?));
+        Ok(this)
+    }
+
+    /// Runs `act` on the connection, if there is one yet.
+    #[inline]
+    pub fn with<T>(&self, act: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        self.connection.borrow_mut().as_mut().map(act)
+    }
+
+    /// Reads the mail, passes the messages that have arrived to `deliver`, and settles the
+    /// connection. Returns whether anything had happened.
+    pub fn poll(&self, mut deliver: impl FnMut(Cow<'_, [u8]>)) -> bool {
+        let mut busy = self.endpoint.has_mail();
+        if busy {
+            self.read_mail();
+        }
+        let Some(connection) = &mut *self.connection.borrow_mut() else { return busy };
+        busy |= self.endpoint.poll(BUDGET, |_, completion| match completion {
+            Completion::Received(packet) => {
+                if let Err(offence) = receive(connection, packet, &mut deliver) {
+                    connection.abort(offence);
+                }
+            }
+            other => _ = connection.complete(other, self.endpoint.host().clock()),
+        });
+        busy |= connection.has_changed();
+        if connection.has_changed()
+            && let Some(outcome) = self.endpoint.settle(KEY, connection)
+        {
+            self.outcome.replace(Some(outcome));
+            spares::trim();
+        }
+        busy
+    }
+
+    #[cold]
+    fn read_mail(&self) {
+        let mut slot = self.connection.borrow_mut();
+        for notice in self.endpoint.take_mail() {
+            match (notice, &mut *slot) {
+                (Notice::Adopt(adoption), earlier) if adoption.tag().is_some() => {
+                    if let Some(earlier) = earlier {
+                        earlier.abort(Error::lost("another client has taken its place"));
+                        self.endpoint.settle(KEY, earlier);
+                    }
+                    let (connection, opened) = self.endpoint.accept(KEY, adoption);
+                    *earlier = Some(connection);
+                    self.opened.set(Some(opened));
+                }
+                (Notice::Adopt(adoption), Some(ours)) => {
+                    self.opened.set(self.endpoint.adopt(KEY, ours, adoption));
+                }
+                (Notice::Ended(id, cause), Some(ours)) if id == ours.id() => ours.drain(cause),
+                _ => {}
+            }
+        }
+    }
+
+    /// Posts what is queued.
+    #[inline]
+    pub fn flush(&self) {
+        self.with(|connection| connection.needs_attention().then(|| connection.flush(false)));
+    }
+
+    /// Says goodbye after all that is queued.
+    pub fn close(&self) {
+        self.with(|connection| connection.close(self.endpoint.host().clock().now()));
+    }
+
+    /// Runs the connection's timer, if it is due.
+    pub(crate) fn expire(&self) {
+        let clock = self.endpoint.host().clock();
+        if self.with(|connection| connection.expire(clock.now_for(connection.due()))) == Some(true)
+        {
+            spares::trim();
+        }
+    }
+
+    /// When the next turn is due if nothing arrives: at once, if the last one left something over.
+    pub(crate) fn next_turn(&self) -> Time {
+        let due =
+            |it: &mut Connection| if it.needs_attention() { Time::default() } else { it.due() };
+        self.with(due).unwrap_or(Time::NEVER)
+    }
+}
+
+fn receive(
+    connection: &mut Connection,
+    packet: &[u8],
+    deliver: &mut impl FnMut(Cow<'_, [u8]>),
+) -> Result<()> {
+    let Some(mut frames) = connection.receive(packet) else { return Ok(()) };
+    while let Some(frame) = frames.next()? {
+        match frame {
+            Frame::Whole(bytes) => deliver(Cow::Borrowed(bytes)),
+            Frame::Fragment(fragment) => {
+                if let Some(message) = connection.reassemble(fragment, true)? {
+                    deliver(Cow::Owned(message.bytes));
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! The data path of a fabric: the half that sends, and the pollers of the halves that receive.
+//!
+//! A small packet costs little more than the indirect calls that would send it, so the paths of
+//! `shm` and `rc` are dispatched statically. What is rare, or makes a system call anyway, goes
+//! through traits.
+
+use std::ops::{Deref, DerefMut};
+
+use super::shm::{Outlet, RingPoller};
+use super::tcp::StreamPoller;
+use super::{OneSided, Token};
+use crate::os::epoll::SleepSet;
+use crate::{Error, Result};
+
+/// The owner's name for a connection, by which pollers report on it until it is released.
+pub type Key = usize;
+
+/// The data path of a connection, on its way to a worker.
+pub(crate) trait PendingLink: Send {
+    fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Link;
+}
+
+/// The sending half of a connection's data path.
+#[repr(u8)] // A plain tag is quicker to test than one that is packed into a field.
+pub(crate) enum Link {
+    Shm(Outlet),
+    #[cfg(rc)]
+    Rc(super::rc::SendQueue),
+    Boxed(Box<dyn Sender>),
+}
+
+/// The link of a connection that has none yet, or none any more.
+impl Default for Link {
+    fn default() -> Self {
+        struct Detached;
+
+        impl Sender for Detached {
+            fn post(&mut self, _: &[u8], _: &[u8]) -> Result<()> {
+                Err(Error::lost("the connection has ended"))
+            }
+        }
+
+        Self::Boxed(Box::new(Detached))
+    }
+}
+
+impl Deref for Link {
+    type Target = dyn Sender;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Shm(outlet) => outlet,
+            #[cfg(rc)]
+            Self::Rc(queue) => queue,
+            Self::Boxed(sender) => &**sender,
+        }
+    }
+}
+
+impl DerefMut for Link {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        match self {
+            Self::Shm(outlet) => outlet,
+            #[cfg(rc)]
+            Self::Rc(queue) => queue,
+            Self::Boxed(sender) => &mut **sender,
+        }
+    }
+}
+
+/// What each fabric's [`Link`] can do.
+pub(crate) trait Sender: Send {
+    /// Whether the send queue takes another packet. This has nothing to do with credits.
+    #[inline]
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    /// Queues the packet `head ++ body`. If the peer has no receive posted, the link fails.
+    fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()>;
+
+    /// Asks for proof that the peer's device has everything so far.
+    fn confirm(&mut self) {}
+
+    /// Whether the proof that [`Sender::confirm`] asked for has come.
+    fn is_confirmed(&self) -> bool {
+        true
+    }
+
+    /// Whether the peer can be lost without a word from the connection manager.
+    fn can_vanish(&self) -> bool {
+        true
+    }
+
+    /// The memory that the link has registered with a device.
+    fn registered_bytes(&self) -> usize {
+        0
+    }
+
+    /// Gives back the memory that a burst has left.
+    fn trim(&mut self) {}
+
+    /// Returns whether a silent peer has answered the last probe, and sends another probe.
+    fn is_alive(&mut self) -> bool {
+        self.confirm();
+        self.is_confirmed()
+    }
+
+    /// Rings the doorbell for all that is queued.
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many bytes the last flush had to keep for another, which a [`Completion::Sent`] will ask
+    /// for.
+    fn held_bytes(&self) -> usize {
+        0
+    }
+
+    /// Takes the slot of a [`Completion::Sent`]. Returns the token, if that ends a one-sided
+    /// operation.
+    fn complete(&mut self, _slot: u16) -> Option<Token> {
+        None
+    }
+
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        None
+    }
+}
+
+/// What a poller reports about one link.
+pub enum Completion<'a> {
+    /// A packet has arrived. Its slot is lent for as long as the borrow lasts.
+    Received(&'a [u8]),
+    /// The request in this slot of the send queue is complete, and so are those before it.
+    Sent(u16),
+    /// The link is broken, and has delivered all that it will.
+    Failed(Error),
+    /// The link has delivered all that it will, and this may be only a symptom. Control may know
+    /// the cause.
+    Stopped(Error),
+    /// The link must send nothing more, but may still have packets to deliver.
+    Broken(Error),
+    /// The link has delivered all that it had received when it was asked to drain.
+    Drained,
+}
+
+pub(crate) type Sink<'a> = dyn FnMut(Key, Completion<'_>) + 'a;
+
+/// The receiving halves of all of a worker's links on one fabric.
+pub(crate) trait Poller {
+    /// Makes whatever completes from now on end a sleep on `sleep_set`. Returns whether it is sure
+    /// to.
+    fn arm(&mut self, sleep_set: &SleepSet<'_>) -> bool;
+
+    /// Asks for [`Completion::Drained`] after all that the link has received so far.
+    fn drain(&mut self, key: Key);
+
+    /// Lets go of a link. No completion of it is reported afterwards.
+    fn release(&mut self, key: Key);
+}
+
+/// A worker's pollers, one for each fabric. Each ignores the others' keys.
+#[derive(Default)]
+pub(crate) struct Pollers {
+    pub(super) rings: RingPoller,
+    #[cfg(rc)]
+    pub(super) queues: super::rc::QueuePoller,
+    pub(super) streams: StreamPoller,
+}
+
+impl Pollers {
+    /// Passes about `budget` completions at most from each fabric to `sink`, and returns whether
+    /// there was work. Every receive slot is posted again before it returns.
+    #[inline(always)]
+    pub fn poll(&mut self, budget: usize, mut sink: impl FnMut(Key, Completion<'_>)) -> bool {
+        let busy = !self.rings.is_unused() && self.rings.poll(budget, &mut sink);
+        #[cfg(rc)]
+        let busy = busy | self.queues.poll(budget, &mut sink);
+        busy | (!self.streams.is_unused() && self.streams.poll(budget, &mut sink))
+    }
+
+    /// Asks for [`Completion::Drained`] from whichever poller has the link.
+    pub fn drain(&mut self, key: Key) {
+        for poller in self.each() {
+            poller.drain(key);
+        }
+    }
+
+    /// Makes whichever poller has the link let go of it.
+    pub fn release(&mut self, key: Key) {
+        for poller in self.each() {
+            poller.release(key);
+        }
+    }
+
+    pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Poller> {
+        [
+            &mut self.rings as &mut dyn Poller,
+            #[cfg(rc)]
+            &mut self.queues,
+            &mut self.streams,
+        ]
+        .into_iter()
+    }
+}

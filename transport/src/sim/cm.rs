@@ -1,0 +1,317 @@
+//! InfiniBand's connection manager: REQ, REP and RTU to connect, and DREQ and DREP to disconnect.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use super::faults::CmMessage as Kind;
+use super::world::World;
+use crate::address::Place;
+use crate::fabric::{Event, Id, Rejection};
+use crate::{Error, ErrorKind};
+
+/// A real manager waits for seconds. These shorter times keep the same order among themselves and
+/// against a test's time limits.
+const RESEND_AFTER: Duration = Duration::from_millis(20);
+const MAX_RESENDS: u32 = 15;
+const TIMEWAIT: Duration = Duration::from_millis(100);
+
+/// Private data is padded with zeros to these lengths.
+const REQUEST_BYTES: usize = 56;
+const REPLY_BYTES: usize = 196;
+const REJECT_BYTES: usize = 148;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Listening,
+    Idle,
+    RequestSent,
+    RequestReceived,
+    ReplySent,
+    Established,
+    DisconnectSent,
+    /// The peer gets no answer, and the queue pair goes on, until the user disconnects.
+    DisconnectReceived,
+    Closed,
+}
+
+pub(super) struct Socket {
+    pub node: usize,
+    pub state: State,
+    /// What a listener is bound to, or else the peer.
+    pub address: SocketAddr,
+    pub peer: Option<Peer>,
+    pub queue_pair: Option<u64>,
+    pub ack_timeout: Duration,
+}
+
+/// What the other side of a connection said about itself.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    pub ip: IpAddr,
+    id: Id,
+    pub number: u32,
+    pub first_sequence: u64,
+}
+
+#[derive(Clone)]
+struct Message {
+    kind: Kind,
+    from: Peer,
+    to: SocketAddr,
+    to_id: Option<Id>,
+    data: Vec<u8>,
+    /// InfiniBand's reason for a reject.
+    reason: u8,
+}
+
+const NO_LISTENER: u8 = 8;
+const STALE: u8 = 10;
+const CONSUMER: u8 = 28;
+
+impl Socket {
+    pub fn is_wildcard(&self) -> bool {
+        self.state == State::Listening && self.address.ip().is_unspecified()
+    }
+}
+
+impl World {
+    pub fn open(
+        &mut self,
+        node: usize,
+        state: State,
+        address: SocketAddr,
+        ack_timeout: Duration,
+    ) -> Id {
+        let id = Id(self.new_handle());
+        self.sockets
+            .insert(id, Socket { node, state, address, peer: None, queue_pair: None, ack_timeout });
+        id
+    }
+
+    pub fn listener(&self, node: usize, port: u16) -> Option<Id> {
+        let is_it = |socket: &Socket| {
+            (socket.node, socket.state, socket.address.port()) == (node, State::Listening, port)
+        };
+        self.sockets.iter().find(|(_, socket)| is_it(socket)).map(|(id, _)| *id)
+    }
+
+    pub fn raise(&mut self, id: Id, event: Event) {
+        if let Some(socket) = self.sockets.get(&id) {
+            self.nodes[socket.node].events.push_back((id, event));
+        }
+    }
+
+    fn enter(&mut self, id: Id, state: State) {
+        self.sockets.get_mut(&id).expect("the socket exists").state = state;
+    }
+
+    pub fn connect(&mut self, id: Id, data: &[u8]) {
+        self.check_ring_is_posted(id);
+        self.send_until_answered(id, State::RequestSent, padded(data, REQUEST_BYTES), MAX_RESENDS);
+    }
+
+    /// Accepts a request, or returns `false` if the client has left.
+    pub fn accept(&mut self, id: Id, data: &[u8]) -> bool {
+        self.check_ring_is_posted(id);
+        let is_wanted = self.sockets[&id].state == State::RequestReceived;
+        if is_wanted {
+            self.start_queue_pair(id, true);
+            self.send_until_answered(id, State::ReplySent, padded(data, REPLY_BYTES), MAX_RESENDS);
+        }
+        is_wanted
+    }
+
+    pub fn reject(&mut self, id: Id, data: &[u8]) {
+        self.send(id, Kind::Reject, padded(data, REJECT_BYTES));
+        self.enter(id, State::Closed);
+    }
+
+    pub fn notify(&mut self, id: Id) {
+        if self.sockets[&id].state == State::ReplySent {
+            self.enter(id, State::Established);
+            self.raise(id, Event::Established(Vec::new()));
+        }
+    }
+
+    pub fn disconnect(&mut self, id: Id) {
+        self.stop_socket(id);
+        match self.sockets[&id].state {
+            State::Established => {
+                self.send_until_answered(id, State::DisconnectSent, Vec::new(), MAX_RESENDS);
+            }
+            State::DisconnectReceived => {
+                self.send(id, Kind::DisconnectReply, Vec::new());
+                self.enter(id, State::Closed);
+            }
+            _ => {}
+        }
+    }
+
+    /// Tells the peer once, as the kernel does when an id is destroyed.
+    pub fn abandon(&mut self, id: Id) {
+        self.stop_socket(id);
+        match self.sockets[&id].state {
+            State::RequestSent | State::RequestReceived | State::ReplySent => self.reject(id, &[]),
+            State::Established => self.send(id, Kind::DisconnectRequest, Vec::new()),
+            State::DisconnectReceived => self.send(id, Kind::DisconnectReply, Vec::new()),
+            _ => {}
+        }
+        self.enter(id, State::Closed);
+        if let Socket { node, peer: Some(peer), .. } = self.sockets[&id] {
+            let end = self.now() + TIMEWAIT;
+            self.nodes[node].timewait.insert((peer.ip, peer.number), end);
+        }
+    }
+
+    /// Enters a state that awaits an answer, and sends its message until one comes.
+    fn send_until_answered(&mut self, id: Id, state: State, data: Vec<u8>, resends: u32) {
+        let kind = match state {
+            State::RequestSent => Kind::Request,
+            State::ReplySent => Kind::Reply,
+            _ => Kind::DisconnectRequest,
+        };
+        self.enter(id, state);
+        self.send(id, kind, data.clone());
+        self.after(RESEND_AFTER, move |world| {
+            if world.sockets.get(&id).is_none_or(|socket| socket.state != state) {
+                return;
+            }
+            if resends > 0 {
+                return world.send_until_answered(id, state, data, resends - 1);
+            }
+            world.enter(id, State::Closed);
+            let event =
+                if state == State::DisconnectSent { Event::Disconnected } else { unreachable() };
+            world.raise(id, event);
+        });
+    }
+
+    fn send(&mut self, id: Id, kind: Kind, data: Vec<u8>) {
+        let socket = &self.sockets[&id];
+        let queue_pair = socket.queue_pair.and_then(|handle| self.queue_pairs.get(&handle));
+        let (number, first_sequence) =
+            queue_pair.map_or((0, 0), |ours| (ours.number, ours.first_sequence));
+        let from = Peer { ip: self.nodes[socket.node].ip, id, number, first_sequence };
+        let to_id = socket.peer.map(|peer| peer.id);
+        let message = Message { kind, from, to: socket.address, to_id, data, reason: CONSUMER };
+        self.transmit(socket.node, message);
+    }
+
+    /// Answers a message for which there is no id.
+    fn bounce(&mut self, node: usize, message: &Message, kind: Kind, reason: u8) {
+        let from = Peer { ip: message.to.ip(), id: message.to_id.unwrap_or(Id(0)), ..message.from };
+        let (to, to_id) = ((message.from.ip, 0).into(), Some(message.from.id));
+        let data = padded(&[], REJECT_BYTES);
+        self.transmit(node, Message { kind, from, to, to_id, data, reason });
+    }
+
+    fn transmit(&mut self, node: usize, message: Message) {
+        if !self.is_online(node) || self.faults.lost.contains(&message.kind) {
+            return;
+        }
+        for _ in 0..=u8::from(self.chance(self.faults.cm_duplication)) {
+            if !self.chance(self.faults.cm_loss) {
+                let (delay, message) = (self.travel_time(), message.clone());
+                self.after(delay, move |world| world.receive(message));
+            }
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        let Some(node) = self.reach(message.to.ip()) else { return };
+        let is_addressed = |(id, socket): &(&Id, &Socket)| {
+            let is_from_peer = socket.peer.map(|peer| peer.id == message.from.id);
+            socket.node == node
+                && message.to_id.map_or(is_from_peer == Some(true), |to| {
+                    **id == to && is_from_peer != Some(false)
+                })
+        };
+        let found = match message.to_id {
+            Some(to) => self.sockets.get_key_value(&to).filter(is_addressed),
+            None => self.sockets.iter().find(is_addressed),
+        };
+        let Some((id, state)) = found.map(|(id, socket)| (*id, socket.state)) else {
+            return match message.kind {
+                Kind::Request => self.on_request(node, message),
+                Kind::Reply => self.bounce(node, &message, Kind::Reject, CONSUMER),
+                Kind::DisconnectRequest => self.bounce(node, &message, Kind::DisconnectReply, 0),
+                _ => {}
+            };
+        };
+        let (next, event) = match (message.kind, state) {
+            (Kind::Reply, State::RequestSent) => {
+                self.sockets.get_mut(&id).expect("it was found").peer = Some(message.from);
+                self.start_queue_pair(id, false);
+                self.send(id, Kind::ReadyToUse, Vec::new());
+                (State::Established, Event::Established(message.data))
+            }
+            (Kind::Reply, State::Established) => {
+                return self.send(id, Kind::ReadyToUse, Vec::new());
+            }
+            (Kind::ReadyToUse, State::ReplySent) => {
+                (State::Established, Event::Established(Vec::new()))
+            }
+            // The only sign of a client that leaves before the accept is that the accept fails.
+            (Kind::Reject, State::RequestReceived) => return self.enter(id, State::Closed),
+            (Kind::Reject, State::RequestSent | State::ReplySent | State::Established) => {
+                let rejection = match message.reason {
+                    NO_LISTENER => Rejection::NoListener,
+                    STALE => Rejection::Stale,
+                    _ => Rejection::Other(message.data),
+                };
+                (State::Closed, Event::Rejected(rejection))
+            }
+            (Kind::DisconnectRequest, State::ReplySent | State::Established) => {
+                (State::DisconnectReceived, Event::Disconnected)
+            }
+            (Kind::DisconnectRequest | Kind::DisconnectReply, State::DisconnectSent) => {
+                (State::Closed, Event::Disconnected)
+            }
+            (Kind::DisconnectRequest, State::Closed) => {
+                return self.send(id, Kind::DisconnectReply, Vec::new());
+            }
+            _ => return,
+        };
+        self.enter(id, next);
+        self.raise(id, event);
+    }
+
+    fn on_request(&mut self, node: usize, message: Message) {
+        let Peer { ip, number, .. } = message.from;
+        let is_on_record = |socket: &Socket| {
+            socket.node == node
+                && socket.peer.is_some_and(|peer| (peer.ip, peer.number) == (ip, number))
+        };
+        let old = self.sockets.iter().find(|(_, socket)| is_on_record(socket)).map(|(id, _)| *id);
+        let is_in_timewait =
+            self.nodes[node].timewait.get(&(ip, number)).is_some_and(|end| self.now() < *end);
+        // A real manager knows a late copy of an earlier request by its id, and only rejects it.
+        let is_superseded = |old: &Socket| {
+            old.state == State::Established
+                && old.peer.is_some_and(|peer| peer.id < message.from.id)
+        };
+        if old.is_some() || is_in_timewait || self.faults.always_stale {
+            if let Some(old) = old.filter(|old| is_superseded(&self.sockets[old])) {
+                self.send_until_answered(old, State::DisconnectSent, Vec::new(), MAX_RESENDS);
+            }
+            return self.bounce(node, &message, Kind::Reject, STALE);
+        }
+        let Some(listener) = self.listener(node, message.to.port()) else {
+            return self.bounce(node, &message, Kind::Reject, NO_LISTENER);
+        };
+        let peer = SocketAddr::new(ip, number as u16);
+        let id = self.open(node, State::RequestReceived, peer, self.sockets[&listener].ack_timeout);
+        self.sockets.get_mut(&id).expect("it was just opened").peer = Some(message.from);
+        self.raise(id, Event::Arrived { listener, peer: Place::Socket(peer) });
+        self.raise(id, Event::Requested(message.data));
+    }
+}
+
+pub(super) fn unreachable() -> Event {
+    Event::Failed(Error::new(ErrorKind::Unreachable, "the host cannot be reached"))
+}
+
+fn padded(data: &[u8], len: usize) -> Vec<u8> {
+    assert!(data.len() <= len, "{} bytes of private data do not fit in {len}", data.len());
+    [data, &vec![0; len - data.len()]].concat()
+}

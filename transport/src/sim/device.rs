@@ -1,0 +1,320 @@
+//! The simulated device, behind the same traits as the real one.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+
+use super::Shared;
+use super::cm::{State, unreachable};
+use super::faults::Operation;
+use super::wire::Queue;
+use super::world::World;
+use crate::address::Place;
+use crate::fabric::rc::{
+    self, Buffers, Limits, MAX_TRANSFER_BYTES, Primed, Queues, Reservation, SendRequest, Window,
+    WorkCompletion, WorkId,
+};
+use crate::fabric::{Event, Id, Manager, PendingLink, WorkerId};
+use crate::memory::region::Loan;
+use crate::os::wakeup;
+use crate::ring::Ring;
+use crate::{Error, ErrorKind, Result, Settings};
+
+pub(super) struct SimManager {
+    world: Shared,
+    node: usize,
+    queues: Queues<CompletionQueue>,
+    links: BTreeMap<Id, Primed<QueuePair>>,
+    queue_pairs: BTreeMap<Id, Arc<QueuePair>>,
+}
+
+impl SimManager {
+    pub fn new(world: Shared, node: usize) -> Self {
+        Self {
+            world,
+            node,
+            queues: Queues::default(),
+            links: BTreeMap::new(),
+            queue_pairs: BTreeMap::new(),
+        }
+    }
+
+    /// Notes an operation on an id, and decides whether it fails.
+    fn attempt(&self, operation: Operation, id: Id) -> Result<()> {
+        let mut world = self.world.lock();
+        let queue_pair = world.sockets.get(&id).and_then(|socket| socket.queue_pair);
+        let entry =
+            (world.now(), id.0, queue_pair.map_or(0, |handle| world.queue_pairs[&handle].number));
+        world.history.push((operation, entry));
+        world.attempt(self.node, operation)
+    }
+
+    fn check_device(&self) -> Result<()> {
+        if self.world.lock().nodes[self.node].has_device {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::NoDevice, "there is no RDMA device"))
+    }
+}
+
+impl Manager for SimManager {
+    const RING: Ring = Ring::VERBS;
+
+    fn look_up(
+        &mut self,
+        host: Place,
+        done: Box<dyn FnOnce(Result<Vec<Place>>) + Send>,
+    ) -> Result<()> {
+        self.attempt(Operation::LookUp, Id(0))?;
+        let Place::Host(name, port) = host else { panic!("{host} needs no lookup") };
+        let numbers =
+            name.strip_prefix("host-").map(|numbers| numbers.split('-').flat_map(str::parse));
+        let places = numbers.map(|numbers| {
+            numbers.map(|number| Place::Socket(([10, 0, 0, number], port).into())).collect()
+        });
+        let mut world = self.world.lock();
+        if !world.faults.stalled.contains(&Operation::LookUp) {
+            let delay = world.travel_time();
+            world.after(delay, move |_| {
+                done(places.ok_or_else(|| Error::new(ErrorKind::Unreachable, "no such host")))
+            });
+        }
+        Ok(())
+    }
+
+    fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
+        self.attempt(Operation::Listen, Id(0))?;
+        let mut address = place.socket();
+        if !address.ip().is_unspecified() {
+            self.check_device()?;
+        }
+        let mut world = self.world.lock();
+        let mut ports =
+            if address.port() == 0 { 49152..=u16::MAX } else { address.port()..=address.port() };
+        let free = ports.find(|port| world.listener(self.node, *port).is_none());
+        address.set_port(
+            free.ok_or_else(|| Error::os("binding the address", rustix::io::Errno::ADDRINUSE))?,
+        );
+        let id = world.open(self.node, State::Listening, address, settings.ack_timeout);
+        Ok((id, Place::Socket(address)))
+    }
+
+    fn resolve(&mut self, place: &Place, settings: &Settings) -> Result<Id> {
+        self.attempt(Operation::Resolve, Id(0))?;
+        self.check_device()?;
+        let (mut world, address) = (self.world.lock(), place.socket());
+        let id = world.open(self.node, State::Idle, address, settings.ack_timeout);
+        if !world.faults.stalled.contains(&Operation::Resolve) {
+            let delay = world.travel_time();
+            world.after(delay, move |world| {
+                let event = world.reach(address.ip()).map_or_else(unreachable, |_| Event::Resolved);
+                world.raise(id, event);
+            });
+        }
+        Ok(id)
+    }
+
+    fn prepare(&mut self, id: Id, worker: WorkerId, ring: Ring) -> Result<()> {
+        self.attempt(Operation::Register, id)?;
+        let (buffers, world, node) = (Arc::new(Buffers::new(ring)?), self.world.clone(), self.node);
+        self.queues.retain(|queue| !world.lock().queues[&queue.handle].is_ruined);
+        let limit = world.lock().faults.max_queue_entries.max(128);
+        let reservation = self.queues.reserve(worker, ring, limit, |capacity| {
+            let mut locked = world.lock();
+            locked.attempt(node, Operation::CreateQueue)?;
+            let handle = locked.new_handle();
+            locked.queues.insert(
+                handle,
+                Queue { node, capacity, entries: VecDeque::new(), is_ruined: false, armed: None },
+            );
+            Ok(CompletionQueue { world: world.clone(), handle, channel: OnceLock::new() })
+        })?;
+        self.attempt(Operation::CreateQueuePair, id)?;
+        let handle =
+            world.lock().create_queue_pair(id, reservation.queue().handle, buffers.clone());
+        let (link, queue_pair) =
+            Primed::new(QueuePair { world, node, handle, reservation, buffers })?;
+        self.links.insert(id, link);
+        self.queue_pairs.insert(id, queue_pair);
+        Ok(())
+    }
+
+    fn link(&mut self, id: Id, _: Ring) -> Result<Box<dyn PendingLink>> {
+        Ok(Box::new(self.links.remove(&id).expect("a link is taken once, after prepare")))
+    }
+
+    fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
+        self.attempt(Operation::Connect, id).map(|()| self.world.lock().connect(id, private_data))
+    }
+
+    fn accept(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
+        self.attempt(Operation::Accept, id)?;
+        let is_wanted = self.world.lock().accept(id, private_data);
+        if is_wanted { Ok(()) } else { Err(Error::lost("the client has left")) }
+    }
+
+    fn reject(&mut self, id: Id, private_data: &[u8]) {
+        self.world.lock().reject(id, private_data);
+    }
+
+    fn notify(&mut self, id: Id) {
+        let _ = self.attempt(Operation::Notify, id);
+        self.world.lock().notify(id);
+    }
+
+    fn disconnect(&mut self, id: Id) {
+        self.world.lock().disconnect(id);
+    }
+
+    fn destroy(&mut self, id: Id) {
+        self.world.lock().abandon(id);
+        self.links.remove(&id);
+        self.queue_pairs.remove(&id);
+        self.world.lock().sockets.remove(&id);
+    }
+
+    fn next_event(&mut self) -> Option<(Id, Event)> {
+        self.world.lock().nodes[self.node].events.pop_front()
+    }
+}
+
+struct CompletionQueue {
+    world: Shared,
+    handle: u64,
+    /// A real descriptor, so that the real code sleeps on it.
+    channel: OnceLock<Arc<OwnedFd>>,
+}
+
+impl CompletionQueue {
+    fn channel(&self) -> &Arc<OwnedFd> {
+        self.channel.get_or_init(|| {
+            Arc::new(wakeup::new_eventfd().expect("a test has descriptors to spare"))
+        })
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel().as_fd()
+    }
+}
+
+impl rc::CompletionQueue for CompletionQueue {
+    /// Lets the next thing happen before arming, so that completions land between a poll and the
+    /// arm.
+    fn arm(&self) -> io::Result<()> {
+        let mut world = self.world.lock();
+        world.advance(std::time::Duration::from_micros(10));
+        world.queues.get_mut(&self.handle).expect("the queue is live").armed =
+            Some(self.channel().clone());
+        Ok(())
+    }
+
+    fn clear(&self) {
+        wakeup::clear(self.channel());
+    }
+
+    fn poll(&self, limit: usize, into: &mut Vec<WorkCompletion>) -> io::Result<()> {
+        let mut world = self.world.lock();
+        if !world.queues[&self.handle].is_ruined {
+            world.poll(self.handle, limit, into);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.world.lock().queues.remove(&self.handle);
+    }
+}
+
+struct QueuePair {
+    world: Shared,
+    node: usize,
+    handle: u64,
+    reservation: Reservation<CompletionQueue>,
+    buffers: Arc<Buffers>,
+}
+
+impl QueuePair {
+    /// Posts a list of requests. A post that fails has still queued some of them.
+    fn post<T: Copy>(
+        &self,
+        operation: Operation,
+        requests: &[T],
+        post: fn(&mut World, u64, T),
+    ) -> io::Result<()> {
+        let mut world = self.world.lock();
+        let outcome = world.attempt(self.node, operation).map_err(io::Error::other);
+        let queued =
+            if outcome.is_ok() { requests.len() } else { world.rng.usize(..=requests.len()) };
+        for request in &requests[..queued] {
+            post(&mut world, self.handle, *request);
+        }
+        outcome
+    }
+}
+
+impl rc::QueuePair for QueuePair {
+    type Cq = CompletionQueue;
+
+    fn buffers(&self) -> &Buffers {
+        &self.buffers
+    }
+
+    fn reservation(&self) -> &Reservation<CompletionQueue> {
+        &self.reservation
+    }
+
+    unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
+        let mut world = self.world.lock();
+        world.bill.doorbells += requests.len().div_ceil(rc::BATCH);
+        world.bill.requests += requests.len();
+        world.bill.signalled += requests.iter().filter(|request| request.signalled).count();
+        drop(world);
+        self.post(Operation::PostSend, requests, World::post_send)
+    }
+
+    unsafe fn post_receives(&self, requests: &[WorkId]) -> io::Result<()> {
+        self.post(Operation::PostReceive, requests, World::post_receive)
+    }
+
+    /// Keeps transfers short, so that small tests split them too.
+    fn limits(&self) -> Limits {
+        Limits {
+            max_transfer_bytes: (64 * self.buffers.sends.slot_bytes()).min(MAX_TRANSFER_BYTES),
+            read_depth: 1,
+            reads_need_remote_write: false,
+        }
+    }
+
+    fn register(&self, _: &Loan) -> Result<u32> {
+        self.world.lock().attempt(self.node, Operation::Register).map(|()| 0)
+    }
+
+    fn open_window(&self, loan: &Loan) -> Result<Window> {
+        self.register(loan)?;
+        Ok(Window {
+            handle: 0,
+            key: self.world.lock().new_handle() as u32,
+            local_key: 0,
+            is_bound: true,
+        })
+    }
+
+    fn close_window(&self, _: Window) {}
+
+    unsafe fn post_operation(&self, id: WorkId, operation: &rc::Operation) -> io::Result<()> {
+        self.post(Operation::PostSend, &[(id, operation)], |world, handle, (id, operation)| {
+            world.post_operation(handle, id, operation)
+        })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.world.lock().destroy_queue_pair(self.handle);
+    }
+}

@@ -1,0 +1,82 @@
+//! Windows, READ and WRITE. Like a device, the simulator knows memory by address alone, and keeps
+//! none alive.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::ptr::with_exposed_provenance_mut;
+
+use crate::fabric::rc::Operation;
+use crate::memory::region::{Loan, Rights};
+
+/// The windows of one queue pair, by key.
+#[derive(Default)]
+pub(super) struct Windows(BTreeMap<u32, (Range<u64>, Rights)>);
+
+/// A READ or a WRITE.
+#[derive(Clone, Copy)]
+pub(super) struct Access {
+    pub is_read: bool,
+    local: u64,
+    remote: u64,
+    len: usize,
+    key: u32,
+}
+
+/// # Safety
+///
+/// The bytes must be lent. If the code under test lets them go too soon, this is its bug showing.
+unsafe fn bytes<'a>(address: u64, len: usize) -> &'a mut [u8] {
+    // SAFETY: the caller vouches for them, and the simulation is one thread.
+    unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(address as usize), len) }
+}
+
+impl Access {
+    pub fn of(operation: &Operation) -> Option<Self> {
+        let Operation::Transfer { local, address, key, .. } = operation else { return None };
+        Some(Self {
+            is_read: local.rights() == Rights::Write,
+            local: local.address(),
+            remote: *address,
+            len: local.size(),
+            key: *key,
+        })
+    }
+
+    /// Returns the bytes that a WRITE carries. A READ carries none.
+    pub fn outgoing(&self) -> Vec<u8> {
+        // SAFETY: it has been posted, and has not completed.
+        if self.is_read { Vec::new() } else { unsafe { bytes(self.local, self.len) }.to_vec() }
+    }
+
+    /// Lands the answer to a READ.
+    pub fn land(&self, fetched: &[u8]) {
+        // SAFETY: as above.
+        unsafe { bytes(self.local, self.len) }.copy_from_slice(fetched);
+    }
+}
+
+impl Windows {
+    pub fn bind(&mut self, key: u32, loan: &Loan) {
+        self.0.insert(key, (loan.address()..loan.address() + loan.size() as u64, loan.rights()));
+    }
+
+    pub fn invalidate(&mut self, key: u32) {
+        self.0.remove(&key);
+    }
+
+    /// Carries an access out, and returns what it read. `None` if no window allows it.
+    pub fn serve(&self, access: Access, written: &[u8]) -> Option<Vec<u8>> {
+        let (range, rights) = self.0.get(&access.key)?;
+        let is_inside =
+            range.start <= access.remote && access.remote + access.len as u64 <= range.end;
+        (is_inside && access.is_read == (*rights == Rights::Read)).then(|| {
+            // SAFETY: a window that is bound covers them.
+            let bytes = unsafe { bytes(access.remote, access.len) };
+            if access.is_read {
+                return bytes.to_vec();
+            }
+            bytes.copy_from_slice(written);
+            Vec::new()
+        })
+    }
+}

@@ -1,0 +1,420 @@
+//! Queue pairs and completion queues: go-back-N between two hosts.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cm::State;
+use super::remote::{Access, Windows};
+use super::world::World;
+use crate::fabric::rc::{
+    Buffers, OPERATION_SLOTS, Operation, SendRequest, WorkCompletion, WorkId, status,
+};
+use crate::fabric::{Event, Id};
+use crate::time::Time;
+
+const RETRIES: u32 = 7;
+
+pub(super) struct Queue {
+    pub node: usize,
+    pub capacity: usize,
+    /// Each completion, with its queue pair and the number of send slots that polling it frees.
+    pub entries: VecDeque<(WorkCompletion, u64, usize)>,
+    pub is_ruined: bool,
+    /// The channel to signal at the next completion.
+    pub armed: Option<Arc<std::os::fd::OwnedFd>>,
+}
+
+pub(super) struct QueuePair {
+    node: usize,
+    socket: Id,
+    pub number: u32,
+    pub first_sequence: u64,
+    queue: u64,
+    buffers: Arc<Buffers>,
+    ack_timeout: Duration,
+    is_stopped: bool,
+    /// The peer's address and queue pair number, from when this queue pair may send and receive.
+    peer: Option<(IpAddr, u32)>,
+    /// iWARP lets a server send only after the client has.
+    may_send: bool,
+    receives: VecDeque<WorkId>,
+    expected_sequence: u64,
+    /// The requests that are posted and not yet acknowledged, oldest first.
+    sends: VecDeque<Outgoing>,
+    windows: Windows,
+    oldest_sequence: u64,
+    send_slots_in_use: usize,
+    /// Whether a READ or a WRITE was ever posted. Until then, sends must keep to their own slots.
+    has_transferred: bool,
+    /// Sends that are acknowledged and have no completion yet to free their slots.
+    silent_sends: usize,
+    retries: u32,
+    /// When the latest packet arrives. No later packet may overtake it.
+    last_arrival: Time,
+}
+
+struct Outgoing {
+    request: SendRequest,
+    access: Option<Access>,
+    /// The bytes to send as they were when the request was posted, or what a READ has fetched.
+    bytes: Vec<u8>,
+}
+
+impl QueuePair {
+    fn read(&self, request: SendRequest, access: Option<Access>) -> Vec<u8> {
+        if let Some(access) = access {
+            return access.outgoing();
+        }
+        let len = request.len.unwrap_or(0);
+        // SAFETY: the slot is the device's until it completes, and the simulation is one thread.
+        unsafe { std::slice::from_raw_parts(self.buffers.sends.slot(request.id.slot(), len), len) }
+            .to_vec()
+    }
+}
+
+impl World {
+    /// Creates a queue pair with the lowest free number, so numbers come round again as soon as
+    /// they can.
+    pub fn create_queue_pair(&mut self, socket: Id, queue: u64, buffers: Arc<Buffers>) -> u64 {
+        let (handle, first_sequence) = (self.new_handle(), self.rng.u64(..1 << 48));
+        let owner = self.sockets.get_mut(&socket).expect("the socket exists");
+        owner.queue_pair = Some(handle);
+        let numbers = &mut self.nodes[owner.node].numbers;
+        let number =
+            (1..).zip(numbers.keys()).take_while(|(free, taken)| free == *taken).count() as u32 + 1;
+        numbers.insert(number, handle);
+        let queue_pair = QueuePair {
+            node: owner.node,
+            socket,
+            number,
+            first_sequence,
+            queue,
+            buffers,
+            ack_timeout: owner.ack_timeout,
+            is_stopped: false,
+            peer: None,
+            may_send: false,
+            receives: VecDeque::new(),
+            expected_sequence: 0,
+            sends: VecDeque::new(),
+            windows: Windows::default(),
+            oldest_sequence: first_sequence,
+            send_slots_in_use: 0,
+            has_transferred: false,
+            silent_sends: 0,
+            retries: 0,
+            last_arrival: Time::default(),
+        };
+        self.queue_pairs.insert(handle, queue_pair);
+        handle
+    }
+
+    /// Destroys a queue pair. Its completions stay in the queue, as on Soft-RoCE.
+    pub fn destroy_queue_pair(&mut self, handle: u64) {
+        let QueuePair { node, number, socket, .. } =
+            self.queue_pairs.remove(&handle).expect("it exists");
+        self.nodes[node].numbers.remove(&number);
+        match self.sockets.get_mut(&socket) {
+            Some(socket) => socket.queue_pair = None,
+            None => self.violation("an id was destroyed before its queue pair"),
+        }
+    }
+
+    fn queue_pair(&mut self, handle: u64) -> &mut QueuePair {
+        self.queue_pairs.get_mut(&handle).expect("the queue pair exists")
+    }
+
+    pub fn check_ring_is_posted(&mut self, id: Id) {
+        let queue_pair = self.sockets[&id].queue_pair.map(|handle| &self.queue_pairs[&handle]);
+        if !queue_pair.is_some_and(|ours| {
+            ours.is_stopped || ours.receives.len() == ours.buffers.receives.slots()
+        }) {
+            self.violation("a connect or an accept came before the whole ring was posted");
+        }
+    }
+
+    pub fn start_queue_pair(&mut self, id: Id, is_server: bool) {
+        if let (Some(handle), Some(peer)) = (self.sockets[&id].queue_pair, self.sockets[&id].peer) {
+            let ours = self.queue_pair(handle);
+            (ours.peer, ours.expected_sequence, ours.may_send) =
+                (Some((peer.ip, peer.number)), peer.first_sequence, !is_server);
+        }
+    }
+
+    pub fn stop_socket(&mut self, id: Id) {
+        if let Some(handle) = self.sockets[&id].queue_pair {
+            self.stop(handle, status::FLUSHED);
+        }
+    }
+
+    /// Moves to the error state. The oldest send gets `cause`, and the rest are flushed or, as on
+    /// some devices, never heard of again.
+    fn stop(&mut self, handle: u64, cause: u32) {
+        let flushes = self.rng.u8(..4) > 0;
+        let ours = self.queue_pair(handle);
+        ours.is_stopped = true;
+        let sends: Vec<_> = ours.sends.drain(..).map(|sent| sent.request.id).collect();
+        let failed = sends.into_iter().chain(std::mem::take(&mut ours.receives));
+        let statuses = [cause].into_iter().chain(std::iter::repeat(status::FLUSHED));
+        for (id, status) in
+            failed.zip(statuses).filter(|(_, status)| flushes || *status != status::FLUSHED)
+        {
+            self.complete(handle, id, Err(status), 0);
+        }
+    }
+
+    fn complete(&mut self, handle: u64, id: WorkId, outcome: Result<u32, u32>, freed_slots: usize) {
+        let queue = self
+            .queues
+            .get_mut(&self.queue_pairs[&handle].queue)
+            .expect("a queue outlasts its pairs");
+        queue.entries.push_back((WorkCompletion { id, outcome }, handle, freed_slots));
+        if let Some(channel) = queue.armed.take() {
+            crate::os::wakeup::signal(&channel);
+        }
+        if queue.entries.len() > queue.capacity {
+            self.violation("a completion queue overran");
+        }
+    }
+
+    /// Takes completions from a queue. Nothing else frees a send slot.
+    pub fn poll(&mut self, queue: u64, limit: usize, into: &mut Vec<WorkCompletion>) {
+        let entries = &mut self.queues.get_mut(&queue).expect("the queue exists").entries;
+        for (completion, handle, freed_slots) in entries.drain(..limit.min(entries.len())) {
+            if let Some(queue_pair) = self.queue_pairs.get_mut(&handle) {
+                queue_pair.send_slots_in_use -= freed_slots;
+            }
+            into.push(completion);
+        }
+    }
+
+    pub fn post_receive(&mut self, handle: u64, id: WorkId) {
+        let ours = self.queue_pair(handle);
+        if ours.receives.contains(&id) {
+            return self.violation("a receive slot was posted twice");
+        }
+        // The slot is the device's now, so whoever still reads it gets nonsense.
+        // SAFETY: the slot is this long, and the simulation is one thread.
+        unsafe { ours.buffers.receives.slot(id.slot(), 16).write_bytes(0xdd, 16) };
+        ours.receives.push_back(id);
+        if ours.is_stopped {
+            self.stop(handle, status::FLUSHED);
+        }
+    }
+
+    /// Posts a one-sided operation. A bind takes effect at once and an invalidation after a delay,
+    /// and both complete after that delay.
+    pub fn post_operation(&mut self, handle: u64, id: WorkId, operation: &Operation) {
+        let invalidated = match operation {
+            Operation::Bind { window, loan } => {
+                self.queue_pair(handle).windows.bind(window.key, loan);
+                None
+            }
+            Operation::Invalidate { window } => Some(window.key),
+            Operation::Transfer { .. } => {
+                let request = SendRequest { id, len: None, signalled: true };
+                return self.post(handle, request, Access::of(operation));
+            }
+        };
+        let delay = self.travel_time();
+        self.after(delay, move |world| {
+            if let Some(ours) = world.queue_pairs.get_mut(&handle).filter(|ours| !ours.is_stopped) {
+                if let Some(key) = invalidated {
+                    ours.windows.invalidate(key);
+                }
+                world.complete(handle, id, Ok(0), 0);
+            }
+        });
+    }
+
+    pub fn post_send(&mut self, handle: u64, request: SendRequest) {
+        self.post(handle, request, None);
+    }
+
+    fn post(&mut self, handle: u64, request: SendRequest, access: Option<Access>) {
+        let ours = self.queue_pair(handle);
+        ours.send_slots_in_use += 1;
+        ours.has_transferred |= access.is_some();
+        ours.sends.push_back(Outgoing { request, access, bytes: ours.read(request, access) });
+        let (position, may_send) = (ours.sends.len() - 1, ours.may_send);
+        let transfers = if ours.has_transferred { OPERATION_SLOTS } else { 0 };
+        if ours.send_slots_in_use > ours.buffers.sends.slots() + transfers {
+            self.violation("a send queue overflowed");
+        } else if ours.is_stopped {
+            self.stop(handle, status::FLUSHED);
+        } else if !may_send {
+            self.violation("a send came before the client's first packet");
+        } else {
+            self.transmit_packet(handle, position);
+            if position == 0 {
+                self.start_timer(handle);
+            }
+        }
+    }
+
+    fn transmit_packet(&mut self, handle: u64, position: usize) {
+        let (earliest, is_lost) =
+            (self.now() + self.travel_time(), self.chance(self.faults.packet_loss));
+        let ours = self.queue_pair(handle);
+        let (&Outgoing { request, access, ref bytes }, sequence) =
+            (&ours.sends[position], ours.oldest_sequence + position as u64);
+        let (payload, node) =
+            ((request.len.is_some() || access.is_some()).then(|| bytes.clone()), ours.node);
+        ours.last_arrival = ours.last_arrival.max(earliest);
+        let (arrival, (ip, number)) = (ours.last_arrival, ours.peer.expect("it may send"));
+        // Some virtual fabrics drop a SEND of no bytes.
+        if self.is_online(node) && !is_lost && request.len != Some(0) {
+            self.at(arrival, move |world| {
+                if let Some(target) = world.find_queue_pair(ip, number) {
+                    world.on_packet(target, (handle, sequence), payload, access);
+                }
+            });
+        }
+    }
+
+    fn find_queue_pair(&self, ip: IpAddr, number: u32) -> Option<u64> {
+        let handle = *self.nodes[self.reach(ip)?].numbers.get(&number)?;
+        Some(handle).filter(|handle| {
+            self.queue_pairs[handle].peer.is_some() && !self.queue_pairs[handle].is_stopped
+        })
+    }
+
+    fn start_timer(&mut self, handle: u64) {
+        let delay = self.faults.acknowledgement_delay;
+        let QueuePair { oldest_sequence, ack_timeout, .. } = *self.queue_pair(handle);
+        self.after(ack_timeout + delay, move |world| {
+            let is_waiting = |ours: &&mut QueuePair| {
+                ours.oldest_sequence == oldest_sequence && !ours.sends.is_empty()
+            };
+            let Some(ours) = world.queue_pairs.get_mut(&handle).filter(is_waiting) else { return };
+            ours.retries += 1;
+            if ours.retries > RETRIES {
+                return world.stop(handle, status::RETRIES_EXCEEDED);
+            }
+            for position in 0..ours.sends.len() {
+                world.transmit_packet(handle, position);
+            }
+            world.start_timer(handle);
+        });
+    }
+
+    /// Serves a READ or a WRITE. A READ's bytes wait with its request, and land with the
+    /// acknowledgement.
+    fn serve(
+        &mut self,
+        handle: u64,
+        (sender, sequence): (u64, u64),
+        access: Access,
+        written: &[u8],
+    ) {
+        let Some(read) = self.queue_pair(handle).windows.serve(access, written) else {
+            self.violation("a READ or a WRITE met no window that allows it");
+            return self.stop(handle, status::FLUSHED);
+        };
+        let theirs = self.queue_pairs.get_mut(&sender).filter(|_| access.is_read);
+        if let Some(sent) = theirs.and_then(|theirs| {
+            theirs.sends.get_mut(sequence.wrapping_sub(theirs.oldest_sequence) as usize)
+        }) {
+            sent.bytes = read;
+        }
+    }
+
+    fn on_packet(
+        &mut self,
+        handle: u64,
+        (sender, sequence): (u64, u64),
+        payload: Option<Vec<u8>>,
+        access: Option<Access>,
+    ) {
+        let ours = self.queue_pair(handle);
+        if sequence == ours.expected_sequence {
+            ours.expected_sequence += 1;
+            match (payload, access) {
+                (Some(bytes), Some(access)) => {
+                    self.serve(handle, (sender, sequence), access, &bytes)
+                }
+                (Some(bytes), None) => self.land(handle, bytes),
+                (None, _) => {}
+            }
+        }
+        let delay = self.travel_time() + self.faults.acknowledgement_delay;
+        let QueuePair { peer, expected_sequence, is_stopped, .. } = *self.queue_pair(handle);
+        if let Some((ip, number)) =
+            peer.filter(|_| !is_stopped && !self.chance(self.faults.packet_loss))
+        {
+            self.after(delay, move |world| {
+                if let Some(sender) = world.find_queue_pair(ip, number) {
+                    world.on_acknowledgement(sender, expected_sequence);
+                }
+            });
+        }
+    }
+
+    fn land(&mut self, handle: u64, bytes: Vec<u8>) {
+        let ours = self.queue_pair(handle);
+        let Some(id) =
+            ours.receives.pop_front().filter(|_| bytes.len() <= ours.buffers.receives.slot_bytes())
+        else {
+            self.violation("a packet met no receive that it fits");
+            return self.stop(handle, status::FLUSHED);
+        };
+        // SAFETY: the slot is posted and long enough, and the simulation is one thread.
+        unsafe {
+            ours.buffers
+                .receives
+                .slot(id.slot(), bytes.len())
+                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
+        let (was_first, socket, node) =
+            (!std::mem::replace(&mut ours.may_send, true), ours.socket, ours.node);
+        self.complete(handle, id, Ok(bytes.len() as u32), 0);
+        self.nodes[node].last_packet = bytes;
+        if was_first
+            && self.faults.raises_comm_est
+            && self.sockets[&socket].state == State::ReplySent
+        {
+            self.raise(socket, Event::DataArrived);
+        }
+    }
+
+    fn on_acknowledgement(&mut self, handle: u64, next_sequence: u64) {
+        let ours = self.queue_pair(handle);
+        let count = next_sequence.wrapping_sub(ours.oldest_sequence);
+        if count == 0 || count > ours.sends.len() as u64 {
+            return;
+        }
+        (ours.oldest_sequence, ours.retries) = (next_sequence, 0);
+        for _ in 0..count {
+            let ours = self.queue_pair(handle);
+            let Outgoing { request, access, bytes } =
+                ours.sends.pop_front().expect("it was counted");
+            let read = access.filter(|access| access.is_read).inspect(|read| read.land(&bytes));
+            let was_changed = read.is_none() && ours.read(request, access) != bytes;
+            ours.silent_sends += 1;
+            if request.signalled {
+                let freed_slots = std::mem::take(&mut ours.silent_sends);
+                self.complete(handle, request.id, Ok(0), freed_slots);
+            }
+            if was_changed {
+                self.violation("bytes to send were written while the device had them");
+            }
+        }
+        if !self.queue_pair(handle).sends.is_empty() {
+            self.start_timer(handle);
+        }
+    }
+
+    pub fn inject(&mut self, node: usize, packet: &[u8]) {
+        let ip = self.nodes[node].ip;
+        let targets: Vec<_> = self.nodes[node]
+            .numbers
+            .keys()
+            .filter_map(|number| self.find_queue_pair(ip, *number))
+            .collect();
+        for target in targets {
+            self.land(target, packet.to_vec());
+        }
+    }
+}

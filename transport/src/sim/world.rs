@@ -1,0 +1,230 @@
+//! The state of the network, and the agenda of what is yet to happen in it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use super::cm::Socket;
+use super::faults::{Faults, Operation, Trouble};
+use super::wire::{Queue, QueuePair};
+use crate::fabric::{Event, Id};
+use crate::time::{Nanos, Time};
+use crate::{Error, ErrorKind, Result};
+
+/// The least time from one host to another.
+const LATENCY: Duration = Duration::from_micros(1);
+
+type Happening = Box<dyn FnOnce(&mut World) + Send>;
+
+pub(super) struct World {
+    clock: Arc<AtomicU64>,
+    pub rng: fastrand::Rng,
+    pub faults: Faults,
+    agenda: BTreeMap<(Time, u64), Happening>,
+    last_handle: u64,
+    pub nodes: Vec<Node>,
+    pub sockets: BTreeMap<Id, Socket>,
+    pub queue_pairs: BTreeMap<u64, QueuePair>,
+    pub queues: BTreeMap<u64, Queue>,
+    pub violations: Vec<String>,
+    pub history: Vec<(Operation, (Time, u64, u32))>,
+    pub bill: Bill,
+}
+
+/// What a NIC would have charged for sends, on all hosts.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Bill {
+    /// Calls of `ibv_post_send`.
+    pub doorbells: usize,
+    /// The work requests that those calls posted.
+    pub requests: usize,
+    /// The work requests that asked for a completion.
+    pub signalled: usize,
+}
+
+/// One boot of a host, with its one process.
+pub(super) struct Node {
+    pub ip: IpAddr,
+    pub is_powered: bool,
+    /// Once this is cleared the process is only being cleaned up, and nothing it does is seen.
+    pub is_running: bool,
+    pub is_plugged: bool,
+    pub has_device: bool,
+    pub events: VecDeque<(Id, Event)>,
+    /// The handles of the host's queue pairs, by number.
+    pub numbers: BTreeMap<u32, u64>,
+    /// Until when a peer's queue pair number is in timewait.
+    pub timewait: BTreeMap<(IpAddr, u32), Time>,
+    pub last_packet: Vec<u8>,
+}
+
+impl World {
+    pub fn new(seed: u64, clock: Arc<AtomicU64>) -> Self {
+        Self {
+            clock,
+            rng: fastrand::Rng::with_seed(seed),
+            faults: Faults::default(),
+            agenda: BTreeMap::new(),
+            last_handle: 0,
+            nodes: Vec::new(),
+            sockets: BTreeMap::new(),
+            queue_pairs: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            violations: Vec::new(),
+            history: Vec::new(),
+            bill: Bill::default(),
+        }
+    }
+
+    /// Boots a host. Returns the index of its node, and a seed for its process.
+    pub fn add_node(&mut self, ip: IpAddr) -> (usize, u64) {
+        for old in self.nodes.iter_mut().filter(|old| old.ip == ip) {
+            assert!(!old.is_running, "{ip} is already running");
+            old.is_powered = false;
+        }
+        self.nodes.push(Node {
+            ip,
+            is_powered: true,
+            is_running: true,
+            is_plugged: true,
+            has_device: true,
+            events: VecDeque::new(),
+            numbers: BTreeMap::new(),
+            timewait: BTreeMap::new(),
+            last_packet: Vec::new(),
+        });
+        (self.nodes.len() - 1, self.rng.u64(..))
+    }
+
+    pub fn now(&self) -> Time {
+        Time::default() + Nanos(self.clock.load(Ordering::Relaxed))
+    }
+
+    pub fn new_handle(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    pub fn at(&mut self, time: Time, happening: impl FnOnce(&mut World) + Send + 'static) {
+        let order = self.new_handle();
+        self.agenda.insert((time, order), Box::new(happening));
+    }
+
+    pub fn after(&mut self, delay: Duration, happening: impl FnOnce(&mut World) + Send + 'static) {
+        self.at(self.now() + delay, happening);
+    }
+
+    /// Moves time on by `step`, or to the next happening. Returns whether there was one.
+    pub fn advance(&mut self, step: Duration) -> bool {
+        let next = self.agenda.first_key_value().map_or(Time::NEVER, |((time, _), _)| *time);
+        let (now, end) = (self.now(), self.now() + step);
+        self.clock.fetch_add(Nanos::from(next.min(end).since(now)).0, Ordering::Relaxed);
+        while let Some(due) = self.agenda.first_entry().filter(|due| due.key().0 <= next.min(end)) {
+            due.remove()(self);
+        }
+        next <= end
+    }
+
+    pub fn chance(&mut self, rate: f64) -> bool {
+        rate > 0.0 && self.rng.f64() < rate
+    }
+
+    pub fn skips_a_turn(&mut self) -> bool {
+        self.chance(self.faults.lag)
+    }
+
+    /// How long something takes to cross the network: mostly little, and now and then a lot.
+    pub fn travel_time(&mut self) -> Duration {
+        LATENCY + self.faults.jitter.mul_f64(self.rng.f64().powi(4))
+    }
+
+    pub fn is_online(&self, node: usize) -> bool {
+        let node = &self.nodes[node];
+        node.is_powered && node.is_plugged && node.has_device
+    }
+
+    /// The node that a packet for `ip` reaches now.
+    pub fn reach(&self, ip: IpAddr) -> Option<usize> {
+        (0..self.nodes.len()).find(|node| self.nodes[*node].ip == ip && self.is_online(*node))
+    }
+
+    pub fn violation(&mut self, what: &str) {
+        self.violations.push(format!("{what} at {:?}", self.now().since(Time::default())));
+    }
+
+    /// Decides whether a call on `node` fails.
+    pub fn attempt(&mut self, node: usize, operation: Operation) -> Result<()> {
+        let scripted = self.faults.fail_after.iter().position(|(which, _)| *which == operation);
+        let is_its_turn =
+            scripted.is_some_and(|index| match &mut self.faults.fail_after[index].1 {
+                0 => self.faults.fail_after.remove(index).1 == 0,
+                left => {
+                    *left -= 1;
+                    false
+                }
+            });
+        // Posts are so many that the full rate would let no connection get anywhere.
+        let is_post = matches!(operation, Operation::PostSend | Operation::PostReceive);
+        let rate = self.faults.failure / if is_post { 20.0 } else { 1.0 };
+        if is_its_turn || self.chance(rate) || !self.nodes[node].is_running {
+            return Err(Error::new(ErrorKind::System, format!("{operation:?} was made to fail")));
+        }
+        Ok(())
+    }
+
+    pub fn inflict(&mut self, index: usize, trouble: Trouble) {
+        let mut sockets: Vec<_> = self
+            .sockets
+            .iter()
+            .filter(|(_, socket)| socket.node == index)
+            .map(|(id, _)| *id)
+            .collect();
+        let node = &mut self.nodes[index];
+        let cause = match trouble {
+            Trouble::Cut => return node.is_plugged = false,
+            Trouble::Repair => return (node.is_plugged, node.has_device) = (true, true),
+            Trouble::Crash | Trouble::Kill => {
+                (node.is_running, node.is_powered) =
+                    (false, node.is_powered && trouble == Trouble::Kill);
+                for id in &sockets {
+                    self.abandon(*id);
+                }
+                "the process is dead"
+            }
+            Trouble::DeviceRemoval => {
+                node.has_device = false;
+                sockets.retain(|id| !self.sockets[id].is_wildcard());
+                "the RDMA device was removed"
+            }
+            Trouble::AddressChange => {
+                sockets.retain(|id| !self.sockets[id].is_wildcard());
+                "the address moved to another device"
+            }
+            Trouble::PortDown => {
+                node.is_plugged = false;
+                sockets.retain(|id| self.sockets[id].queue_pair.is_some());
+                "the RDMA port went down"
+            }
+            Trouble::QueuePairFatal => {
+                sockets.retain(|id| self.sockets[id].queue_pair.is_some());
+                sockets = self.rng.choice(sockets).into_iter().collect();
+                if let Some(id) = sockets.first() {
+                    self.stop_socket(*id);
+                }
+                "the queue pair had a fatal error"
+            }
+            Trouble::QueueFatal => {
+                for queue in self.queues.values_mut() {
+                    queue.is_ruined |= queue.node == index;
+                }
+                sockets.retain(|id| self.sockets[id].queue_pair.is_some());
+                "the completion queue had a fatal error"
+            }
+        };
+        self.nodes[index]
+            .events
+            .extend(sockets.into_iter().map(|id| (id, Event::Failed(Error::lost(cause)))));
+    }
+}

@@ -1,4 +1,4 @@
-//! The instructions of one 32-byte call on `shm`, counted by callgrind. It fails if a count is over its limit.
+//! The instructions of one 32-byte call, counted by callgrind. It fails if a count is over its limit.
 //!
 //! The client and the server take turns, so no idle poll is counted and the figures repeat.
 //! `SPINRPC_BENCH_PROFILES` names a folder in which to keep the profiles, for `callgrind_annotate`.
@@ -25,14 +25,18 @@ enum Case {
     Pipelined,
     /// The call has a `traceparent`, and an interceptor on the server reads it.
     Traced,
+    /// A plain call that goes over the data path of RDMA, where the others go over `shm`. The device is
+    /// a stand-in, whose own instructions do not count.
+    Rc,
 }
 
 /// Each case has a name, and a limit for both sides together.
-const CASES: [(&str, Case, usize); 4] = [
+const CASES: [(&str, Case, usize); 5] = [
     ("plain", Case::Plain, 1400),
     ("async", Case::Async, 1700),
     ("pipelined", Case::Pipelined, 850),
     ("traced", Case::Traced, 2200),
+    ("rc", Case::Rc, 1500),
 ];
 
 struct TraceReader;
@@ -50,7 +54,7 @@ type Calls = Vec<Pending<Vec<u8>>>;
 fn counted_start(client: &EchoClient, case: Case, calls: &mut Calls) {
     let payload = std::hint::black_box(&[7; 32][..]);
     match case {
-        Case::Plain => calls.push(client.echo(payload).start()),
+        Case::Plain | Case::Rc => calls.push(client.echo(payload).start()),
         Case::Async => calls.push(client.echo_async(payload).start()),
         Case::Traced => {
             calls.push(client.echo(payload).metadata("traceparent", TRACEPARENT).start())
@@ -76,8 +80,12 @@ fn make_calls(case: Case) {
     if case == Case::Traced {
         builder = builder.interceptor(|_| TraceReader);
     }
-    let (server, mut seats) =
-        builder.listen(format!("shm://count-{}", process::id())).embed().unwrap();
+    let mut address = format!("shm://count-{}", process::id());
+    if case == Case::Rc {
+        spinrpc_transport::engine::use_null_device();
+        address = "rdma://127.0.0.1:7471".into();
+    }
+    let (server, mut seats) = builder.listen(address).embed().unwrap();
     let client = EchoClient::connect(&server.addresses()[0]).unwrap();
     let ((ask, asked), (answer, answered)) = (channel(), channel());
     thread::spawn(move || {
@@ -108,7 +116,7 @@ fn count(name: &str, step: &str) -> usize {
     };
     fs::create_dir_all(output.parent().unwrap()).unwrap();
     let mut valgrind = Command::new("valgrind");
-    valgrind.args(["--quiet", "--tool=callgrind"]);
+    valgrind.args(["--quiet", "--tool=callgrind", "--compress-strings=no"]);
     valgrind.arg(format!("--toggle-collect=instructions::counted_{step}"));
     valgrind.arg(format!("--callgrind-out-file={}", output.display()));
     valgrind.arg(env::current_exe().unwrap()).arg(name);
@@ -120,7 +128,23 @@ fn count(name: &str, step: &str) -> usize {
     let total = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok());
     let total: usize = total.expect("the profile has a total");
     assert!(total > 0, "callgrind did not find `counted_{step}`");
-    total / CALLS
+    (total - spent_in_null_device(&profile)) / CALLS
+}
+
+/// Sums the calls into the null device. In a profile, each is a line that names the callee, a line with
+/// the number of calls, and a line that ends with their cost.
+fn spent_in_null_device(profile: &str) -> usize {
+    let (mut lines, mut is_inside, mut sum) = (profile.lines(), false, 0);
+    while let Some(line) = lines.next() {
+        let is_device = line.contains("null_device_");
+        if line.starts_with("fn=") {
+            is_inside = is_device;
+        } else if line.starts_with("cfn=") && is_device && !is_inside {
+            let cost = lines.nth(1).and_then(|line| line.rsplit(' ').next());
+            sum += cost.and_then(|cost| cost.parse::<usize>().ok()).expect("a call has a cost");
+        }
+    }
+    sum
 }
 
 fn main() -> ExitCode {

@@ -11,6 +11,7 @@ mod messaging;
 mod one_way;
 mod overload;
 mod pool;
+mod reuse;
 mod shared;
 mod shutdown;
 mod sleeping;

@@ -56,6 +56,7 @@ trait Shelf {
 
 impl Shelf for () {}
 
+#[allow(unsafe_code)]
 fn page_faults() -> i64 {
     // SAFETY: all zeroes is a valid `rusage`, and the call writes only to that.
     unsafe {
@@ -95,7 +96,8 @@ fn a_reader_that_panics_or_blocks_leaves_its_connection_working(net: &Net) {
     let panic = catch_unwind(AssertUnwindSafe(|| shelf.text(None).wait_with(|_| panic!("mine"))));
     assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"mine"));
 
-    let nested = |_: Option<&str>| (shelf.text(None).wait(), shelf.text(Some("later".into())).start());
+    let nested =
+        |_: Option<&str>| (shelf.text(None).wait(), shelf.text(Some("later".into())).start());
     let (waited, later) = shelf.text(None).wait_with(nested).unwrap();
     assert_eq!(waited.unwrap_err().kind(), ErrorKind::WouldDeadlock);
     assert_eq!([earlier, later].map(|call| call.wait().unwrap().unwrap()), ["earlier", "later"]);
@@ -105,7 +107,10 @@ fn a_context_that_is_used_again_keeps_nothing_of_the_earlier_call(net: &Net) {
     let (_served, shelf) = serve(net);
     for order in ["fail", "reply", "nothing"] {
         let ordered = shelf.obey().metadata("key", order).start().with_metadata().wait();
-        assert_eq!(ordered.ok().map(|(_, reply)| !reply.is_empty()), (order != "fail").then_some(order == "reply"));
+        assert_eq!(
+            ordered.ok().map(|(_, reply)| !reply.is_empty()),
+            (order != "fail").then_some(order == "reply")
+        );
         let (len, reply) = shelf.obey().start().with_metadata().wait().unwrap();
         assert!(len == 0 && reply.is_empty(), "after {order}");
     }
@@ -153,7 +158,8 @@ fn a_small_shared_call_allocates_on_neither_of_its_threads(net: &Net) {
         (before.1 > 0 && after > 0).then(|| allocations::count() - before.0 + after - before.1)
     };
     // A queue still grows when a batch is longer than any before it, and a timer is moved now and then.
-    let rounds: Vec<u64> = std::iter::repeat_with(&mut round).take(100_000).flatten().take(300).collect();
+    let rounds: Vec<u64> =
+        std::iter::repeat_with(&mut round).take(100_000).flatten().take(300).collect();
     assert!(rounds.len() == 300 && rounds[100..].iter().sum::<u64>() < 40, "{rounds:?}");
 }
 

@@ -25,7 +25,7 @@ pub fn call(data: &[u8]) {
     let _ = (Hello::parse(data), Welcome::parse(data));
     let body = Frame::parse(data).map_or(data, |frame| {
         assert!(Metadata::from_encoded(frame.metadata).iter().count() <= 64);
-        let _ = (wire::loans::parse(frame.loans), Part::parse(frame.id, frame.body));
+        let _ = Part::parse(frame.id, frame.body);
         let error = match frame.kind {
             kind::MISMATCH => {
                 Ok(crate::schema::mismatch("a: u8\n", &String::from_utf8_lossy(frame.body)))
@@ -33,7 +33,12 @@ pub fn call(data: &[u8]) {
             _ => wire::parse_failure(frame.body),
         };
         assert!(!error.is_ok_and(|error| error.to_string().contains(char::is_control)));
-        frame.request().map_or(frame.body, |request| request.arguments)
+        frame.body
+    });
+    let body = wire::Request::parse(data).map_or(body, |request| {
+        assert!(Metadata::from_encoded(request.metadata).iter().count() <= 64);
+        let _ = wire::loans::parse(request.loans);
+        request.arguments
     });
     #[cfg(feature = "msgpack")]
     let _ = (

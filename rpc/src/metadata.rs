@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use bytes::Buf;
-use spinrpc_transport::engine::append;
+use spinrpc_transport::engine::{append, append_after};
 
+use crate::codec::slices;
 use crate::{Error, ErrorKind, Result};
 
 /// Keys with text or binary values, such as a W3C `traceparent`.
@@ -19,13 +19,18 @@ const MAX_ENTRIES: usize = 64;
 const LONG: u16 = u16::MAX;
 
 /// Takes a field, which comes after its length, off the front of `bytes`.
-#[inline]
+#[inline(always)]
 fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let len = match bytes.try_get_u16_le().ok()? {
-        LONG => bytes.try_get_u64_le().ok()? as usize,
-        len => len.into(),
-    };
-    bytes.split_off(..len)
+    let (&len, mut rest) = bytes.split_first_chunk()?;
+    let mut len = usize::from(u16::from_le_bytes(len));
+    if len == usize::from(LONG) {
+        let long;
+        (long, rest) = rest.split_first_chunk()?;
+        len = u64::from_le_bytes(*long) as usize;
+    }
+    let field;
+    (field, *bytes) = rest.split_at_checked(len)?;
+    Some(field)
 }
 
 #[inline]
@@ -43,31 +48,42 @@ impl Metadata {
     /// Sets the value of `key`, in place of any earlier one.
     #[inline]
     pub fn insert(&mut self, key: impl Into<String>, value: impl AsRef<[u8]>) {
-        self.set(key.into().as_bytes(), value.as_ref());
+        match slices::text(&key) {
+            Some(key) => self.set(key.as_bytes(), value.as_ref()), // It needs no `String`.
+            None => self.set(key.into().as_bytes(), value.as_ref()),
+        }
     }
 
     fn set(&mut self, key: &[u8], value: &[u8]) {
+        if !self.is_empty() {
+            self.remove(key);
+        }
+        self.push(key);
+        self.push(value);
+    }
+
+    #[inline(never)]
+    fn remove(&mut self, key: &[u8]) {
         if entries(&self.0).any(|(known, _)| known == key) {
             let earlier = std::mem::take(&mut self.0);
             for (known, value) in entries(&earlier).filter(|(known, _)| *known != key) {
-                self.push(known, value);
+                self.push(known);
+                self.push(value);
             }
         }
-        self.push(key, value);
     }
 
-    fn push(&mut self, key: &[u8], value: &[u8]) {
-        for field in [key, value] {
-            let len = u16::try_from(field.len()).unwrap_or(LONG);
-            self.0.extend_from_slice(&len.to_le_bytes());
-            if len == LONG {
-                self.0.extend_from_slice(&(field.len() as u64).to_le_bytes());
-            }
-            append(&mut self.0, field);
+    #[inline(always)]
+    fn push(&mut self, field: &[u8]) {
+        if field.len() < LONG.into() {
+            return append_after(&mut self.0, (field.len() as u16).to_le_bytes(), field);
         }
+        self.0
+            .extend([&LONG.to_le_bytes()[..], &(field.len() as u64).to_le_bytes(), field].concat());
     }
 
     /// The value of `key`.
+    #[inline]
     pub fn get(&self, key: &str) -> Option<&[u8]> {
         entries(&self.0).find(|(known, _)| *known == key.as_bytes()).map(|(_, value)| value)
     }
@@ -89,17 +105,27 @@ impl Metadata {
     }
 
     /// Appends each key and each value after its length, and returns how many bytes that was.
+    #[inline]
     pub(crate) fn encode(&self, frame: &mut Vec<u8>) -> Result<u16> {
-        let (entries, bytes) = (entries(&self.0).count(), self.0.len());
-        let (Ok(bytes), ..=MAX_ENTRIES) = (u16::try_from(bytes), entries) else {
-            let message = format!(
-                "the metadata is too large: {entries} entries in {bytes} bytes, \
-                 where the limits are {MAX_ENTRIES} and 65535"
-            );
-            return Err(Error::new(ErrorKind::TooLarge, message));
-        };
+        // An entry takes four bytes at least, so a few bytes need no count.
+        if self.0.len() > 4 * MAX_ENTRIES {
+            self.check_limits()?;
+        }
         append(frame, &self.0);
-        Ok(bytes)
+        Ok(self.0.len() as u16)
+    }
+
+    #[inline(never)]
+    fn check_limits(&self) -> Result<()> {
+        let (entries, bytes) = (entries(&self.0).count(), self.0.len());
+        if entries <= MAX_ENTRIES && bytes <= u16::MAX.into() {
+            return Ok(());
+        }
+        let message = format!(
+            "the metadata is too large: {entries} entries in {bytes} bytes, \
+             where the limits are {MAX_ENTRIES} and 65535"
+        );
+        Err(Error::new(ErrorKind::TooLarge, message))
     }
 
     /// Whether a peer's bytes are whole entries, and few enough, with keys that are text.

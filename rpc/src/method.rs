@@ -1,6 +1,7 @@
 //! The identity of a method.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 
@@ -21,6 +22,8 @@ pub struct Method {
     /// Its types can be traced only at run time. No thread waits for another to do that, since a forked
     /// child would wait for ever.
     identity: OnceBox<Identity>,
+    /// A copy of its id, once it is known to be callable, and zero until then.
+    callable_id: AtomicU64,
 }
 
 struct Identity {
@@ -48,17 +51,17 @@ pub struct Reflected {
     pub decode: fn(&[u8]) -> Result<String, crate::codec::CodecError>,
 }
 
-/// How a method is called.
+/// How a method is called. Its number is the kind of its request's frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     /// A request, and its reply.
-    Unary,
+    Unary = 1,
     /// A message, whose sender does not wait for it to be handled.
-    OneWay,
+    OneWay = 7,
     /// No method of the user's: it is answered once the one-way messages before it are.
-    Flush,
+    Flush = 8,
     /// A request that opens a stream.
-    Stream,
+    Stream = 9,
 }
 
 impl Shape {
@@ -101,6 +104,7 @@ impl Method {
             is_idempotent: false,
             describe,
             identity: OnceBox::new(),
+            callable_id: AtomicU64::new(0),
         }
     }
 
@@ -139,10 +143,22 @@ impl Method {
     }
 
     /// Its id. It fails if the codec can carry no value of the result, so that a call would be in vain.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn callable_id(&self) -> Result<MethodId> {
+        match self.callable_id.load(Relaxed) {
+            0 => self.find_callable_id(),
+            id => Ok(MethodId(id)),
+        }
+    }
+
+    #[cold]
+    fn find_callable_id(&self) -> Result<MethodId> {
         let Identity { id, types } = self.identity();
-        types.uncarried_result.map_or(Ok(*id), |rust_type| Err(uncarried_result(rust_type)))
+        if let Some(rust_type) = types.uncarried_result {
+            return Err(uncarried_result(rust_type));
+        }
+        self.callable_id.store(id.0, Relaxed);
+        Ok(*id)
     }
 
     /// Tells `tracing` if its codec cannot carry some values of its types.
@@ -168,7 +184,6 @@ impl Method {
     }
 }
 
-#[cold]
 fn uncarried_result(rust_type: &str) -> Error {
     let why = needs_self_describing(rust_type);
     Error::new(ErrorKind::BadReply, format_args!("no result could be returned: {why}"))

@@ -12,7 +12,7 @@ use std::cell::Cell;
 
 use spinrpc_transport::engine::{Nanos, Time};
 
-use crate::wire::CallWindow;
+use crate::wire::{CallWindow, Timeout};
 use crate::{Error, ErrorKind, Result};
 
 /// While more than this of a client's replies is unsent, its requests and streams wait.
@@ -74,6 +74,12 @@ impl InFlight {
         self.held.set(self.held.get().minus(bytes));
     }
 
+    /// Whether any connection may have a request that needs nothing but its reply.
+    #[inline]
+    pub fn admits_replies(&self, buffered: BufferedBytes) -> bool {
+        self.fits(Need::Reply, buffered, self.busy_limit)
+    }
+
     /// `is_quiet` tells whether the request's connection holds nothing.
     #[inline]
     pub fn admits(&self, need: Need, buffered: BufferedBytes, is_quiet: impl Fn() -> bool) -> bool {
@@ -108,9 +114,11 @@ impl Congestion {
     /// Takes the news that a frame of `bytes` has left `unsent` in all, and returns the verdict.
     #[inline]
     pub fn note_frame(&self, bytes: usize, unsent: usize) -> bool {
-        let is_piling_up = unsent > MAX_UNSENT_BYTES;
-        self.largest_reply.update(|largest| if is_piling_up { largest.max(bytes) } else { 0 });
-        is_piling_up && self.is_over_cap(unsent)
+        unsent > MAX_UNSENT_BYTES && {
+            let was_piling_up = unsent.saturating_sub(bytes) > MAX_UNSENT_BYTES;
+            self.largest_reply.update(|largest| bytes.max(if was_piling_up { largest } else { 0 }));
+            self.is_over_cap(unsent)
+        }
     }
 
     pub fn is_over_cap(&self, unsent: usize) -> bool {
@@ -123,6 +131,8 @@ impl Congestion {
 pub(crate) struct LagMonitor {
     last_reading: Cell<Time>,
     lag: Cell<Nanos>,
+    /// The longest timeout of which `lag` is a quarter.
+    at_risk: Cell<Timeout>,
 }
 
 impl LagMonitor {
@@ -132,13 +142,14 @@ impl LagMonitor {
 
     /// Whether a request with this timeout may have spent a quarter of it unread.
     #[inline]
-    pub fn may_be_late(&self, timeout: Nanos) -> bool {
-        timeout.0 / 4 <= self.lag.get().0
+    pub fn may_be_late(&self, timeout: Timeout) -> bool {
+        timeout <= self.at_risk.get()
     }
 
     #[inline]
     pub fn caught_up(&self) {
         self.lag.set(Nanos(0));
+        self.at_risk.take();
     }
 
     #[inline]
@@ -149,8 +160,14 @@ impl LagMonitor {
     /// Takes a reading of the clock, and returns the time since the last.
     #[inline]
     pub fn note(&self, now: Time) -> Nanos {
+        if now == self.last_reading.get() { Nanos(0) } else { self.note_tick(now) }
+    }
+
+    #[cold]
+    fn note_tick(&self, now: Time) -> Nanos {
         let took = now.nanos_since(self.last_reading.replace(now));
-        self.lag.update(|lag| Nanos(lag.0.wrapping_add(took.0)));
+        self.lag.update(|lag| Nanos(lag.0.saturating_add(took.0)));
+        self.at_risk.set(Nanos(self.lag.get().0.saturating_mul(4)).into());
         took
     }
 }

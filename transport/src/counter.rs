@@ -19,6 +19,12 @@ impl Counter {
         self.add(amount.wrapping_neg());
     }
 
+    /// Sets the counter. Only the thread that owns it may call this.
+    #[inline]
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
     /// The counter's value, which on another thread may be a moment old.
     #[inline]
     pub fn get(&self) -> u64 {

@@ -68,7 +68,7 @@ pub mod engine {
     pub use crate::fabric::null::use_null_device;
     pub use crate::fabric::{Completion, Key, Lease, Progress, RemoteKey, Token};
     pub use crate::host::Host;
-    pub use crate::memory::copy::append;
+    pub use crate::memory::copy::{append, append_after};
     pub use crate::memory::region::{Loan, Rights, Span};
     pub use crate::memory::spares;
     pub use crate::os::fork::{CloseOnFork, PerProcess, Process, ProcessLocal};

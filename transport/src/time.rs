@@ -123,13 +123,17 @@ impl Clock {
     /// Whether `due` may have passed, to judge by an earlier [`Clock::coarse`]. It reads no clock.
     #[inline]
     pub fn may_have_passed(&self, due: Time, last_coarse_reading: Time) -> bool {
-        last_coarse_reading + self.lag >= due
+        last_coarse_reading.0 + self.lag.0 >= due.0
     }
 
     /// A time that is at least `timeout` away.
     #[inline]
     pub fn deadline(&self, timeout: Nanos) -> Time {
-        if timeout < Self::LONG { self.now() + timeout } else { self.coarse() + self.lag + timeout }
+        if timeout < Self::LONG {
+            self.now() + timeout
+        } else {
+            Time(self.coarse().0 + self.lag.0) + timeout
+        }
     }
 
     #[inline]

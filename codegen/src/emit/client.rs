@@ -57,7 +57,7 @@ fn client_method(service: &Service, method: &Method) -> TokenStream {
     quote! {
         #(#conditions)*
         #(#notes)*
-        #[inline]
+        #[inline(always)]
         #vis fn #name #generics(&self, #(#names: #tys),*) -> #call #where_clause {
             ::spinrpc::__private::#start(&self.0, #descriptor, |#request| #encode, #finish)
         }

@@ -45,17 +45,20 @@ fn route(service: &Service, method: &Method) -> TokenStream {
         ["router", "state", "this", "cx", "request", "reply"].map(local);
     let (descriptor, value, body) =
         (local("method"), descriptor(service, method), body(service, method));
-    let (this, cx) = (quote!(#this: &__S), quote!(#cx: &::spinrpc::Context));
+    let (this, context) = (quote!(#this: &__S), quote!(&::spinrpc::Context));
     let buffers = quote!(#request: &[u8], #reply: &mut ::std::vec::Vec<u8>);
     let add = if method.is_async
         || method.is_stream()
         || matches!(method.output, Output::Deferred(_))
     {
-        quote!(add_async(#descriptor, &#state, #runs_to_completion, async |#this, #cx, #buffers| { #body }))
+        quote!(add_async(#descriptor, &#state, #runs_to_completion, async |#this, #cx: #context, #buffers| { #body }))
     } else {
         let uses_context =
             method.parameters.iter().any(|parameter| matches!(parameter, Parameter::Context));
-        quote!(add_plain(#descriptor, &#state, #uses_context, |#this, #cx, #buffers| { #body }))
+        let unwrap =
+            uses_context.then(|| quote!(let #cx = #cx.expect("the stub has asked for it");));
+        let cx = quote!(#cx: ::core::option::Option<#context>);
+        quote!(add_plain(#descriptor, &#state, #uses_context, |#this, #cx, #buffers| { #unwrap #body }))
     };
     let reflect = reflect(service, method);
     quote!(#(#conditions)* {
@@ -88,6 +91,9 @@ fn body(service: &Service, method: &Method) -> TokenStream {
     };
     let values: Vec<_> = method.parameters.iter().map(value).collect();
     let decode = match method.codec {
+        Codec::Bincode if tys.len() == 1 => {
+            quote_spanned!(at(name)=> ::spinrpc::__private::decode_one::<#(#tys)*>(#request))
+        }
         Codec::Bincode => {
             quote_spanned!(at(name)=> ::spinrpc::__private::decode::<(#(#tys,)*)>(#request))
         }

@@ -32,7 +32,7 @@ pub struct Call<T, C: Caller = Connection> {
 }
 
 /// Encodes a call.
-#[inline]
+#[inline(always)]
 pub fn call<T, C: Caller>(
     caller: &C,
     method: &'static Method,
@@ -40,22 +40,38 @@ pub fn call<T, C: Caller>(
     decode: Decode<T>,
 ) -> Call<T, C> {
     let transport = caller.transport();
-    let request = method.callable_id().and_then(|id| {
-        let mut request = transport.buffer();
-        let Contents { bytes, loans, .. } = &mut *request.0;
-        wire::begin_request(bytes, method, id);
-        if method.shape == Shape::Unary {
-            codec::loans::collect(loans, || encode(bytes))
-        } else {
-            encode(bytes)
-        }
-        .map_err(cannot_encode)?;
-        Ok(request)
-    });
+    let request = encode_request(&transport, method, encode);
     let is_intercepted =
         transport.defaults().interceptors.is_some() && method.shape != Shape::Flush;
-    let options = is_intercepted.then(Box::default);
+    let options = is_intercepted.then(CallOptions::new);
     Call { transport, method, decode, request, timeout: None, options }
+}
+
+#[inline(always)]
+fn encode_request(
+    transport: &impl CallTransport,
+    method: &'static Method,
+    encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
+) -> Result<Buffer> {
+    let (id, mut request) = (method.callable_id()?, transport.buffer());
+    let Contents { bytes, loans, .. } = &mut *request.0;
+    wire::begin_request(bytes, method, id);
+    let may_lend = method.shape == Shape::Unary;
+    codec::loans::collect(
+        loans,
+        may_lend,
+        #[inline(always)]
+        || encode(bytes),
+    )
+    .map_err(cannot_encode)?;
+    Ok(request)
+}
+
+/// Moves a request's metadata to the end of its frame.
+fn attach_metadata(Contents { bytes, metadata, .. }: &mut Contents) -> Result<()> {
+    wire::put_metadata(bytes, metadata)?;
+    metadata.refill(&[]);
+    Ok(())
 }
 
 #[cold]
@@ -73,7 +89,7 @@ impl<T, C: Caller> Call<T, C> {
     }
 
     /// Sets an entry of the request's [`Metadata`](crate::Metadata).
-    #[inline]
+    #[inline(always)]
     pub fn metadata(mut self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
         if let Ok(request) = &mut self.request {
             request.0.metadata.insert(key, value);
@@ -124,8 +140,8 @@ impl<T, C: Caller> Call<T, C> {
     {
         let (codec, decode) = (self.method.codec, self.decode);
         self.if_able_to_wait().start().wait_and_read(|reply| match codec {
-            Codec::Bincode => codec::decode(reply.body).map(read),
-            Codec::Msgpack => decode(reply.body).map(|value| value.lend(read)),
+            Codec::Bincode => codec::decode(wire::result_of(reply)).map(read),
+            Codec::Msgpack => decode(wire::result_of(reply)).map(|value| value.lend(read)),
         })
     }
 
@@ -141,12 +157,12 @@ impl<T, C: Caller> Call<T, C> {
     ///
     /// What does not fit the call window or the peer's credits goes out as this thread waits for
     /// any call.
-    #[inline]
+    #[inline(always)]
     pub fn start(self) -> Pending<T, C> {
         self.start_with(C::Transport::start)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_with(
         self,
         send: impl FnOnce(
@@ -157,19 +173,22 @@ impl<T, C: Caller> Call<T, C> {
         ) -> Result<<C::Transport as CallTransport>::Ticket>,
     ) -> Pending<T, C> {
         let Self { transport, method, decode, request, mut timeout, mut options } = self;
-        let ticket = request.and_then(|mut request| {
-            let Contents { bytes, metadata, .. } = &mut *request.0;
-            if let Some(options) = &mut options {
-                let time_left = options.begin(transport.defaults(), method, metadata)?;
-                timeout = timeout.into_iter().chain(time_left).min();
-            }
-            if !metadata.is_empty() {
-                wire::put_metadata(bytes, metadata)?;
-                metadata.refill(&[]);
-            }
-            send(&transport, method, request, timeout.unwrap_or(transport.defaults().timeout))
-        });
-        Pending { call: CancelOnDrop { transport, ticket: Some(ticket) }, method, decode, options }
+        let ticket = request.and_then(
+            #[inline(always)]
+            |mut request| {
+                if let Some(options) = &mut options {
+                    let time_left =
+                        options.begin(transport.defaults(), method, &mut request.0.metadata)?;
+                    timeout = timeout.into_iter().chain(time_left).min();
+                }
+                if !request.0.metadata.is_empty() {
+                    attach_metadata(&mut request.0)?;
+                }
+                send(&transport, method, request, timeout.unwrap_or(transport.defaults().timeout))
+            },
+        );
+        let call = CancelOnDrop { transport: Some(transport), ticket: Some(ticket) };
+        Pending { call, method, decode, options }
     }
 }
 

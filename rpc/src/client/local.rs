@@ -1,6 +1,7 @@
 //! Calls and streams over a connection that the calling thread owns.
 
 use std::cell::OnceCell;
+use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::task::{Poll, Waker};
@@ -8,10 +9,10 @@ use std::task::{Poll, Waker};
 use spinrpc_transport::engine::Nanos;
 
 use super::transport::{CallTransport, Defaults, StreamTransport};
-use crate::event_loop::{BUDGET, EventLoop};
+use crate::event_loop::EventLoop;
 use crate::runtime::{Activity, Buffer, Runtime};
 use crate::session::streams::{Limits, Pipe, Read};
-use crate::session::{OutgoingHalf, Waiter};
+use crate::session::{OutgoingHalf, Waiter, When};
 use crate::wire::{CallId, Message};
 use crate::{Address, Error, Idle, Metadata, Method, Result};
 
@@ -40,34 +41,70 @@ impl LocalHandle {
     #[inline]
     fn catch_up(&self) {
         if self.runtime().endpoint.has_mail() && self.runtime().is_unattended() {
-            self.take_turn();
+            self.event_loop.turn_once();
+        }
+    }
+
+    /// Starts a call, and returns its id as a whole word, which a `Result` can return in registers.
+    fn start(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
+        let runtime = self.runtime();
+        runtime.endpoint.owned()?;
+        let started = match runtime.activity() {
+            Activity::Outside if runtime.endpoint.has_mail() => Err(request),
+            Activity::Outside => self.outgoing.start_at_once(method, request, timeout, When::Now),
+            _ => (self.outgoing.start_at_once(method, request, timeout, When::Later))
+                .inspect(|_| self.send_part_of_batch()),
+        };
+        match started {
+            Ok(call) => Ok(call as usize),
+            Err(request) => self.start_any(method, request, timeout),
         }
     }
 
     #[inline(never)]
-    fn take_turn(&self) {
-        self.event_loop.turn(BUDGET);
+    fn start_any(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
+        if self.runtime().activity() != Activity::Outside {
+            let call = self.outgoing.start(method, request, timeout, When::Later)?;
+            self.send_part_of_batch();
+            return Ok(call as usize);
+        }
+        // If the connection has ended meanwhile, nothing is sent.
+        self.catch_up();
+        let call = self.outgoing.start(method, request, timeout, When::Now)?;
+        // A request that could not leave at once may need room that has come back since.
+        if self.outgoing.has_unsent() {
+            self.event_loop.turn_once();
+        }
+        Ok(call as usize)
     }
 
     /// Sends part of a batch. If a batch left whole, the two sides would take turns. Sent each time that
     /// the calls under way have doubled, it gives the server one part to work on while this thread makes
     /// the next.
-    #[inline]
+    #[inline(always)]
     fn send_part_of_batch(&self) {
         let calls = self.outgoing.calls_in_flight();
-        if calls >= 8
-            && calls.is_power_of_two()
+        // A power of two, from 8 up.
+        if calls & (calls.wrapping_sub(1) | 7) == 0 {
+            self.flush_batch();
+        }
+    }
+
+    #[cold]
+    fn flush_batch(&self) {
+        if self.runtime().activity() == Activity::Batching
             && self.outgoing.io.with(|connection| connection.has_credits_to_spare())
         {
             self.event_loop.flush();
         }
     }
 
-    /// Turns the loop until a call ends. Returns its outcome, unless `read` has been shown the reply.
-    fn spin_for(&self, call: CallId, read: &mut dyn FnMut(Message<'_>)) -> Option<Result<Buffer>> {
+    /// Turns the loop until a call ends. Returns whether `read` has been shown its reply.
+    #[inline(never)]
+    fn spin_for(&self, call: CallId, read: &mut dyn FnMut(Message<'_>)) -> bool {
         let mut waiter = Waiter::new(self.outgoing.io.key, call, read);
         self.event_loop.spin_for(self.idle, &mut waiter, || self.outgoing.is_ready(call));
-        if waiter.is_served() { None } else { self.outgoing.take(call) }
+        waiter.is_served()
     }
 
     #[cold]
@@ -85,7 +122,7 @@ impl LocalHandle {
 }
 
 impl CallTransport for Rc<LocalHandle> {
-    type Ticket = CallId;
+    type Ticket = usize;
     type Stream = LocalStream;
 
     #[inline]
@@ -93,31 +130,19 @@ impl CallTransport for Rc<LocalHandle> {
         &self.defaults
     }
 
-    #[inline]
+    #[inline(always)]
     fn buffer(&self) -> Buffer {
         self.runtime().buffers.take()
     }
 
-    #[inline]
+    #[inline(always)]
     fn recycle(&self, buffer: Buffer) {
         self.runtime().buffers.give(buffer);
     }
 
-    fn start(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<CallId> {
-        let activity = self.runtime().activity();
-        self.runtime().endpoint.owned()?;
-        if activity == Activity::Outside {
-            // If the connection has ended meanwhile, nothing is sent.
-            self.catch_up();
-        }
-        let call = self.outgoing.start(method, request, timeout)?;
-        match activity {
-            // A request that could not leave at once may need room that has come back since.
-            Activity::Outside if self.outgoing.has_unsent() => self.take_turn(),
-            Activity::Batching => self.send_part_of_batch(),
-            _ => {}
-        }
-        Ok(call)
+    #[inline(always)]
+    fn start(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
+        LocalHandle::start(self, method, request, timeout)
     }
 
     fn open(
@@ -126,40 +151,48 @@ impl CallTransport for Rc<LocalHandle> {
         mut request: Buffer,
         timeout: Nanos,
         limits: Limits,
-    ) -> Result<(CallId, LocalStream)> {
+    ) -> Result<(usize, LocalStream)> {
         let pipe = self.outgoing.open_stream(&mut request, limits)?;
         Ok((self.start(method, request, timeout)?, LocalStream { pipe, handle: self.clone() }))
     }
 
-    fn poll(&self, call: &mut CallId, waker: &Waker) -> Poll<Result<Buffer>> {
-        let poll = || self.outgoing.poll(*call, waker, || self.is_flushed()).map(Ok);
+    fn poll(&self, ticket: &mut usize, waker: &Waker) -> Poll<Result<Buffer>> {
+        let call = *ticket as CallId;
+        let poll = || self.outgoing.poll(call, waker, || self.is_flushed()).map(Ok);
         let polled = self.event_loop.drive(waker, poll);
-        polled.map(|answer| answer.unwrap_or_else(|error| Err(self.give_up(*call, error))))
+        polled.map(|answer| answer.unwrap_or_else(|error| Err(self.give_up(call, error))))
     }
 
-    #[inline]
-    fn wait<T>(&self, call: CallId, read: impl FnOnce(Message<'_>) -> T) -> Result<T> {
+    #[inline(always)]
+    fn wait<T>(&self, ticket: usize, read: impl FnOnce(Message<'_>) -> Result<T>) -> Result<T> {
+        let call = ticket as CallId;
         self.check_can_wait().map_err(|error| self.give_up(call, error))?;
-        let (mut read, mut output) = (Some(read), None);
+        if let Some(answer) = self.outgoing.take(call) {
+            return self.read_and_recycle(answer?, read);
+        }
+        let (mut read, mut output, mut panic) = (Some(read), None, None);
         // A panic must not unwind through the poll that lends the reply.
         let mut read_in_place = |reply: Message<'_>| {
-            output = read.take().map(|read| catch_unwind(AssertUnwindSafe(|| read(reply))));
+            let read = AssertUnwindSafe(|| {
+                mem::forget(mem::replace(&mut output, read.take().map(|read| read(reply))))
+            });
+            if let Err(payload) = catch_unwind(read) {
+                panic = Some(payload);
+            }
         };
-        let Some(answer) =
-            self.outgoing.take(call).or_else(|| self.spin_for(call, &mut read_in_place))
-        else {
-            return Ok(output
-                .expect("the reply was read")
-                .unwrap_or_else(|panic| resume_unwind(panic)));
-        };
-        Ok(self.read_and_recycle(answer?, read.expect("no reply was read")))
+        if self.spin_for(call, &mut read_in_place) {
+            return output
+                .unwrap_or_else(|| resume_unwind(panic.expect("the reading has panicked")));
+        }
+        let answer = self.outgoing.take(call).expect("the spin ends with an outcome");
+        self.read_and_recycle(answer?, read.expect("no reply was read"))
     }
 
-    fn abandon(&self, call: CallId) {
-        LocalHandle::abandon(self, call);
+    fn abandon(&self, ticket: usize) {
+        LocalHandle::abandon(self, ticket as CallId);
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_can_wait(&self) -> Result<()> {
         self.event_loop.check_can_wait()
     }

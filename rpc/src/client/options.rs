@@ -30,6 +30,11 @@ pub(super) fn parent_cancelled() -> Error {
 }
 
 impl CallOptions {
+    #[cold]
+    pub fn new() -> Box<Self> {
+        Box::default()
+    }
+
     /// Makes the call of `cx` the parent.
     pub fn adopt(&mut self, cx: &Context) {
         self.parent = Some(cx.cancellation().clone());

@@ -1,8 +1,8 @@
 //! A call that is under way.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
+use std::{fmt, mem};
 
 use super::Caller;
 use super::options::CallOptions;
@@ -10,7 +10,7 @@ use super::transport::CallTransport;
 use crate::codec::{CodecError, Decode};
 use crate::method::Shape;
 use crate::runtime::Buffer;
-use crate::wire::{Frame, Message};
+use crate::wire::{self, Message};
 use crate::{Connection, Error, ErrorKind, Metadata, Method, Result};
 
 /// A call that is under way. [`wait`](Self::wait) for it, or `.await` it. Dropping it cancels it.
@@ -27,7 +27,8 @@ pub struct Pending<T, C: Caller = Connection> {
 
 /// The part that cancels the call when it is dropped.
 pub(super) struct CancelOnDrop<C: CallTransport> {
-    pub transport: C,
+    /// `None` once a wait has taken it.
+    pub transport: Option<C>,
     /// `None` once the outcome has been returned.
     pub ticket: Option<Result<C::Ticket>>,
 }
@@ -44,26 +45,35 @@ pub(super) fn cannot_decode(what: &str, error: CodecError) -> Error {
 impl<T, C: Caller> Pending<T, C> {
     /// Blocks until the call ends. Inside a handler it fails with
     /// [`WouldDeadlock`](ErrorKind::WouldDeadlock).
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> Result<T> {
         let decode = self.decode;
-        self.wait_and_read(|reply| decode(reply.body))
+        self.wait_and_read(|reply| decode(wire::result_of(reply)))
     }
 
-    /// Blocks until the call ends, and makes its outcome of the reply.
-    #[inline]
+    /// Blocks until the call ends, and makes its outcome of the reply's frame.
+    #[inline(always)]
     pub(super) fn wait_and_read<R>(
-        mut self,
-        read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+        self,
+        read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
-        let method = self.method;
-        if method.shape != Shape::Unary || self.options.is_some() {
-            return self.wait_with_options(read);
+        let Self { mut call, method, decode, options } = self;
+        if method.shape != Shape::Unary || options.is_some() {
+            let call =
+                CancelOnDrop { transport: call.transport.take(), ticket: call.ticket.take() };
+            return Self { call, method, decode, options }.wait_with_options(read);
         }
-        let ticket = self.call.ticket.take().expect(USED_AGAIN);
-        let outcome = ticket.and_then(|ticket| {
-            self.call.transport.wait(ticket, |reply| read_reply(reply, read))?
-        });
+        let (transport, ticket) = (call.transport.take(), call.ticket.take());
+        mem::forget((call, options)); // They are empty, and to find that out would take a call.
+        let (transport, ticket) = (transport.expect(USED_AGAIN), ticket.expect(USED_AGAIN));
+        let outcome = match ticket {
+            Ok(ticket) => transport.wait(
+                ticket,
+                #[inline(always)]
+                move |reply| read_reply(reply, read),
+            ),
+            Err(error) => Err(error),
+        };
         outcome.map_err(|error| error.context(method))
     }
 
@@ -71,7 +81,7 @@ impl<T, C: Caller> Pending<T, C> {
     #[inline(never)]
     fn wait_with_options<R>(
         mut self,
-        read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+        read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
         let answer = self.wait_for_answer();
         self.finish(answer, read)
@@ -84,7 +94,8 @@ impl<T, C: Caller> Pending<T, C> {
 
     pub(super) fn poll_answer(&mut self, waker: &Waker) -> Poll<Result<Buffer>> {
         let answer = match self.call.ticket.as_mut().expect(USED_AGAIN) {
-            Ok(ticket) => match self.call.transport.poll(ticket, waker) {
+            Ok(ticket) => match self.call.transport.as_ref().expect(USED_AGAIN).poll(ticket, waker)
+            {
                 Poll::Ready(answer) => answer,
                 Poll::Pending => {
                     self.options
@@ -105,7 +116,7 @@ impl<T, C: Caller> Pending<T, C> {
         if let Some(Err(error)) = &self.call.ticket {
             return Err(error.clone());
         }
-        let answer = self.call.transport.clone().block_on(|waker| self.poll_answer(waker));
+        let answer = self.call.transport().clone().block_on(|waker| self.poll_answer(waker));
         // A call that is still under way could not be waited for.
         answer.map_err(|error| {
             if self.call.ticket.is_some() { error.with_may_have_run(true) } else { error }
@@ -117,18 +128,18 @@ impl<T, C: Caller> Pending<T, C> {
     fn finish<R>(
         &mut self,
         answer: Result<Buffer>,
-        read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+        read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
         let mut metadata = Metadata::new();
-        let read = |reply: Frame<'_>| {
+        let read = |reply: &[u8]| {
             if self.options.is_some() {
-                metadata.refill(reply.metadata);
+                metadata.refill(wire::split_reply(reply).1);
             }
             read(reply)
         };
         let outcome = answer
             .and_then(|reply| {
-                self.call.transport.read_and_recycle(reply, |reply| read_reply(reply, read))
+                self.call.transport().read_and_recycle(reply, |reply| read_reply(reply, read))
             })
             .map_err(|error| error.context(self.method));
         if let Some(options) = &mut self.options {
@@ -138,26 +149,29 @@ impl<T, C: Caller> Pending<T, C> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn read_reply<R>(
     reply: Message<'_>,
-    read: impl FnOnce(Frame<'_>) -> Result<R, CodecError>,
+    read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
 ) -> Result<R> {
-    let frame = Frame::parse(reply.bytes).expect("the session has checked the frame");
-    reply.share_during(|| read(frame)).map_err(|error| cannot_decode("the result", error))
+    reply.share_during(|| read(reply.bytes)).map_err(|error| cannot_decode("the result", error))
 }
 
-fn with_metadata<T>(
-    decode: Decode<T>,
-) -> impl FnOnce(Frame<'_>) -> Result<(T, Metadata), CodecError> {
-    move |reply| Ok((decode(reply.body)?, Metadata::from_encoded(reply.metadata)))
+fn with_metadata<T>(decode: Decode<T>) -> impl FnOnce(&[u8]) -> Result<(T, Metadata), CodecError> {
+    move |reply| {
+        Ok((decode(wire::result_of(reply))?, Metadata::from_encoded(wire::split_reply(reply).1)))
+    }
 }
 
 impl<C: CallTransport> CancelOnDrop<C> {
+    pub fn transport(&self) -> &C {
+        self.transport.as_ref().expect(USED_AGAIN)
+    }
+
     #[inline(never)]
     fn abandon(&mut self) {
         if let Some(Ok(ticket)) = self.ticket.take() {
-            self.transport.abandon(ticket);
+            self.transport().abandon(ticket);
         }
     }
 }
@@ -167,7 +181,8 @@ impl<T, C: Caller> Future for Pending<T, C> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let decode = self.decode;
-        self.poll_answer(cx.waker()).map(|answer| self.finish(answer, |reply| decode(reply.body)))
+        self.poll_answer(cx.waker())
+            .map(|answer| self.finish(answer, |reply| decode(wire::result_of(reply))))
     }
 }
 

@@ -67,9 +67,13 @@ pub trait CallTransport: Clone + Unpin + 'static {
     fn poll(&self, ticket: &mut Self::Ticket, waker: &Waker) -> Poll<Result<Buffer>>;
 
     /// Blocks for the reply frame of a unary call, and lends it to `read`.
-    fn wait<T>(&self, ticket: Self::Ticket, read: impl FnOnce(Message<'_>) -> T) -> Result<T>;
+    fn wait<T>(
+        &self,
+        ticket: Self::Ticket,
+        read: impl FnOnce(Message<'_>) -> Result<T>,
+    ) -> Result<T>;
 
-    #[inline]
+    #[inline(always)]
     fn read_and_recycle<T>(&self, reply: Buffer, read: impl FnOnce(Message<'_>) -> T) -> T {
         let output = read(reply.message());
         self.recycle(reply);

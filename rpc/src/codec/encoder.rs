@@ -71,7 +71,7 @@ impl<F: Format> Encoder<F> {
     }
 
     /// Appends an argument to a request.
-    #[inline]
+    #[inline(always)]
     pub fn argument<T: Serialize + ?Sized>(
         &self,
         buffer: &mut Vec<u8>,
@@ -83,7 +83,7 @@ impl<F: Format> Encoder<F> {
     }
 
     /// Appends `value` to `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn encode<T: Serialize + ?Sized>(
         &self,
         buffer: &mut Vec<u8>,
@@ -94,6 +94,15 @@ impl<F: Format> Encoder<F> {
             debug_assert_eq!(self.layout().kind, Kind::Bytes);
             return F::write_bytes(buffer, bytes);
         }
+        self.encode_checked(buffer, value)
+    }
+
+    #[inline]
+    fn encode_checked<T: Serialize + ?Sized>(
+        &self,
+        buffer: &mut Vec<u8>,
+        value: &T,
+    ) -> Result<(), CodecError> {
         let (start, audit) = (buffer.len(), Audit::new(buffer, F::IS_POSITIONAL, false));
         let written = F::write(value, Place { audit: &audit, layout: self.layout() });
         match audit.doubts.into_inner() {

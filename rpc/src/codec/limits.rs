@@ -168,25 +168,11 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, 'de, D> {
 
     forward_compounds! { false:
         deserialize_option()
+        deserialize_tuple(len: usize)
         deserialize_newtype_struct(name: &'static str)
         deserialize_tuple_struct(name: &'static str, len: usize)
         deserialize_struct(name: &'static str, fields: &'static [&'static str])
         deserialize_enum(name: &'static str, variants: &'static [&'static str])
-    }
-
-    /// A request is a tuple of its arguments, and often of one. bincode would read that in a function
-    /// that is not inlined without LTO, and it writes nothing around the element.
-    #[inline]
-    fn deserialize_tuple<V: Visitor<'de>>(
-        self,
-        len: usize,
-        visitor: V,
-    ) -> Result<V::Value, D::Error> {
-        let visitor = self.scope.visitor::<_, false>(visitor);
-        if len == 1 && is_bincode::<D::Error>() {
-            return visitor.visit_seq(OneElement(Some(self.inner)));
-        }
-        self.inner.deserialize_tuple(len, visitor)
     }
 
     #[inline]
@@ -304,26 +290,6 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Elements<'_, 'de, A> {
     #[inline]
     fn size_hint(&self) -> Option<usize> {
         self.inner.size_hint()
-    }
-}
-
-/// A sequence whose only element is the next value of a deserializer.
-struct OneElement<D>(Option<D>);
-
-impl<'de, D: Deserializer<'de>> SeqAccess<'de> for OneElement<D> {
-    type Error = D::Error;
-
-    #[inline]
-    fn next_element_seed<S: DeserializeSeed<'de>>(
-        &mut self,
-        seed: S,
-    ) -> Result<Option<S::Value>, D::Error> {
-        self.0.take().map(|from| seed.deserialize(from)).transpose()
-    }
-
-    #[inline]
-    fn size_hint(&self) -> Option<usize> {
-        Some(self.0.is_some().into())
     }
 }
 

@@ -11,20 +11,21 @@ use crate::{Error, ErrorKind, Result};
 /// The most loans in one call.
 pub(crate) const MAX_LOANS: u16 = 1024;
 
-/// What becomes of a loan that is serialized.
-#[derive(Clone, Copy)]
-enum Numbering {
-    Refused,
-    /// It joins the call, which has this many so far.
-    Lending(u16),
-    /// Its value is only being looked at. This many loans have been.
-    Counting(u16),
-    /// Its value is being written again, and it had this number the first time.
-    Repeating(u16),
-}
+/// What becomes of a loan that is serialized: one of the modes below, plus a count. As one word, it
+/// costs a call without loans next to nothing.
+type Numbering = u32;
+
+const COUNT: Numbering = 0xffff;
+const REFUSED: Numbering = 0;
+/// The loan joins the call, which has the count so far.
+const LENDING: Numbering = 1 << 16;
+/// The loan's value is only being looked at. The count is of the loans that have been.
+const COUNTING: Numbering = 2 << 16;
+/// The loan's value is being written again, and the count is the number that it had the first time.
+const REPEATING: Numbering = 3 << 16;
 
 thread_local! {
-    static NUMBERING: Cell<Numbering> = const { Cell::new(Numbering::Refused) };
+    static NUMBERING: Cell<Numbering> = const { Cell::new(REFUSED) };
     /// It holds no memory between calls. So it needs no destructor, and works in those of other
     /// thread-locals.
     static LOANS: RefCell<ManuallyDrop<Vec<Loan>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
@@ -37,12 +38,13 @@ struct Scope<'a> {
 }
 
 impl Drop for Scope<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let (Numbering::Lending(count @ 1..), Some(loans)) =
-            (NUMBERING.replace(self.outer), &mut self.loans)
+        let inner = NUMBERING.replace(self.outer);
+        if let Some(loans) = &mut self.loans
+            && inner as u16 > 0
         {
-            take(loans, count);
+            take(loans, inner as u16);
         }
     }
 }
@@ -56,47 +58,43 @@ fn take(into: &mut Vec<Loan>, count: u16) {
     });
 }
 
-/// Runs `encode`, and adds to `loans` those that it came across.
-#[inline]
-pub(crate) fn collect<T>(loans: &mut Vec<Loan>, encode: impl FnOnce() -> T) -> T {
-    let _scope = Scope { outer: NUMBERING.replace(Numbering::Lending(0)), loans: Some(loans) };
+/// Runs `encode`, and adds to `loans` those that it came across. Unless it `may_lend`, they are refused.
+#[inline(always)]
+pub(crate) fn collect<T>(loans: &mut Vec<Loan>, may_lend: bool, encode: impl FnOnce() -> T) -> T {
+    let outer = NUMBERING.replace(if may_lend { LENDING } else { REFUSED });
+    let _scope = Scope { outer, loans: Some(loans) };
     encode()
 }
 
 /// Runs `serialize` without lending anything, and also returns how many loans it came across.
 pub(super) fn count<T>(serialize: impl FnOnce() -> T) -> (T, u16) {
-    let _scope = Scope { outer: NUMBERING.replace(Numbering::Counting(0)), loans: None };
-    let output = serialize();
-    (output, if let Numbering::Counting(count) = NUMBERING.get() { count } else { 0 })
+    let _scope = Scope { outer: NUMBERING.replace(COUNTING), loans: None };
+    (serialize(), NUMBERING.get() as u16)
 }
 
 /// Runs `encode` on the value that has lent the last `count` loans, which keep their numbers.
 pub(super) fn repeat<T>(count: u16, encode: impl FnOnce() -> T) -> T {
-    let lent = if let Numbering::Lending(lent) = NUMBERING.get() { lent } else { count };
-    let numbering = Numbering::Repeating(lent.saturating_sub(count));
+    let lent = if NUMBERING.get() & !COUNT == LENDING { NUMBERING.get() as u16 } else { count };
+    let numbering = REPEATING | Numbering::from(lent.saturating_sub(count));
     let _scope = Scope { outer: NUMBERING.replace(numbering), loans: None };
     encode()
 }
 
 /// Adds a loan to the call that is being encoded, and returns its number.
 pub(crate) fn add(loan: impl FnOnce() -> Result<Loan>) -> Result<u16> {
-    let (number, next) = match NUMBERING.get() {
-        Numbering::Refused => {
-            let message = "memory can be lent only in the arguments of a unary call";
-            return Err(Error::new(ErrorKind::NotLent, message));
-        }
-        Numbering::Lending(MAX_LOANS) => {
+    let (mode, count) = (NUMBERING.get() & !COUNT, NUMBERING.get() as u16);
+    if mode == REFUSED {
+        let message = "memory can be lent only in the arguments of a unary call";
+        return Err(Error::new(ErrorKind::NotLent, message));
+    }
+    if mode == LENDING {
+        if count == MAX_LOANS {
             let message = format!("a call has at most {MAX_LOANS} loans");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        Numbering::Lending(number) => {
-            let loan = loan()?;
-            LOANS.with_borrow_mut(|loans| loans.push(loan));
-            (number, Numbering::Lending(number + 1))
-        }
-        Numbering::Counting(count) => (0, Numbering::Counting(count.saturating_add(1))),
-        Numbering::Repeating(number) => (number, Numbering::Repeating(number.saturating_add(1))),
-    };
-    NUMBERING.set(next);
-    Ok(number)
+        let loan = loan()?;
+        LOANS.with_borrow_mut(|loans| loans.push(loan));
+    }
+    NUMBERING.set(mode | Numbering::from(count.saturating_add(1)));
+    Ok(if mode == COUNTING { 0 } else { count })
 }

@@ -13,14 +13,14 @@ pub(crate) mod loans;
 pub mod msgpack;
 pub(crate) mod sharing;
 #[allow(unsafe_code)]
-mod slices;
+pub(crate) mod slices;
 
 use std::borrow::Cow;
 
 use bincode::Options;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use spinrpc_transport::engine::append;
+use spinrpc_transport::engine::{append, append_after};
 
 use self::audit::Place;
 use self::checked::Guided;
@@ -65,14 +65,12 @@ impl encoder::Format for Format {
         Guided { value, place }.serialize(serializer).map_err(explain)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_bytes(buffer: &mut Vec<u8>, bytes: &[u8]) -> Result<(), CodecError> {
-        if bytes.len() <= MAX_SHORT_LEN {
-            buffer.push(bytes.len() as u8);
-        } else {
-            write_long_len(buffer, bytes.len())?;
+        if bytes.len() > MAX_SHORT_LEN {
+            return write_long_bytes(buffer, bytes);
         }
-        append(buffer, bytes);
+        append_after(buffer, [bytes.len() as u8], bytes);
         Ok(())
     }
 
@@ -82,9 +80,11 @@ impl encoder::Format for Format {
     }
 }
 
-#[cold]
-fn write_long_len(buffer: &mut Vec<u8>, len: usize) -> Result<(), CodecError> {
-    options().serialize_into(buffer, &len).map_err(explain)
+#[inline(never)]
+fn write_long_bytes(buffer: &mut Vec<u8>, bytes: &[u8]) -> Result<(), CodecError> {
+    options().serialize_into(&mut *buffer, &bytes.len()).map_err(explain)?;
+    append(buffer, bytes);
+    Ok(())
 }
 
 /// Appends a value that has no stub. It traces the type each time, so it is for tests.
@@ -155,6 +155,13 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> 
         return Err(CodecError::custom("Slice had bytes remaining after deserialization"));
     }
     Ok(value)
+}
+
+/// Decodes a request that has one argument. bincode writes nothing around a tuple's elements, and
+/// serde's code for reading one is too long to be inlined.
+#[inline(always)]
+pub fn decode_one<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T,), CodecError> {
+    decode(bytes).map(|value| (value,))
 }
 
 /// Decodes from another format, within the limits for an input of this many bytes.

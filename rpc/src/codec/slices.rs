@@ -60,6 +60,15 @@ fn slice_of<T: Number, I>(items: &I) -> Option<(Kind, usize, &[u8])> {
     T::IS_IN_WIRE_ORDER.then_some((T::KIND, numbers.len(), bytes))
 }
 
+/// The text of `value`, if it is a `&str`.
+#[inline]
+pub(crate) fn text<T>(value: &T) -> Option<&str> {
+    (typeid::of::<T>() == typeid::of::<&str>())
+        // SAFETY: the ids show that `T` is that reference, but for its lifetime, which outlasts the
+        // borrow of `value`.
+        .then(|| unsafe { *ptr::from_ref(value).cast::<&str>() })
+}
+
 /// The bytes of `value`, if it is the wrapper that a stub puts around `&[u8]` and `Vec<u8>`.
 #[inline]
 pub(super) fn wrapped<T: ?Sized>(value: &T) -> Option<&[u8]> {

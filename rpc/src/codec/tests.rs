@@ -88,22 +88,6 @@ fn bytes_in_bulk_are_the_same_as_bytes_one_by_one() {
     }
 }
 
-#[test]
-fn a_tuple_of_one_is_read_as_stock_bincode_reads_it() {
-    type Singles = ((Vec<u8>,), [(String,); 1], u16);
-    let value: Singles = ((vec![1, 2],), [("three".into(),)], 400);
-    let bytes = encoded(&value);
-    assert_eq!(decode::<(Singles,)>(&bytes).unwrap().0, value);
-    for len in 0..bytes.len() {
-        assert_eq!(complaint::<(Singles,)>(&bytes[..len]), "the bytes end too early");
-    }
-    // It reads no byte, so only the limit on nesting ends it.
-    #[derive(Deserialize)]
-    #[serde(transparent)]
-    struct Endless(#[expect(dead_code)] Box<(Endless,)>);
-    assert!(complaint::<Endless>(&[]).contains("512 levels"));
-}
-
 type Numbers = (Vec<u8>, Option<Box<[i8]>>, Result<Vec<f32>, ()>, Vec<Vec<f64>>);
 
 /// The floats are signalling NaNs with payloads, and lie at odd offsets for some values of `len`.

@@ -72,36 +72,45 @@ impl EventLoop {
     }
 
     /// Runs the loop once, and returns whether there was work.
-    #[inline]
+    #[inline(always)]
     pub fn turn(&self, budget: usize) -> bool {
         self.runtime.lag.note(self.runtime.clock().coarse());
         self.work(budget, &mut Waiter::nobody()) | self.fire_timers()
     }
 
     /// A turn in a loop that does nothing else, where most turns need not read the clock.
-    #[inline]
+    #[inline(always)]
     pub fn spin_once(&self, waiter: &mut Waiter<'_>) -> bool {
         let spins = self.spins.replace(self.spins.get().wrapping_add(1));
         let mut busy = self.work(BUDGET, waiter);
         if spins.is_multiple_of(SPINS_PER_CLOCK_READ) {
-            self.runtime.lag.note(self.runtime.clock().coarse());
-            busy |= self.fire_timers();
+            busy |= self.look_at_clock();
         }
         busy
     }
 
-    #[inline]
+    #[inline(never)]
+    fn look_at_clock(&self) -> bool {
+        self.runtime.lag.note(self.runtime.clock().coarse());
+        self.fire_timers()
+    }
+
+    #[inline(always)]
     fn work(&self, budget: usize, waiter: &mut Waiter<'_>) -> bool {
         let runtime = &*self.runtime;
         let _restore = runtime.begin(Activity::Polling);
         let mut busy = runtime.endpoint.has_mail() && self.read_mail();
         let mut is_first = true;
-        busy |= runtime.endpoint.poll(budget, |key, completion| match completion {
-            Completion::Received(packet) => {
-                self.receive(key, packet, mem::take(&mut is_first), waiter)
-            }
-            other => self.session(key).complete(other),
-        });
+        busy |= runtime.endpoint.poll(
+            budget,
+            #[inline(always)]
+            move |key, completion| match completion {
+                Completion::Received(packet) => {
+                    self.receive(key, packet, mem::take(&mut is_first), waiter)
+                }
+                other => self.complete(key, other),
+            },
+        );
         if !busy {
             runtime.lag.caught_up();
         }
@@ -115,6 +124,11 @@ impl EventLoop {
     #[inline(never)]
     fn receive(&self, key: Key, packet: &[u8], is_first: bool, waiter: &mut Waiter<'_>) {
         self.session(key).receive(packet, is_first, waiter);
+    }
+
+    #[inline(never)]
+    fn complete(&self, key: Key, completion: Completion<'_>) {
+        self.session(key).complete(completion);
     }
 
     /// The steps that something has to ask for.
@@ -188,9 +202,9 @@ impl EventLoop {
         busy
     }
 
-    #[inline]
+    #[inline(always)]
     fn session(&self, key: Key) -> Rc<Session> {
-        self.sessions.borrow()[key].clone()
+        self.sessions.borrow_mut()[key].clone()
     }
 
     pub fn has_sessions(&self) -> bool {

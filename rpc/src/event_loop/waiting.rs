@@ -22,12 +22,12 @@ struct Spinning<'a, 'w, F> {
 }
 
 impl<F: FnMut() -> bool> Turns for Spinning<'_, '_, F> {
-    #[inline]
+    #[inline(always)]
     fn is_done(&mut self) -> bool {
         self.waiter.is_served() || (self.is_done)()
     }
 
-    #[inline]
+    #[inline(always)]
     fn turn(&mut self) -> bool {
         self.event_loop.spin_once(self.waiter)
     }
@@ -44,15 +44,30 @@ impl<F: FnMut() -> bool> Turns for Spinning<'_, '_, F> {
 
 impl EventLoop {
     /// Turns the loop until `is_done`. Not for use inside a turn.
-    pub fn spin(&self, idle: Idle, is_done: impl FnMut() -> bool) {
+    pub fn spin(&self, idle: Idle, mut is_done: impl FnMut() -> bool) {
+        if !is_done() {
+            self.spin_dynamically(idle, &mut is_done);
+        }
+    }
+
+    /// The loop is large, so all but the wait for a reply share this copy of it.
+    #[inline(never)]
+    fn spin_dynamically(&self, idle: Idle, is_done: &mut dyn FnMut() -> bool) {
         self.spin_for(idle, &mut Waiter::nobody(), is_done);
     }
 
-    /// As [`EventLoop::spin`], but it also ends once `waiter` has been shown its reply.
-    #[inline]
+    /// As [`EventLoop::spin`], but it takes one turn at least, and also ends once `waiter` has been
+    /// shown its reply.
+    #[inline(always)]
     pub fn spin_for(&self, idle: Idle, waiter: &mut Waiter<'_>, is_done: impl FnMut() -> bool) {
         self.runtime.reset_stall_clock();
         self.runtime.endpoint.wait(idle, &mut Spinning { event_loop: self, waiter, is_done });
+    }
+
+    /// A turn for code that seldom takes one.
+    #[inline(never)]
+    pub fn turn_once(&self) -> bool {
+        self.turn(BUDGET)
     }
 
     /// Takes a turn after the endpoint is armed, and returns until when the thread may sleep.
@@ -60,7 +75,7 @@ impl EventLoop {
     pub fn last_turn(&self) -> Time {
         let runtime = &self.runtime;
         runtime.endpoint.wakeup().take(Wakeup::OTHER);
-        let has_work = self.turn(BUDGET) || runtime.tasks.any_ready();
+        let has_work = self.turn_once() || runtime.tasks.any_ready();
         if has_work || runtime.attention.get() & (attention::DIRTY | attention::CHANGED) != 0 {
             return Time::default();
         }
@@ -104,7 +119,7 @@ impl EventLoop {
             (Poll::Pending, Activity::Polling) => Poll::Ready(Err(would_deadlock())),
             (Poll::Pending, Activity::Outside | Activity::Batching) => {
                 let mut spinner = self.executor_spinner.take();
-                spinner.pace(self.runtime.endpoint.host(), Idle::Spin, self.turn(BUDGET));
+                spinner.pace(self.runtime.endpoint.host(), Idle::Spin, self.turn_once());
                 self.executor_spinner.set(spinner);
                 let polled = poll();
                 if polled.is_pending() {

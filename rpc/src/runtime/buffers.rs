@@ -1,6 +1,6 @@
 //! Spare buffers, so that a small call allocates nothing. The transport keeps the large ones.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::mem;
 use std::ops::{Deref, DerefMut};
 
@@ -30,23 +30,30 @@ pub(crate) struct Contents {
     pub metadata: Metadata,
     /// A long message that was received, in place of `bytes`.
     shared: Option<Bytes>,
+    /// The next buffer, while this one is spare.
+    next: Option<Buffer>,
 }
 
 impl Default for Contents {
     fn default() -> Self {
         let bytes = Vec::with_capacity(FIRST_BYTES);
-        Self { bytes, loans: Vec::new(), metadata: Metadata::new(), shared: None }
+        Self { bytes, loans: Vec::new(), metadata: Metadata::new(), shared: None, next: None }
     }
 }
 
 impl Buffer {
     /// Keeps a message beyond its packet. The buffer must be empty.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep(&mut self, message: Message<'_>) {
         match message.owner {
-            Some(owner) => self.0.shared = Some(owner.slice_ref(message.bytes)),
+            Some(owner) => self.share(owner, message.bytes),
             None => append(self, message.bytes),
         }
+    }
+
+    #[cold]
+    fn share(&mut self, owner: &Bytes, part: &[u8]) {
+        self.0.shared = Some(owner.slice_ref(part));
     }
 
     /// The message that it keeps.
@@ -57,7 +64,7 @@ impl Buffer {
     }
 
     /// Makes it fit for another frame.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reset(&mut self) {
         debug_assert!(self.0.loans.is_empty() && self.0.metadata.is_empty());
         self.0.bytes.clear();
@@ -75,18 +82,25 @@ impl Buffer {
     }
 }
 
+/// A stack of spare buffers, linked through the buffers themselves.
 #[derive(Default)]
-pub(crate) struct Buffers(RefCell<Vec<Buffer>>);
+pub(crate) struct Buffers {
+    top: Cell<Option<Buffer>>,
+    count: Cell<usize>,
+}
 
 impl Buffers {
     /// An empty buffer.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self) -> Buffer {
-        self.0.borrow_mut().pop().unwrap_or_default()
+        let Some(mut buffer) = self.top.take() else { return new_buffer() };
+        self.top.set(buffer.0.next.take());
+        self.count.update(|count| count - 1);
+        buffer
     }
 
     /// A buffer that keeps `message` beyond its packet.
-    #[inline]
+    #[inline(always)]
     pub fn keep(&self, message: Message<'_>) -> Buffer {
         let mut buffer = self.take();
         buffer.keep(message);
@@ -98,20 +112,40 @@ impl Buffers {
         self.keep(Message::lent(&wire::header(kind::REPLY, 0)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give(&self, mut buffer: Buffer) {
         buffer.reset();
-        let mut spare = self.0.borrow_mut();
-        if spare.len() < MAX_SPARE {
-            spare.push(buffer);
+        if self.count.get() < MAX_SPARE {
+            self.count.update(|count| count + 1);
+            // A buffer that was in use has no link, so there is nothing to drop.
+            mem::forget(mem::replace(&mut buffer.0.next, self.top.take()));
+            mem::forget(self.top.replace(Some(buffer)));
         }
     }
 
     /// Gives back the memory that a burst has left.
     pub fn trim(&self) {
-        self.0.borrow_mut().truncate(KEPT_SPARE);
+        self.truncate(KEPT_SPARE);
         spares::trim();
     }
+
+    fn truncate(&self, count: usize) {
+        while self.count.get() > count {
+            self.take();
+        }
+    }
+}
+
+/// Dropping the top buffer with its link would recurse through the whole stack.
+impl Drop for Buffers {
+    fn drop(&mut self) {
+        self.truncate(0);
+    }
+}
+
+#[cold]
+fn new_buffer() -> Buffer {
+    Buffer::default()
 }
 
 impl Deref for Buffer {

@@ -147,7 +147,7 @@ impl Runtime {
     }
 
     /// Puts the time since the last reading on the account of `culprit`, which has just run.
-    #[inline]
+    #[inline(always)]
     pub fn record_runtime(&self, culprit: &impl Display) {
         let now = self.clock().coarse();
         if now != self.lag.last_reading() {

@@ -19,9 +19,10 @@ pub(crate) enum Due {
     Waker(Waker),
 }
 
-#[derive(Default)]
 pub(crate) struct TimerQueue {
     timers: RefCell<Timers<Timer>>,
+    /// When the first of those is due.
+    next: Cell<Time>,
     /// The waker of each alarm, or `None` once it has rung.
     wakers: RefCell<Slab<Option<Waker>>>,
 }
@@ -33,14 +34,31 @@ pub(crate) struct Alarm {
     due: Time,
 }
 
+impl Default for TimerQueue {
+    fn default() -> Self {
+        Self {
+            timers: RefCell::default(),
+            next: Cell::new(Time::NEVER),
+            wakers: RefCell::default(),
+        }
+    }
+}
+
 impl TimerQueue {
     #[inline]
     pub fn next(&self) -> Time {
-        self.timers.borrow().next()
+        self.next.get()
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Timers<Timer>) -> T) -> T {
+        let timers = &mut *self.timers.borrow_mut();
+        let output = change(timers);
+        self.next.set(timers.next());
+        output
     }
 
     pub fn pop(&self, now: Time) -> Option<Due> {
-        match self.timers.borrow_mut().pop(now)? {
+        match self.change(|timers| timers.pop(now))? {
             Timer::Session(key) => Some(Due::Session(key)),
             Timer::Alarm(index) => self.wakers.borrow_mut()[index].take().map(Due::Waker),
         }
@@ -49,12 +67,12 @@ impl TimerQueue {
     /// Moves a session's timer from `due` to `to`.
     #[cold]
     pub fn reset(&self, session: Key, due: &Cell<Time>, to: Time) {
-        self.timers.borrow_mut().reset(Timer::Session(session), &mut due.replace(to), to);
+        self.change(|timers| timers.reset(Timer::Session(session), &mut due.replace(to), to));
     }
 
     pub fn alarm(self: &Rc<Self>, due: Time) -> Alarm {
         let index = self.wakers.borrow_mut().insert(Some(Waker::noop().clone()));
-        self.timers.borrow_mut().reset(Timer::Alarm(index), &mut { Time::NEVER }, due);
+        self.change(|timers| timers.reset(Timer::Alarm(index), &mut { Time::NEVER }, due));
         Alarm { queue: self.clone(), index, due }
     }
 }
@@ -73,7 +91,8 @@ impl Alarm {
 
 impl Drop for Alarm {
     fn drop(&mut self) {
-        self.queue.timers.borrow_mut().reset(Timer::Alarm(self.index), &mut self.due, Time::NEVER);
+        self.queue
+            .change(|timers| timers.reset(Timer::Alarm(self.index), &mut self.due, Time::NEVER));
         // The waker's destructor may drop another alarm, so it runs after the borrow.
         let _waker = self.queue.wakers.borrow_mut().remove(self.index);
     }

@@ -6,11 +6,23 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use spinrpc_transport::engine::{Connection, Key, Lane, Payload, ProcessLocal, Time};
+use spinrpc_transport::engine::{Connection, Frames, Key, Lane, Payload, ProcessLocal, Time};
 
 use crate::overload::BufferedBytes;
 use crate::runtime::{Runtime, attention};
 use crate::{Error, Result};
+
+/// When a frame leaves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum When {
+    /// With whatever else is queued by the end of the turn or the batch.
+    Later,
+    /// At once, from the end of a poll's first packet. That is the whole of a lightly loaded server's
+    /// work, and costs a busy one a doorbell a turn.
+    Early,
+    /// At once, from between turns.
+    Now,
+}
 
 pub(crate) struct SessionIo {
     connection: ProcessLocal<RefCell<Connection>>,
@@ -69,6 +81,7 @@ impl SessionIo {
         output
     }
 
+    #[inline(never)]
     fn list(&self, has_changed: bool) {
         self.will_flush.set(true);
         self.runtime.dirty.borrow_mut().push(self.key);
@@ -84,27 +97,54 @@ impl SessionIo {
         self.runtime.ask_for(attention::CHANGED);
     }
 
-    /// Queues a frame, and returns how much is now unsent. If the connection is ending it returns `None`,
-    /// and leaves the frame as it was.
-    #[inline]
-    pub fn send(&self, lane: Lane, frame: impl Payload) -> Option<usize> {
-        self.with(|connection| {
-            connection.send(lane, frame).ok()?.then(|| connection.unsent_bytes())
-        })
+    /// Takes a packet, and returns the frames that are to be delivered.
+    #[inline(always)]
+    pub(super) fn receive<'a>(&self, packet: &'a [u8]) -> Frames<'a> {
+        let frames = self.connection.borrow_mut().receive_steadily(packet);
+        frames.unwrap_or_else(|| self.receive_any(packet))
     }
 
-    /// Runs `queue`, and then `finish` on the connection. What that flushes costs the loop nothing.
-    #[inline]
-    pub(super) fn batch<T>(
-        &self,
-        queue: impl FnOnce() -> T,
-        finish: impl FnOnce(&mut Connection),
-    ) -> T {
-        let will_flush = self.will_flush.replace(true);
-        let output = queue();
-        self.will_flush.set(will_flush);
-        self.with(finish);
-        output
+    #[inline(never)]
+    fn receive_any<'a>(&self, packet: &'a [u8]) -> Frames<'a> {
+        self.with(|connection| connection.receive(packet))
+    }
+
+    /// Sends a frame, and returns roughly how much is then backed up. If the connection is ending it
+    /// returns `None`, and leaves the frame as it was.
+    #[inline(always)]
+    pub fn send(&self, lane: Lane, frame: impl Payload, when: When) -> Option<usize> {
+        if self.send_small(frame.as_ref(), when) { Some(0) } else { self.queue(lane, frame, when) }
+    }
+
+    /// The first half of [`send`](Self::send): it takes a frame that fits a packet, while nothing is
+    /// backed up.
+    #[inline(always)]
+    pub(super) fn send_small(&self, frame: &[u8], when: When) -> bool {
+        let connection = &mut *self.connection.borrow_mut();
+        match when {
+            When::Later => {
+                let has_joined = connection.join(frame);
+                if has_joined && !self.will_flush.get() {
+                    self.list(false);
+                }
+                has_joined
+            }
+            When::Early => connection.post_alone::<true>(frame),
+            When::Now => connection.post_alone::<false>(frame),
+        }
+    }
+
+    #[inline(never)]
+    fn queue(&self, lane: Lane, frame: impl Payload, when: When) -> Option<usize> {
+        self.with(|connection| {
+            let is_taken = matches!(connection.send(lane, frame), Ok(true));
+            match when {
+                When::Later => {}
+                When::Early => connection.flush(true),
+                When::Now => self.flush(connection),
+            }
+            is_taken.then(|| connection.unsent_bytes())
+        })
     }
 
     /// Flushes a session that the loop has taken off its list.
@@ -114,8 +154,7 @@ impl SessionIo {
     }
 
     /// Posts what `connection`, which is this one's, has queued. Not for use inside a poll.
-    #[inline]
-    pub(super) fn flush(&self, connection: &mut Connection) {
+    fn flush(&self, connection: &mut Connection) {
         connection.flush(false);
         self.wake_by(connection.due());
         if connection.unsent_bytes() != self.buffered.get().unsent || connection.has_changed() {

@@ -20,10 +20,10 @@ use spinrpc_transport::engine::{
 };
 
 pub use self::incoming::*;
-pub(crate) use self::io::SessionIo;
+pub(crate) use self::io::{SessionIo, When};
 pub(crate) use self::outgoing::{Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter};
 use self::streams::Pipes;
-use crate::wire::{Frame, Message, kind, malformed, offence};
+use crate::wire::{self, Frame, Message, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Session {
@@ -59,62 +59,76 @@ impl Session {
         }
     }
 
-    /// Takes a packet. The answers to the first packet of a poll do not wait for the end of the turn.
-    /// That is the whole of a lightly loaded server's work, and costs a busy one a doorbell a turn.
-    #[inline]
+    /// Takes a packet. `is_first` tells whether it is the first of its poll.
+    #[inline(always)]
     pub fn receive(&self, packet: &[u8], is_first: bool, waiter: &mut Waiter<'_>) {
-        let deliver = || {
-            let Some(frames) = self.io.with(|connection| connection.receive(packet)) else {
-                return;
-            };
-            // A panic must not unwind through a poller that has lent a slot out.
-            let delivered = catch_unwind(AssertUnwindSafe(|| self.deliver(frames, waiter)));
-            if let Err(cause) = delivered.unwrap_or_else(|panic| Err(broke_down(panic))) {
-                self.abort(cause);
-            }
-        };
-        self.io.batch(deliver, |connection| {
-            if is_first && connection.needs_attention() {
-                connection.flush(true);
-            }
-        });
-        if let Some(incoming) = &self.incoming {
-            incoming.record_runtime();
+        let frames = self.io.receive(packet);
+        // A panic must not unwind through a poller that has lent a slot out.
+        let delivered = catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || self.deliver(frames, is_first, waiter),
+        ));
+        if let Err(cause) = delivered.unwrap_or_else(|panic| Err(broke_down(panic))) {
+            self.abort(cause);
         }
     }
 
-    #[inline]
-    fn deliver(&self, mut frames: Frames<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
+    #[inline(always)]
+    fn deliver(
+        &self,
+        mut frames: Frames<'_>,
+        is_first: bool,
+        waiter: &mut Waiter<'_>,
+    ) -> Result<()> {
+        while let Some(bytes) = frames.next_whole() {
+            let when = if frames.is_empty() && is_first { When::Early } else { When::Later };
+            if let (Some(call), Some(outgoing)) = (wire::bare_reply(bytes), &self.outgoing) {
+                outgoing.take_reply(call, Message::lent(bytes), waiter)?;
+            } else if let Some(incoming) = &self.incoming
+                && let Some(admitted) = incoming.admit_at_once(bytes)
+            {
+                incoming.run_admitted(admitted, when);
+            } else if let Some(incoming) = &self.incoming
+                && wire::is_request(bytes)
+            {
+                incoming.take_request(Message::lent(bytes), when)?;
+            } else {
+                self.take_any(Message::lent(bytes), waiter)?;
+            }
+            if frames.is_empty() {
+                return Ok(());
+            }
+        }
+        self.deliver_any(frames, waiter)
+    }
+
+    /// Takes frames that may be fragments.
+    #[inline(never)]
+    fn deliver_any(&self, mut frames: Frames<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
         while let Some(frame) = frames.next()? {
-            let assembled;
-            let message = match frame {
-                transport::Frame::Whole(bytes) => Message::lent(bytes),
+            match frame {
+                transport::Frame::Whole(bytes) => self.take_any(Message::lent(bytes), waiter)?,
                 transport::Frame::Fragment(fragment) => {
-                    let Some(bytes) = self.reassemble(fragment)? else { continue };
-                    assembled = Message::adopt(bytes);
-                    Message::owned(&assembled)
+                    if let Some(bytes) = self.reassemble(fragment)? {
+                        self.take_any(Message::owned(&Message::adopt(bytes)), waiter)?;
+                    }
                 }
-            };
-            let frame = Frame::parse(message.bytes).ok_or_else(malformed)?;
-            match (frame.kind, &self.outgoing, &self.incoming) {
-                (kind::REPLY, Some(outgoing), _) => {
-                    outgoing.take_reply(frame.id, message, waiter)?
-                }
-                (kind::REQUEST | kind::ONE_WAY | kind::FLUSH | kind::OPEN, _, Some(incoming)) => {
-                    incoming.take_request(frame, message)?
-                }
-                _ => self.take_other(message)?,
             }
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn take_other(&self, message: Message<'_>) -> Result<()> {
+    fn take_any(&self, message: Message<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
+        if wire::is_request(message.bytes) {
+            let incoming = self.incoming.as_ref().ok_or_else(|| offence("a server sent a request"));
+            return incoming?.take_request(message, When::Later);
+        }
         let frame = Frame::parse(message.bytes).ok_or_else(malformed)?;
         let is_for_stream =
             matches!(frame.kind, kind::ITEM | kind::GRANT | kind::END | kind::ABORT);
         match (frame.kind, &self.outgoing, &self.incoming) {
+            (kind::REPLY, Some(outgoing), _) => outgoing.take_reply(frame.id, message, waiter),
             (kind::OPTIONAL.., ..) => Ok(()),
             (0 | kind::UNKNOWN.., ..) => Err(malformed()),
             (_, _, Some(incoming)) if !incoming.take_other(&frame)? => Ok(()),
@@ -141,7 +155,6 @@ impl Session {
     }
 
     /// Takes any completion but a packet's.
-    #[inline(never)]
     pub fn complete(&self, completion: Completion<'_>) {
         let token =
             self.io.with(|connection| connection.complete(completion, self.io.runtime.clock()));

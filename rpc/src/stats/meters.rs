@@ -72,10 +72,11 @@ impl Sampler {
         Self { meter: Arc::new(meter), due: Cell::new(0), last: Cell::default() }
     }
 
-    #[inline]
-    pub fn begin(&self, clock: &Clock) -> Option<Sample> {
-        self.meter.calls.add(1);
-        if self.meter.calls.get() < self.due.get() { None } else { self.sample(clock) }
+    #[inline(always)]
+    pub fn begin<'a>(&self, clock: impl FnOnce() -> &'a Clock) -> Option<Sample> {
+        let calls = self.meter.calls.get() + 1;
+        self.meter.calls.set(calls);
+        if calls < self.due.get() { None } else { self.sample(clock()) }
     }
 
     #[cold]
@@ -88,13 +89,18 @@ impl Sampler {
         Some(Sample { started, weight: weight.try_into().ok()? })
     }
 
-    #[inline]
-    pub fn end(&self, clock: &Clock, sample: Option<Sample>, has_failed: bool) {
+    #[inline(always)]
+    pub fn end<'a>(
+        &self,
+        clock: impl FnOnce() -> &'a Clock,
+        sample: Option<Sample>,
+        has_failed: bool,
+    ) {
         if has_failed {
             self.meter.errors.add(1);
         }
         if let Some(sample) = sample {
-            self.record(clock, sample);
+            self.record(clock(), sample);
         }
     }
 

@@ -50,7 +50,7 @@ impl<'a> Message<'a> {
     }
 
     /// Runs `decode`, and lets a `Bytes` that it makes share the message's buffer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn share_during<T>(self, decode: impl FnOnce() -> T) -> T {
         let _sharing = self.owner.map(Sharing::enter);
         decode()

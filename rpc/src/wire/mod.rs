@@ -6,8 +6,7 @@ pub(crate) mod loans;
 mod message;
 mod window;
 
-use bytes::Buf;
-use spinrpc_transport::engine::{Lane, Nanos, Protocol};
+use spinrpc_transport::engine::{Lane, Nanos, Protocol, append_after};
 
 pub(crate) use self::failure::{MAX_TEXT_BYTES, failure, parse_failure};
 pub(crate) use self::handshake::{Hello, Welcome};
@@ -42,15 +41,17 @@ pub(crate) const OPEN_HEADER_BYTES: usize = REQUEST_HEADER_BYTES + 8;
 
 /// The first byte of a frame.
 pub(crate) mod kind {
-    pub const REQUEST: u8 = 1;
+    use crate::method::Shape;
+
+    pub const REQUEST: u8 = Shape::Unary as u8;
     pub const REPLY: u8 = 2;
     pub const FAILURE: u8 = 3;
     pub const DRAINING: u8 = 4;
     pub const DRAINED: u8 = 5;
     pub const CANCEL: u8 = 6;
-    pub const ONE_WAY: u8 = 7;
-    pub const FLUSH: u8 = 8;
-    pub const OPEN: u8 = 9;
+    pub const ONE_WAY: u8 = Shape::OneWay as u8;
+    pub const FLUSH: u8 = Shape::Flush as u8;
+    pub const OPEN: u8 = Shape::Stream as u8;
     pub const ITEM: u8 = 10;
     pub const GRANT: u8 = 11;
     pub const END: u8 = 12;
@@ -75,33 +76,91 @@ const HAS_LOANS: u8 = 0x40;
 /// Before those, the frame ends with metadata, and then its length.
 const HAS_METADATA: u8 = 0x80;
 
-/// A timeout with this bit is in milliseconds, and otherwise in microseconds.
-const MILLISECONDS: u32 = 1 << 31;
+/// A timeout as a request states it. A longer one is a larger number.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(crate) struct Timeout(u32);
+
+impl Timeout {
+    /// With this bit it is in milliseconds, and otherwise in microseconds.
+    const MILLISECONDS: u32 = 1 << 31;
+
+    #[cold]
+    fn in_milliseconds(timeout: Nanos) -> Self {
+        let most = u64::from(Self::MILLISECONDS - 1);
+        Self(Self::MILLISECONDS | (timeout.0 / 1_000_000).min(most) as u32)
+    }
+}
+
+impl From<Nanos> for Timeout {
+    #[inline(always)]
+    fn from(timeout: Nanos) -> Self {
+        let micros = timeout.0 / 1_000;
+        if micros < Self::MILLISECONDS.into() {
+            Self(micros as u32)
+        } else {
+            Self::in_milliseconds(timeout)
+        }
+    }
+}
+
+impl From<Timeout> for Nanos {
+    #[inline]
+    fn from(timeout: Timeout) -> Self {
+        match timeout.0 {
+            micros @ ..Timeout::MILLISECONDS => Nanos(u64::from(micros) * 1_000),
+            millis => Nanos(u64::from(millis - Timeout::MILLISECONDS) * 1_000_000),
+        }
+    }
+}
+
+/// What every frame that starts a call begins with.
+#[derive(Clone, Copy)]
+pub(crate) struct RequestHead {
+    pub tag: Tag,
+    pub call: CallId,
+    pub method: MethodId,
+    pub timeout: Timeout,
+}
+
+impl RequestHead {
+    /// Reads any frame that is long enough as a request, and also returns the rest of it.
+    #[inline(always)]
+    pub fn split(frame: &[u8]) -> Option<(Self, &[u8])> {
+        let (header, rest) = frame.split_first_chunk::<REQUEST_HEADER_BYTES>()?;
+        let head = Self {
+            tag: Tag::from_le_bytes(*header.first_chunk()?),
+            call: CallId::from_le_bytes(*header[2..].first_chunk()?),
+            method: MethodId(u64::from_le_bytes(*header[HEADER_BYTES..].first_chunk()?)),
+            timeout: Timeout(u32::from_le_bytes(*header.last_chunk()?)),
+        };
+        Some((head, rest))
+    }
+}
 
 /// Any frame, split into its parts. What the body means is up to the kind.
 #[derive(Clone, Copy)]
 pub(crate) struct Frame<'a> {
     pub kind: u8,
-    flags: u8,
     /// A call, a stream or a transfer.
     pub id: u32,
     pub body: &'a [u8],
     /// Encoded entries, which are known to be well-formed.
     pub metadata: &'a [u8],
-    /// The entries of a request's loans.
-    pub loans: &'a [u8],
 }
 
-/// The body of a frame that starts a call.
+/// A frame that starts a call, split into its parts.
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
+    /// Its tag is without the flags of the trailers.
+    pub head: RequestHead,
     pub shape: Shape,
-    pub method: MethodId,
-    pub timeout: Nanos,
-    pub codec: u8,
     /// The stream that it opens, and the client's window for that.
     pub stream: Option<(StreamId, u32)>,
     pub arguments: &'a [u8],
+    /// Encoded entries, which are known to be well-formed.
+    pub metadata: &'a [u8],
+    /// The entries of its loans.
+    pub loans: &'a [u8],
 }
 
 #[inline]
@@ -114,22 +173,53 @@ pub(crate) fn frame(kind: u8, id: u32, body: &[u8]) -> Vec<u8> {
     [&header(kind, id), body].concat()
 }
 
-/// Starts a request. Its id and its timeout are filled in when it is sent.
-#[inline]
+/// The kind and the flags of a frame, as one number.
+pub(crate) type Tag = u16;
+
+/// The tag of a method's requests, as long as they have no trailer.
+#[inline(always)]
+pub(crate) fn request_tag(method: &Method) -> Tag {
+    Tag::from_le_bytes([method.shape as u8, method.codec as u8])
+}
+
+/// Starts a request in an empty frame. Its id and its timeout are filled in when it is sent.
+#[inline(always)]
 pub(crate) fn begin_request(frame: &mut Vec<u8>, method: &Method, id: MethodId) {
     let mut header = [0; REQUEST_HEADER_BYTES];
-    header[0] = match method.shape {
-        Shape::Unary => kind::REQUEST,
-        Shape::OneWay => kind::ONE_WAY,
-        Shape::Flush => kind::FLUSH,
-        Shape::Stream => kind::OPEN,
-    };
-    header[1] = method.codec as u8;
+    header[..2].copy_from_slice(&request_tag(method).to_le_bytes());
     header[HEADER_BYTES..][..8].copy_from_slice(&id.0.to_le_bytes());
-    frame.extend_from_slice(&header);
-    if method.shape == Shape::Stream {
-        frame.resize(OPEN_HEADER_BYTES, 0);
+    frame.clear();
+    append_after(frame, header, &[]);
+}
+
+/// Starts a reply, in place of whatever the frame held.
+#[inline(always)]
+pub(crate) fn begin_reply(frame: &mut Vec<u8>, call: CallId) {
+    frame.clear();
+    append_after(frame, header(kind::REPLY, call), &[]);
+}
+
+/// The call that a frame answers, if it is a reply without metadata.
+#[inline(always)]
+pub(crate) fn bare_reply(frame: &[u8]) -> Option<CallId> {
+    let &[kind, flags, a, b, c, d] = frame.first_chunk()?;
+    ([kind, flags] == [kind::REPLY, 0]).then_some(CallId::from_le_bytes([a, b, c, d]))
+}
+
+/// The encoded result in a reply that is known to be well-formed.
+#[inline(always)]
+pub(crate) fn result_of(reply: &[u8]) -> &[u8] {
+    match reply {
+        [_, 0, _, _, _, _, result @ ..] => result,
+        _ => split_reply(reply).0,
     }
+}
+
+/// The encoded result and the metadata in a reply that is known to be well-formed.
+#[cold]
+pub(crate) fn split_reply(reply: &[u8]) -> (&[u8], &[u8]) {
+    let frame = Frame::parse(reply).expect("the session has checked the frame");
+    (frame.body, frame.metadata)
 }
 
 /// Fills in the stream that a request opens.
@@ -138,25 +228,25 @@ pub(crate) fn address_stream(frame: &mut [u8], stream: StreamId, window: u32) {
     frame[REQUEST_HEADER_BYTES..OPEN_HEADER_BYTES].copy_from_slice(fields.as_flattened());
 }
 
-/// Fills in the rest of a request's header, and returns its lane.
-#[inline]
-pub(crate) fn address_request(frame: &mut [u8], call: CallId, timeout: Nanos) -> Lane {
-    let timeout = match u32::try_from(timeout.0 / 1_000) {
-        Ok(micros @ ..MILLISECONDS) => micros,
-        _ => MILLISECONDS | (timeout.0 / 1_000_000).min(u64::from(MILLISECONDS - 1)) as u32,
-    };
-    let (header, rest) = frame.split_at_mut(REQUEST_HEADER_BYTES);
+/// Fills in the rest of a request's header.
+#[inline(always)]
+pub(crate) fn address_request(frame: &mut [u8], call: CallId, timeout: Nanos) {
+    let header = &mut frame[..REQUEST_HEADER_BYTES];
     header[2..HEADER_BYTES].copy_from_slice(&call.to_le_bytes());
-    header[HEADER_BYTES + 8..].copy_from_slice(&timeout.to_le_bytes());
-    match (header[0], rest.first_chunk()) {
-        (kind::REQUEST, _) => call,
+    header[HEADER_BYTES + 8..].copy_from_slice(&Timeout::from(timeout).0.to_le_bytes());
+}
+
+/// The lane of a request that has been addressed.
+pub(crate) fn request_lane(frame: &[u8]) -> Lane {
+    let (head, rest) = RequestHead::split(frame).expect("a request has its header");
+    match (frame[0], rest.first_chunk()) {
+        (kind::REQUEST, _) => head.call,
         (kind::OPEN, Some(&stream)) => stream_lane(StreamId::from_le_bytes(stream)),
         _ => ONE_WAY_LANE,
     }
 }
 
 /// Ends a frame with `metadata`, if there is any.
-#[inline]
 pub(crate) fn put_metadata(frame: &mut Vec<u8>, metadata: &Metadata) -> Result<()> {
     if !metadata.is_empty() {
         let len = metadata.encode(frame)?;
@@ -166,64 +256,70 @@ pub(crate) fn put_metadata(frame: &mut Vec<u8>, metadata: &Metadata) -> Result<(
     Ok(())
 }
 
+/// Takes the metadata off the end of a frame's body, if its `flags` say that there is any.
+#[inline(always)]
+fn split_metadata(flags: u8, body: &[u8]) -> Option<(&[u8], &[u8])> {
+    if flags & HAS_METADATA == 0 {
+        return Some((body, &[]));
+    }
+    let (rest, &len) = body.split_last_chunk()?;
+    let (body, metadata) = rest.split_at(rest.len().checked_sub(u16::from_le_bytes(len).into())?);
+    Metadata::is_well_formed(metadata).then_some((body, metadata))
+}
+
 impl<'a> Frame<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let frame = Self::parse_start(bytes)?;
-        if frame.flags & (HAS_LOANS | HAS_METADATA) == 0 {
-            Some(frame)
-        } else {
-            frame.split_trailers()
-        }
-    }
-
-    /// Reads the header of a frame whose end has not come. All that follows it is taken for the body.
-    #[inline]
-    pub fn parse_start(bytes: &'a [u8]) -> Option<Self> {
         let (&[kind, flags, a, b, c, d], body) = bytes.split_first_chunk()?;
-        Some(Self {
-            kind,
-            flags,
-            id: u32::from_le_bytes([a, b, c, d]),
-            body,
-            metadata: &[],
-            loans: &[],
-        })
+        let (body, metadata) = split_metadata(if kind < kind::OPTIONAL { flags } else { 0 }, body)?;
+        Some(Self { kind, id: u32::from_le_bytes([a, b, c, d]), body, metadata })
     }
+}
 
-    fn split_trailers(mut self) -> Option<Self> {
-        if self.kind == kind::REQUEST && self.flags & HAS_LOANS != 0 {
-            (self.body, self.loans) = loans::split(self.body)?;
-        }
-        if self.kind < kind::OPTIONAL && self.flags & HAS_METADATA != 0 {
-            let (rest, &len) = self.body.split_last_chunk()?;
-            let start = rest.len().checked_sub(u16::from_le_bytes(len).into())?;
-            (self.body, self.metadata) = rest.split_at(start);
-        }
-        Metadata::is_well_formed(self.metadata).then_some(self)
-    }
+/// Whether a frame is of a kind that starts a call.
+#[inline(always)]
+pub(crate) fn is_request(frame: &[u8]) -> bool {
+    matches!(frame, [kind::REQUEST | kind::ONE_WAY | kind::FLUSH | kind::OPEN, ..])
+}
 
+impl<'a> Request<'a> {
     /// `None` unless the frame is a well-formed request.
-    #[inline]
-    pub fn request(&self) -> Option<Request<'a>> {
-        let shape = match self.kind {
+    #[inline(always)]
+    pub fn parse(frame: &'a [u8]) -> Option<Self> {
+        let (mut request, flags) = (Self::parse_start(frame)?, frame[1]);
+        if flags & HAS_LOANS != 0 && request.shape == Shape::Unary {
+            (request.arguments, request.loans) = loans::split(request.arguments)?;
+        }
+        (request.arguments, request.metadata) = split_metadata(flags, request.arguments)?;
+        Some(request)
+    }
+
+    /// Reads the header of a request whose end has not come. All that follows is taken for arguments.
+    #[inline(always)]
+    pub fn parse_start(frame: &'a [u8]) -> Option<Self> {
+        let (mut head, mut arguments) = RequestHead::split(frame)?;
+        head.tag &= Tag::from_le_bytes([!0, CODEC_MASK]);
+        let mut stream = None;
+        let shape = match frame[0] {
             kind::REQUEST => Shape::Unary,
             kind::ONE_WAY => Shape::OneWay,
             kind::FLUSH => Shape::Flush,
-            kind::OPEN => Shape::Stream,
+            kind::OPEN => {
+                let (&id, rest) = arguments.split_first_chunk()?;
+                let (&window, rest) = rest.split_first_chunk()?;
+                stream = Some((StreamId::from_le_bytes(id), u32::from_le_bytes(window)));
+                arguments = rest;
+                Shape::Stream
+            }
             _ => return None,
         };
-        let mut arguments = self.body;
-        let method = MethodId(arguments.try_get_u64_le().ok()?);
-        let timeout = match arguments.try_get_u32_le().ok()? {
-            micros @ ..MILLISECONDS => Nanos(u64::from(micros) * 1_000),
-            millis => Nanos(u64::from(millis - MILLISECONDS) * 1_000_000),
-        };
-        let mut stream = None;
-        if shape == Shape::Stream {
-            stream = Some((arguments.try_get_u32_le().ok()?, arguments.try_get_u32_le().ok()?));
-        }
-        Some(Request { shape, method, timeout, codec: self.flags & CODEC_MASK, stream, arguments })
+        Some(Self { head, shape, stream, arguments, metadata: &[], loans: &[] })
+    }
+
+    /// One-way messages and flushes have none.
+    #[inline]
+    pub fn has_deadline(&self) -> bool {
+        matches!(self.shape, Shape::Unary | Shape::Stream)
     }
 }
 

@@ -32,6 +32,10 @@ impl Credits {
         self.due_from = if withhold { WITHHELD } else { self.window.div_ceil(2) };
     }
 
+    pub fn are_withheld(&self) -> bool {
+        self.due_from == WITHHELD
+    }
+
     #[inline]
     pub fn can_send_data(&self) -> bool {
         self.available > 0
@@ -79,8 +83,20 @@ impl Credits {
         }
     }
 
-    /// Accounts for an incoming packet.
-    #[inline]
+    /// Accounts for a data packet that leaves no grant due, and returns whether it was such a one.
+    /// Nothing may be withheld.
+    #[inline(always)]
+    pub fn receive_without_debt(&mut self, granted: u16) -> bool {
+        debug_assert!(!self.are_withheld());
+        let owed = self.owed + 1;
+        let is_plain = granted <= self.peer_window - self.available && owed < self.due_from;
+        if is_plain {
+            self.count_received(owed, granted);
+        }
+        is_plain
+    }
+
+    /// Accounts for any incoming packet.
     pub fn receive(&mut self, kind: Kind, granted: u16) -> Result<()> {
         if granted > self.peer_window - self.available {
             return Err(Error::protocol("it granted credits that it did not owe"));
@@ -92,12 +108,15 @@ impl Credits {
             Kind::Credit if granted < self.peer_window.div_ceil(2) => {
                 return Err(Error::protocol("it sent a credit-only packet before one was due"));
             }
-            Kind::Data => self.owed += 1,
-            Kind::Credit | Kind::Goodbye => {}
+            _ => self.count_received(self.owed + u16::from(kind == Kind::Data), granted),
         }
-        (self.available, self.latest_grant) = (self.available + granted, granted);
-        self.debug_assert_sums();
         Ok(())
+    }
+
+    #[inline(always)]
+    fn count_received(&mut self, owed: u16, granted: u16) {
+        (self.owed, self.available, self.latest_grant) = (owed, self.available + granted, granted);
+        self.debug_assert_sums();
     }
 
     /// Neither side ever holds more credits than the other has receives for.

@@ -1,6 +1,11 @@
 //! Messages over packets: frames, credits, coalescing, fragments and the goodbye.
 //!
 //! Packets go in and packets come out. There is no clock and no system call here.
+//!
+//! Most of the time a channel is *steady*: both directions are open, nothing is withheld, and there
+//! is no backlog. [`Channel::steady_bytes`] sums that up in one number. Its owner keeps the number,
+//! and passes it to the methods for small messages, which then need one comparison for all of that.
+//! Where one of them declines, the general method does the same job.
 
 mod credits;
 mod departure;
@@ -14,7 +19,7 @@ use self::credits::Credits;
 use self::departure::Departure;
 use self::outbound::Outbound;
 pub use self::outbound::{Lane, Payload};
-use self::packet::{Fragment, Frames, Header, Kind};
+use self::packet::{FRAME_PREFIX_BYTES, Fragment, Frames, Header, Kind, whole_prefix};
 pub use self::reassembly::Assembled;
 use self::reassembly::Reassembly;
 use crate::fabric::Sender;
@@ -93,8 +98,45 @@ impl Channel {
         }
     }
 
-    /// Queues a message.
+    /// A length that the frames of a packet must stay below, for the methods that take it. It is
+    /// zero unless the channel is steady, and holds until a general method is next called.
+    pub fn steady_bytes(&self) -> usize {
+        let is_open = self.sending == Sending::Open && !self.awaits_opening;
+        if !is_open || self.credits.are_withheld() || self.outbound.has_backlog() {
+            return 0;
+        }
+        self.outbound.max_frame_bytes().min(FRAME_PREFIX_BYTES + self.max_message_bytes) + 1
+    }
+
+    /// Queues a small message in the current packet, and returns whether it could.
     #[inline(always)]
+    pub fn join(&mut self, message: &[u8], steady_bytes: usize) -> bool {
+        // Twice the length, since a message that fills most of a packet is not to be copied.
+        let fits =
+            self.outbound.current_bytes() + FRAME_PREFIX_BYTES + 2 * message.len() < steady_bytes;
+        if fits {
+            self.outbound.join(message);
+        }
+        fits
+    }
+
+    /// Posts a message as a packet of its own, straight from the caller's buffer. It returns `None`
+    /// if anything is queued, or no packet may leave. `is_early` is as for [`Channel::transmit`].
+    #[inline(always)]
+    pub fn post_alone(
+        &mut self,
+        sender: &mut impl Sender,
+        message: &[u8],
+        steady_bytes: usize,
+        is_early: bool,
+    ) -> Option<Result<()>> {
+        if FRAME_PREFIX_BYTES + message.len() >= steady_bytes || self.outbound.current_bytes() > 0 {
+            return None;
+        }
+        Some(self.depart(sender, is_early)?.seal(&whole_prefix(message.len()), message))
+    }
+
+    /// Queues any message.
     pub fn send(&mut self, lane: Lane, message: impl Payload) -> Result<()> {
         if message.as_ref().len() > self.max_message_bytes || self.sending != Sending::Open {
             return Err(self.refusal(message.as_ref().len()));
@@ -133,13 +175,14 @@ impl Channel {
     ///
     /// `is_early` says that the slot of the latest packet may not have been posted again. Then only
     /// data packets go, under the rule of [`Credits::send_early`].
-    #[inline(always)]
     pub fn transmit(&mut self, sender: &mut (impl Sender + ?Sized), is_early: bool) -> Result<()> {
         if self.awaits_opening {
             return Ok(());
         }
-        if self.outbound.has_backlog() {
-            self.transmit_backlog(sender, is_early)?;
+        while self.outbound.has_backlog()
+            && let Some(departure) = self.depart(sender, is_early)
+        {
+            self.outbound.pop_backlog(departure)?;
         }
         // If a backlog is left, whatever has stopped it stops this packet too.
         if self.outbound.bytes() > 0
@@ -149,21 +192,6 @@ impl Channel {
         }
         if !is_early && (self.credits.grant_is_due() || self.sending == Sending::Closing) {
             return self.transmit_control(sender);
-        }
-        Ok(())
-    }
-
-    /// Posts full packets and fragments, for as long as any wait and may leave.
-    #[inline(never)]
-    fn transmit_backlog(
-        &mut self,
-        sender: &mut (impl Sender + ?Sized),
-        is_early: bool,
-    ) -> Result<()> {
-        while self.outbound.has_backlog()
-            && let Some(departure) = self.depart(sender, is_early)
-        {
-            self.outbound.pop_backlog(departure)?;
         }
         Ok(())
     }
@@ -182,7 +210,6 @@ impl Channel {
     }
 
     /// Posts the goodbye or a credit-only packet, if one is due.
-    #[inline(never)]
     fn transmit_control(&mut self, sender: &mut (impl Sender + ?Sized)) -> Result<()> {
         let is_last = self.sending == Sending::Closing && self.outbound.bytes() == 0;
         if self.said_goodbye() || !(is_last || self.credits.grant_is_due()) || !sender.has_room() {
@@ -208,38 +235,47 @@ impl Channel {
         Header::new(kind, credits, stamp)
     }
 
-    /// Checks that a packet is the peer's next, and splits it. This is the one place where a packet
-    /// is opened, as [`Departure::seal`] is the one where it is sealed.
+    /// Splits a packet, if it is the peer's next. This is the one place where a packet is opened, as
+    /// [`Departure::seal`] is the one where it is sealed.
     #[inline(always)]
-    fn open<'a>(&mut self, packet: &'a [u8]) -> Result<(Header, Frames<'a>)> {
-        let (header, frames) = Header::parse(packet)?;
-        if header.stamp != self.expected_stamp {
-            return Err(Error::protocol("a packet is out of sequence, or from an old connection"));
-        }
-        self.expected_stamp = header.stamp.wrapping_add(1);
-        Ok((header, frames))
+    fn open<'a>(&self, packet: &'a [u8]) -> Option<(Header, Frames<'a>)> {
+        Header::parse(packet).filter(|(header, _)| header.stamp == self.expected_stamp)
     }
 
-    /// Takes a packet, and returns its frames, or `None` for the peer's goodbye.
+    /// Takes a data packet that calls for no answer, and returns its frames. It leaves any other
+    /// packet for [`Channel::receive`].
     #[inline(always)]
-    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Option<Frames<'a>>> {
+    pub fn receive_steadily<'a>(
+        &mut self,
+        packet: &'a [u8],
+        steady_bytes: usize,
+    ) -> Option<Frames<'a>> {
+        if packet.len().wrapping_sub(Header::BYTES) >= steady_bytes {
+            return None;
+        }
         let (header, frames) = self.open(packet)?;
+        self.credits.receive_without_debt(header.credits_of_data()).then(|| {
+            self.expected_stamp = header.stamp.wrapping_add(1);
+            frames
+        })
+    }
+
+    /// Takes any packet, and returns its frames, or `None` for the peer's goodbye.
+    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Option<Frames<'a>>> {
+        let (header, frames) = self.open(packet).ok_or_else(|| {
+            Error::protocol(if packet.len() < Header::BYTES {
+                "a packet is shorter than its header"
+            } else {
+                "a packet is out of sequence, or from an old connection"
+            })
+        })?;
         if packet.len() > self.max_message_bytes {
             self.check_sizes(frames.clone())?;
         }
-        self.awaits_opening = false;
-        if header.is_data() {
-            self.credits.receive(Kind::Data, header.credits())?;
-        } else if self.receive_control(header, frames.clone())? == Kind::Goodbye {
-            return Ok(None);
-        }
-        Ok(Some(frames))
-    }
-
-    #[cold]
-    fn receive_control(&mut self, header: Header, frames: Frames<'_>) -> Result<Kind> {
+        (self.expected_stamp, self.awaits_opening) = (header.stamp.wrapping_add(1), false);
         let kind = header.kind(&frames)?;
-        self.credits.receive(kind, header.credits()).map(|()| kind)
+        self.credits.receive(kind, header.credits())?;
+        Ok((kind != Kind::Goodbye).then_some(frames))
     }
 
     /// Checks the size of each whole message. Only under a very low limit can a message that fits a

@@ -1,7 +1,8 @@
 //! The messages that wait to be sent: small ones coalesced, long ones fragmented.
 //!
 //! Small messages join the current packet until it is full, and then that packet is closed and
-//! waits its turn. A message that fits no packet starts a long lane, and later messages of its lane
+//! waits its turn. A message that fills most of a packet is not copied: its own buffer waits as a
+//! closed packet. A message that fits no packet starts a long lane, and later messages of its lane
 //! wait behind it. Closed packets and long lanes are the backlog, from which packets and fragments
 //! leave in turn, so a small message never waits for the whole of a long one in another lane.
 
@@ -12,7 +13,7 @@ use super::departure::Departure;
 use super::packet::{FRAME_PREFIX_BYTES, Fragment, Header, TRACKS, whole_prefix};
 use crate::Result;
 use crate::fabric::Sender;
-use crate::memory::copy::append;
+use crate::memory::copy::{append, append_after};
 use crate::memory::spares;
 
 /// Messages of one lane arrive in order. Lanes overtake each other.
@@ -37,7 +38,6 @@ pub trait Payload: AsRef<[u8]> + Sized {
 impl Payload for &[u8] {}
 
 impl Payload for &mut Vec<u8> {
-    #[inline(always)]
     fn move_into(self, empty: &mut Vec<u8>, max_capacity: usize) {
         if self.capacity() <= max_capacity { mem::swap(self, empty) } else { append(empty, self) }
     }
@@ -53,8 +53,8 @@ const IDLE_PACKET_BYTES: usize = 256;
 pub(super) struct Outbound {
     /// The room for frames in one packet.
     max_frame_bytes: usize,
-    /// The packet that small messages join.
-    current: Packet,
+    /// The frames of the packet that small messages join.
+    current: Vec<u8>,
     /// Packets that nothing more may join, oldest first. They go before `current`.
     closed: VecDeque<Packet>,
     /// How many closed packets have ever been sent.
@@ -64,8 +64,8 @@ pub(super) struct Outbound {
     lanes: VecDeque<LongLane>,
     tracks_in_use: [bool; TRACKS],
     fragment_is_next: bool,
-    /// The sum of all that waits, as [`Outbound::recount`] defines it.
-    bytes: usize,
+    /// The sum of all that waits but `current`, as [`Outbound::recount`] defines it.
+    backlog_bytes: usize,
 }
 
 struct LongLane {
@@ -78,31 +78,16 @@ struct LongLane {
     after: u64,
 }
 
-/// Whole messages that leave together. The header and the first frame's prefix are made as the
-/// packet leaves, so the first message's own buffer can serve as the body.
-#[derive(Default)]
+/// A packet that nothing more may join.
 struct Packet {
-    /// The length of all frames. It is zero only without any.
-    frame_bytes: usize,
-    first_message_bytes: usize,
-    /// The first message, and then the other frames.
     body: Vec<u8>,
+    /// Whether the body is one message, which gets its frame's prefix as it leaves.
+    is_bare: bool,
 }
 
 impl Packet {
-    #[inline(always)]
-    fn push(&mut self, message: impl Payload, max_frame_bytes: usize) {
-        let (len, is_first) = (message.as_ref().len(), self.frame_bytes == 0);
-        self.frame_bytes += FRAME_PREFIX_BYTES + len;
-        if is_first {
-            self.first_message_bytes = len;
-            // A far larger buffer would hold memory that no count of queued bytes shows.
-            message.move_into(&mut self.body, 4 * max_frame_bytes);
-        } else {
-            self.body.extend_from_slice(&whole_prefix(len));
-            append(&mut self.body, message.as_ref());
-        }
-        debug_assert_eq!(self.frame_bytes, FRAME_PREFIX_BYTES + self.body.len());
+    fn bytes(&self) -> usize {
+        Header::BYTES + usize::from(self.is_bare) * FRAME_PREFIX_BYTES + self.body.len()
     }
 }
 
@@ -110,70 +95,87 @@ impl Outbound {
     pub fn new(packet_bytes: usize) -> Self {
         Self {
             max_frame_bytes: packet_bytes - Header::BYTES,
-            current: Packet::default(),
+            current: Vec::new(),
             closed: VecDeque::new(),
             closed_sent: 0,
             spare: Vec::new(),
             lanes: VecDeque::new(),
             tracks_in_use: [false; TRACKS],
             fragment_is_next: false,
-            bytes: 0,
+            backlog_bytes: 0,
         }
     }
 
     /// Roughly the memory that waits here. It is zero only when nothing does.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.backlog_bytes + self.current.len()
     }
 
-    /// Counts what `bytes` keeps a running sum of, for assertions.
+    /// Counts what `backlog_bytes` keeps a running sum of, for assertions.
     fn recount(&self) -> usize {
-        let closed = self.closed.iter().map(|packet| Header::BYTES + packet.frame_bytes);
         let messages = self.lanes.iter().flat_map(|long| &long.messages);
         let in_lanes: usize = messages.map(|message| FRAME_PREFIX_BYTES + message.len()).sum();
         let sent: usize = self.lanes.iter().map(|long| long.sent_bytes).sum();
-        self.current.frame_bytes + closed.sum::<usize>() + in_lanes - sent
+        self.closed.iter().map(Packet::bytes).sum::<usize>() + in_lanes - sent
+    }
+
+    pub fn max_frame_bytes(&self) -> usize {
+        self.max_frame_bytes
+    }
+
+    /// The length of the frames in the current packet.
+    #[inline]
+    pub fn current_bytes(&self) -> usize {
+        self.current.len()
     }
 
     /// Queues a packet without frames.
     pub fn push_empty_packet(&mut self) {
-        self.closed.push_back(Packet::default());
-        self.bytes += Header::BYTES;
+        self.push_closed(Packet { body: Vec::new(), is_bare: false });
     }
 
-    #[inline(always)]
+    /// Queues a message, wherever it belongs.
     pub fn push(&mut self, lane: Lane, message: impl Payload) {
         let frame_bytes = FRAME_PREFIX_BYTES + message.as_ref().len();
-        self.bytes += frame_bytes;
-        if self.lanes.is_empty() && self.current.frame_bytes + frame_bytes <= self.max_frame_bytes {
-            self.current.push(message, self.max_frame_bytes);
+        if let Some(long) = self.lanes.iter_mut().find(|long| long.lane == lane) {
+            self.backlog_bytes += frame_bytes;
+            return long.messages.push_back(message.into_vec());
+        }
+        let is_large = frame_bytes > self.max_frame_bytes / 2;
+        if is_large || self.current.len() + frame_bytes > self.max_frame_bytes {
+            self.close_current();
+        }
+        if !is_large {
+            self.join(message.as_ref());
+        } else if frame_bytes <= self.max_frame_bytes {
+            let mut body = self.spare.pop().unwrap_or_default();
+            // A far larger buffer would hold memory that no count of queued bytes shows.
+            message.move_into(&mut body, 4 * self.max_frame_bytes);
+            self.push_closed(Packet { body, is_bare: true });
         } else {
-            self.place(lane, message, frame_bytes);
+            self.backlog_bytes += frame_bytes;
+            self.start_lane(lane, message.into_vec());
         }
     }
 
-    /// Queues a message that may have to wait in its lane, or to start a packet or a lane.
-    #[inline(never)]
-    fn place(&mut self, lane: Lane, message: impl Payload, frame_bytes: usize) {
-        if let Some(long) = self.lanes.iter_mut().find(|long| long.lane == lane) {
-            return long.messages.push_back(message.into_vec());
-        }
-        if self.current.frame_bytes + frame_bytes > self.max_frame_bytes {
-            self.close_current();
-            if frame_bytes > self.max_frame_bytes {
-                return self.start_lane(lane, message.into_vec());
-            }
-        }
-        self.current.push(message, self.max_frame_bytes);
+    /// Adds a message to the current packet. It must fit, and nothing of its lane may be waiting.
+    #[inline(always)]
+    pub fn join(&mut self, message: &[u8]) {
+        append_after(&mut self.current, whole_prefix(message.len()), message);
+        debug_assert!(self.current.len() <= self.max_frame_bytes);
     }
 
     fn close_current(&mut self) {
-        if self.current.frame_bytes > 0 {
-            let next = Packet { body: self.spare.pop().unwrap_or_default(), ..Packet::default() };
-            self.bytes += Header::BYTES;
-            self.closed.push_back(mem::replace(&mut self.current, next));
+        if !self.current.is_empty() {
+            let body = mem::replace(&mut self.current, self.spare.pop().unwrap_or_default());
+            self.push_closed(Packet { body, is_bare: false });
         }
+    }
+
+    fn push_closed(&mut self, packet: Packet) {
+        self.backlog_bytes += packet.bytes();
+        self.closed.push_back(packet);
     }
 
     fn start_lane(&mut self, lane: Lane, message: Vec<u8>) {
@@ -185,19 +187,16 @@ impl Outbound {
     /// Whether anything waits but the current packet.
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        let has_backlog = self.bytes != self.current.frame_bytes;
+        let has_backlog = self.backlog_bytes > 0;
         debug_assert_eq!(has_backlog, !self.lanes.is_empty() || !self.closed.is_empty());
         has_backlog
     }
 
     /// Sends the current packet, which must have a frame and must not overtake a closed one.
-    #[inline(always)]
     pub fn pop_current(&mut self, departure: Departure<'_, impl Sender + ?Sized>) -> Result<()> {
-        debug_assert!(self.current.frame_bytes > 0 && self.closed.is_empty());
-        self.bytes -= mem::take(&mut self.current.frame_bytes);
-        let posted =
-            departure.seal(&whole_prefix(self.current.first_message_bytes), &self.current.body);
-        self.current.body.clear();
+        debug_assert!(!self.current.is_empty() && self.closed.is_empty());
+        let posted = departure.seal(&[], &self.current);
+        self.current.clear();
         posted
     }
 
@@ -205,7 +204,7 @@ impl Outbound {
     pub fn pop_backlog(&mut self, departure: Departure<'_, impl Sender + ?Sized>) -> Result<()> {
         // Small messages and fragments alternate, so that neither starves the other.
         if self.lanes.front().is_some_and(|long| long.after <= self.closed_sent) {
-            let only_fragments = self.closed.is_empty() && self.current.frame_bytes == 0;
+            let only_fragments = self.closed.is_empty() && self.current.is_empty();
             if mem::replace(&mut self.fragment_is_next, true) || only_fragments {
                 self.fragment_is_next = false;
                 return self.pop_fragment(departure);
@@ -213,11 +212,10 @@ impl Outbound {
         }
         let Some(mut packet) = self.closed.pop_front() else { return self.pop_current(departure) };
         self.closed_sent += 1;
-        self.bytes -= Header::BYTES + packet.frame_bytes;
-        let prefix = whole_prefix(packet.first_message_bytes);
-        let posted =
-            departure.seal(&prefix[..packet.frame_bytes - packet.body.len()], &packet.body);
-        if packet.frame_bytes > 0 && self.spare.len() < MAX_SPARE_PACKETS {
+        self.backlog_bytes -= packet.bytes();
+        let prefix = whole_prefix(packet.body.len());
+        let posted = departure.seal(if packet.is_bare { &prefix } else { &[] }, &packet.body);
+        if !packet.body.is_empty() && self.spare.len() < MAX_SPARE_PACKETS {
             packet.body.clear();
             self.spare.push(packet.body);
         }
@@ -233,7 +231,7 @@ impl Outbound {
         let (head, head_bytes) = Fragment { track, total, bytes }.head();
         let posted = departure.seal(&head[..head_bytes], bytes);
 
-        self.bytes -= bytes.len();
+        self.backlog_bytes -= bytes.len();
         if bytes.len() < rest.len() {
             long.sent_bytes += bytes.len();
             self.lanes.insert(self.lanes.len().min(TRACKS - 1), long);
@@ -241,7 +239,7 @@ impl Outbound {
             self.tracks_in_use[usize::from(track)] = false;
             self.finish_message(long);
             // A recount takes time in proportion to the backlog, so a long backlog goes without.
-            debug_assert!(self.bytes > 1 << 16 || self.bytes == self.recount());
+            debug_assert!(self.backlog_bytes > 1 << 16 || self.backlog_bytes == self.recount());
         }
         posted
     }
@@ -257,9 +255,9 @@ impl Outbound {
     /// Lets the messages behind a finished one queue up afresh, as far as the next long one.
     fn finish_message(&mut self, LongLane { lane, mut messages, .. }: LongLane) {
         spares::give(messages.pop_front().expect("a lane has a message"));
-        self.bytes -= FRAME_PREFIX_BYTES;
+        self.backlog_bytes -= FRAME_PREFIX_BYTES;
         while let Some(mut message) = messages.pop_front() {
-            self.bytes -= FRAME_PREFIX_BYTES + message.len();
+            self.backlog_bytes -= FRAME_PREFIX_BYTES + message.len();
             self.push(lane, &mut message);
             if let Some(long) = self.lanes.back_mut().filter(|long| long.lane == lane) {
                 return long.messages.append(&mut messages);
@@ -269,7 +267,7 @@ impl Outbound {
 
     pub fn trim(&mut self) {
         self.spare = Vec::new();
-        self.current.body.shrink_to(IDLE_PACKET_BYTES);
+        self.current.shrink_to(IDLE_PACKET_BYTES);
         self.closed.shrink_to_fit();
         self.lanes.shrink_to_fit();
     }

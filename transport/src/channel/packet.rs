@@ -37,20 +37,18 @@ impl Header {
         [a, b, c, d, e, f]
     }
 
-    #[inline]
-    pub fn parse(packet: &[u8]) -> Result<(Header, Frames<'_>)> {
-        if let Some((word, rest)) = packet.split_first_chunk()
-            && let Some((stamp, frames)) = rest.split_first_chunk()
-        {
-            let (word, stamp) = (u16::from_le_bytes(*word), u32::from_le_bytes(*stamp));
-            return Ok((Header { word, stamp }, Frames(frames)));
-        }
-        Err(Error::protocol("a packet is shorter than its header"))
+    #[inline(always)]
+    pub fn parse(packet: &[u8]) -> Option<(Header, Frames<'_>)> {
+        let (word, rest) = packet.split_first_chunk()?;
+        let (stamp, frames) = rest.split_first_chunk()?;
+        let (word, stamp) = (u16::from_le_bytes(*word), u32::from_le_bytes(*stamp));
+        Some((Header { word, stamp }, Frames(frames)))
     }
 
+    /// The credits of a data packet. For any other kind, this is more than any window.
     #[inline]
-    pub fn is_data(self) -> bool {
-        self.word >> Self::CREDIT_BITS == Kind::Data as u16
+    pub fn credits_of_data(self) -> u16 {
+        self.word
     }
 
     /// The kind of the packet. Only a data packet may have frames.
@@ -127,7 +125,7 @@ impl Fragment<'_> {
 }
 
 /// The unread frames of a packet.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Frames<'a>(&'a [u8]);
 
 impl<'a> Frames<'a> {
@@ -137,11 +135,22 @@ impl<'a> Frames<'a> {
         self.0.is_empty()
     }
 
-    /// Reads the next frame.
+    /// Reads the next frame if it is a whole message, as nearly all are.
     #[inline(always)]
+    pub fn next_whole(&mut self) -> Option<&'a [u8]> {
+        let (len, [WHOLE, rest @ ..]) = self.0.split_first_chunk()? else { return None };
+        let message;
+        (message, self.0) = rest.split_at_checked(u16::from_le_bytes(*len).into())?;
+        Some(message)
+    }
+
+    /// Reads the next frame.
     #[expect(clippy::should_implement_trait, reason = "an error ends the frames")]
     pub fn next(&mut self) -> Result<Option<Frame<'a>>> {
         while !self.0.is_empty() {
+            if let Some(message) = self.next_whole() {
+                return Ok(Some(Frame::Whole(message)));
+            }
             let split = self.0.split_first_chunk().and_then(|(&[low, high, kind], rest)| {
                 Some((kind, rest.split_at_checked(u16::from_le_bytes([low, high]).into())?))
             });
@@ -150,7 +159,6 @@ impl<'a> Frames<'a> {
             };
             self.0 = rest;
             let (track, total, bytes) = match (kind, body) {
-                (WHOLE, _) => return Ok(Some(Frame::Whole(body))),
                 (FIRST, &[track, a, b, c, d, ref bytes @ ..]) => {
                     (track, Some(u32::from_le_bytes([a, b, c, d])), bytes)
                 }

@@ -66,7 +66,16 @@ impl End {
         let earlier = self.sent.get(&lane).map_or(0, Vec::len);
         let message: Vec<_> =
             [lane].into_iter().chain((0..len).map(|index| (index + earlier) as u8)).collect();
-        let queued = if len.is_multiple_of(2) {
+        let steady_bytes = self.channel.steady_bytes();
+        self.wire.room += usize::from(at_once);
+        let is_taken = if at_once {
+            self.channel.post_alone(&mut self.wire, &message, steady_bytes, true).is_some()
+        } else {
+            self.channel.join(&message, steady_bytes)
+        };
+        let queued = if is_taken {
+            Ok(())
+        } else if len.is_multiple_of(2) {
             self.channel.send(lane.into(), &message[..])
         } else {
             self.channel.send(lane.into(), &mut message.clone())
@@ -75,7 +84,6 @@ impl End {
             self.sent.entry(lane).or_default().push(message);
         }
         if at_once {
-            self.wire.room += 1;
             self.channel.transmit(&mut self.wire, true).unwrap();
         }
     }
@@ -87,7 +95,8 @@ impl End {
 
     /// Takes a packet. Its slot is not posted again until the caller says so.
     fn receive(&mut self, packet: &[u8]) {
-        let Some(mut frames) = self.channel.receive(packet).unwrap() else {
+        let frames = self.channel.receive_steadily(packet, self.channel.steady_bytes());
+        let Some(mut frames) = frames.or_else(|| self.channel.receive(packet).unwrap()) else {
             return self.heard_goodbye = true;
         };
         while let Some(frame) = frames.next().unwrap() {
@@ -255,7 +264,10 @@ fn each_lie_about_a_length_a_credit_or_a_fragment_is_caught() {
         let outcome =
             (u32::MAX - 2..=u32::MAX).zip(packets).try_for_each(|(stamp, (word, frames))| {
                 let packet = [&word.to_le_bytes()[..], &stamp.to_le_bytes(), frames].concat();
-                let mut frames = channel.receive(&packet)?.unwrap();
+                let mut frames = match channel.receive_steadily(&packet, channel.steady_bytes()) {
+                    Some(frames) => frames,
+                    None => channel.receive(&packet)?.unwrap(),
+                };
                 while let Some(Frame::Fragment(fragment)) = frames.next()? {
                     channel.reassemble(fragment, true)?;
                 }

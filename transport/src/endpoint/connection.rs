@@ -37,9 +37,9 @@ pub(super) enum Phase {
 pub struct Connection {
     pub(super) phase: Phase,
     pub(super) attention: u8,
-    /// Whether a packet can be taken without a look at the phase, the handshake or the timer. To
-    /// clear this flag needlessly is harmless.
-    pub(super) is_steady: bool,
+    /// The channel's [`steady_bytes`](Channel::steady_bytes), or zero if a packet in either direction
+    /// needs a look at the phase, the timer or a blocked flush. To clear it needlessly is harmless.
+    pub(super) steady_bytes: usize,
     pub(super) channel: Channel,
     /// The link comes before `claim`, so that it is dropped before control is told to free it.
     pub(super) link: Link,
@@ -64,7 +64,7 @@ impl Connection {
         Self {
             phase: Phase::Connecting,
             attention: DUE,
-            is_steady: false,
+            steady_bytes: 0,
             channel: Channel::default(),
             link: Link::default(),
             held_bytes: 0,
@@ -82,33 +82,21 @@ impl Connection {
         self.id
     }
 
-    /// Takes a packet, and returns the frames that are to be delivered. There are none after the
-    /// connection's end, for a goodbye, or for an offence.
+    /// Takes a data packet that leaves the connection in no need of attention, and returns its
+    /// frames. It leaves any other packet for [`receive`](Self::receive).
     #[inline(always)]
-    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Option<Frames<'a>> {
-        if !self.is_steady && !self.become_steady() {
-            return None;
-        }
+    pub fn receive_steadily<'a>(&mut self, packet: &'a [u8]) -> Option<Frames<'a>> {
+        self.debug_assert_steadiness();
         self.liveness.hear();
-        match self.channel.receive(packet) {
-            Ok(Some(frames)) => {
-                if self.channel.wants_to_transmit() {
-                    self.attention |= FLUSH;
-                }
-                return Some(frames);
-            }
-            Ok(None) => self.hear_goodbye(),
-            Err(offence) => self.abort(offence),
-        }
-        None
+        self.channel.receive_steadily(packet, self.steady_bytes)
     }
 
-    /// Prepares for a first packet, or for one that ends a dormancy. Returns whether to take it.
-    #[cold]
-    fn become_steady(&mut self) -> bool {
+    /// Takes any packet, and returns the frames that are to be delivered. There are none after the
+    /// connection's end, for a goodbye, or for an offence.
+    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Frames<'a> {
         debug_assert_ne!(self.phase, Phase::Connecting);
         if self.phase >= Phase::Ended {
-            return false;
+            return Frames::default();
         }
         if let Some(claim) = &self.claim
             && self.channel.awaits_opening()
@@ -119,8 +107,36 @@ impl Connection {
         if self.due == Time::NEVER {
             self.set_due(Time::default());
         }
-        self.is_steady = true;
-        true
+        self.liveness.hear();
+        match self.channel.receive(packet) {
+            Ok(Some(frames)) => {
+                if self.channel.wants_to_transmit() {
+                    self.attention |= FLUSH;
+                }
+                self.review_steadiness();
+                return frames;
+            }
+            Ok(None) => self.hear_goodbye(),
+            Err(offence) => self.abort(offence),
+        }
+        Frames::default()
+    }
+
+    fn review_steadiness(&mut self) {
+        self.steady_bytes = if self.may_be_steady() { self.channel.steady_bytes() } else { 0 };
+    }
+
+    fn may_be_steady(&self) -> bool {
+        let is_blocked = self.channel.unsent_bytes() > 0 && self.attention & FLUSH == 0;
+        self.is_live() && self.due != Time::NEVER && !is_blocked
+    }
+
+    #[inline(always)]
+    fn debug_assert_steadiness(&self) {
+        debug_assert!(
+            self.steady_bytes == 0
+                || (self.may_be_steady() && self.steady_bytes == self.channel.steady_bytes())
+        );
     }
 
     /// Returns the message if this fragment completes it. `is_wanted` counts only for a first
@@ -133,34 +149,62 @@ impl Connection {
         self.channel.reassemble(fragment, is_wanted)
     }
 
-    /// Queues a message for the next flush. A `&mut Vec<u8>` is left with unspecified contents.
+    /// Queues a small message for the next flush, and returns whether it could. If not, use
+    /// [`send`](Self::send).
+    #[inline(always)]
+    pub fn join(&mut self, message: &[u8]) -> bool {
+        self.debug_assert_steadiness();
+        let has_joined = self.channel.join(message, self.steady_bytes);
+        if has_joined {
+            self.attention |= FLUSH;
+        }
+        has_joined
+    }
+
+    /// Posts a message without queueing it, and returns whether it could. If not, use
+    /// [`send`](Self::send) and [`flush`](Self::flush), which has the rule for `IS_EARLY`.
+    #[inline(never)]
+    pub fn post_alone<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
+        self.debug_assert_steadiness();
+        let (channel, steady_bytes) = (&mut self.channel, self.steady_bytes);
+        let posted = match &mut self.link {
+            Link::Shm(outlet) => channel
+                .post_alone(outlet, message, steady_bytes, IS_EARLY)
+                .map(|posted| posted.and_then(|()| outlet.flush())),
+            #[cfg(rc)]
+            Link::Rc(queue) => channel
+                .post_alone(queue, message, steady_bytes, IS_EARLY)
+                .map(|posted| posted.and_then(|()| queue.flush())),
+            // Beside its system call, a copy is not worth saving.
+            Link::Boxed(_) => None,
+        };
+        posted.is_some_and(|posted| posted.map_err(|cause| self.drain(cause)).is_ok())
+    }
+
+    /// Queues any message for the next flush. A `&mut Vec<u8>` is left with unspecified contents.
     ///
     /// If the connection is not live, this returns `false` and leaves the message as it was.
-    #[inline(always)]
     pub fn send(&mut self, lane: Lane, message: impl Payload) -> Result<bool> {
         if !self.is_live() {
             return Ok(false);
         }
         self.attention |= FLUSH;
-        self.channel.send(lane, message).map(|()| true)
+        self.channel.send(lane, message)?;
+        self.review_steadiness();
+        Ok(true)
     }
 
     /// Posts what credits and the send queue allow, with one doorbell.
     ///
     /// The credits that a poll brings are good only once it has posted their slots again. So inside
     /// a poll this may be called only for the first packet, with `is_early`.
-    #[inline(always)]
     pub fn flush(&mut self, is_early: bool) {
         if self.is_live() {
-            let flushed = match &mut self.link {
-                Link::Shm(outlet) => transmit(&mut self.channel, outlet, is_early),
-                #[cfg(rc)]
-                Link::Rc(queue) => transmit(&mut self.channel, queue, is_early),
-                Link::Boxed(_) => self.transmit_boxed(is_early),
-            };
-            if let Err(cause) = flushed {
+            let posted = self.channel.transmit(&mut *self.link, is_early);
+            if let Err(cause) = posted.and_then(|()| self.link.flush()) {
                 self.drain(cause);
             }
+            self.held_bytes = self.link.held_bytes();
             if self.channel.said_goodbye() {
                 self.end_if_closed();
             }
@@ -170,13 +214,7 @@ impl Connection {
         } else if !self.channel.wants_to_transmit() {
             self.attention &= !FLUSH;
         }
-    }
-
-    #[inline(never)]
-    fn transmit_boxed(&mut self, is_early: bool) -> Result<()> {
-        transmit(&mut self.channel, &mut *self.link, is_early)?;
-        self.held_bytes = self.link.held_bytes();
-        Ok(())
+        self.review_steadiness();
     }
 
     /// Whether the connection needs a flush, to be settled, or a new look at [`due`](Self::due).
@@ -203,6 +241,7 @@ impl Connection {
     /// Stops or resumes granting credits, which soon stops the peer's messages.
     pub fn withhold_credits(&mut self, withhold: bool) {
         self.channel.withhold_credits(withhold);
+        self.steady_bytes = 0;
         self.attention |= FLUSH;
     }
 
@@ -245,15 +284,4 @@ impl Connection {
     pub fn registered_bytes(&self) -> u64 {
         self.link.registered_bytes() as u64
     }
-}
-
-/// Posts packets and rings the doorbell.
-#[inline(always)]
-fn transmit(
-    channel: &mut Channel,
-    sender: &mut (impl Sender + ?Sized),
-    is_early: bool,
-) -> Result<()> {
-    channel.transmit(sender, is_early)?;
-    sender.flush()
 }

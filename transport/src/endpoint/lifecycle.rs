@@ -113,7 +113,7 @@ impl Connection {
     pub(super) fn set_due(&mut self, due: Time) {
         self.due = due;
         self.attention |= DUE;
-        self.is_steady = false;
+        self.steady_bytes = 0;
     }
 
     /// Says goodbye after all that is queued, or cancels a connect.
@@ -191,7 +191,7 @@ impl Connection {
     fn enter(&mut self, phase: Phase) {
         debug_assert!(phase > self.phase, "{phase:?} after {:?}", self.phase);
         debug_assert!(self.cause.is_some() || !matches!(phase, Phase::Draining | Phase::Stopped));
-        self.phase = phase;
+        (self.phase, self.steady_bytes) = (phase, 0);
     }
 
     /// Tells the pollers of a new phase. After the end it releases everything, and returns the

@@ -135,7 +135,7 @@ impl Endpoint {
     ///
     /// `sink` must not unwind, since a slot is lent to it. It is called from several places, so it
     /// is inlined only if it is small: let it pass a packet straight to a function of its own.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, budget: usize, sink: impl FnMut(Key, Completion<'_>)) -> bool {
         self.pollers.borrow_mut().poll(budget, sink)
     }

@@ -130,7 +130,8 @@ fn receive(
     packet: &[u8],
     deliver: &mut impl FnMut(Cow<'_, [u8]>),
 ) -> Result<()> {
-    let Some(mut frames) = connection.receive(packet) else { return Ok(()) };
+    let mut frames =
+        connection.receive_steadily(packet).unwrap_or_else(|| connection.receive(packet));
     while let Some(frame) = frames.next()? {
         match frame {
             Frame::Whole(bytes) => deliver(Cow::Borrowed(bytes)),

@@ -24,7 +24,7 @@ const NAP: Duration = Duration::from_millis(1);
 
 /// The owner of an endpoint, as [`Endpoint::wait`] drives it.
 pub trait Turns {
-    /// Whether the wait is over. This is asked before each turn, and before a sleep.
+    /// Whether the wait is over. This is asked after each turn.
     fn is_done(&mut self) -> bool;
 
     /// Takes a turn, and returns whether there was work.
@@ -39,18 +39,26 @@ pub trait Turns {
 }
 
 impl Endpoint {
-    /// Takes turns until `owner` is done, and spins or sleeps between them as `idle` says.
-    #[inline]
+    /// Takes turns until `owner` is done, and spins or sleeps between them as `idle` says. It takes
+    /// one at least.
+    #[inline(always)]
     pub fn wait(&self, idle: Idle, owner: &mut impl Turns) {
-        let (mut spinner, mut sleep_until) = (Spinner::default(), Time::default());
-        while !owner.is_done() {
-            if sleep_until != Time::default() {
-                self.sleep(std::mem::take(&mut sleep_until));
-                owner.woke();
+        let mut spinner = Spinner::default();
+        loop {
+            let busy = owner.turn();
+            if owner.is_done() {
+                return;
             }
-            if spinner.pace(&self.host, idle, owner.turn()) {
-                sleep_until = self.arm().min(owner.last_turn());
-                spinner.note_work(sleep_until == Time::default());
+            if spinner.pace(&self.host, idle, busy) {
+                let until = self.arm().min(owner.last_turn());
+                if owner.is_done() {
+                    return;
+                }
+                spinner.note_work(until == Time::default());
+                if until != Time::default() {
+                    self.sleep(until);
+                    owner.woke();
+                }
             }
         }
     }
@@ -144,6 +152,7 @@ impl Spinner {
         }
     }
 
+    #[cold]
     fn rest(&mut self, host: &Host, idle: Idle) -> bool {
         if let Idle::SleepAfter(limit) = idle {
             let now = host.clock().now();

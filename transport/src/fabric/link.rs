@@ -174,7 +174,7 @@ impl Pollers {
     /// there was work. Every receive slot is posted again before it returns.
     #[inline(always)]
     pub fn poll(&mut self, budget: usize, mut sink: impl FnMut(Key, Completion<'_>)) -> bool {
-        let busy = !self.rings.is_unused() && self.rings.poll(budget, &mut sink);
+        let busy = self.rings.poll(budget, &mut sink);
         #[cfg(rc)]
         let busy = busy | self.queues.poll(budget, &mut sink);
         busy | (!self.streams.is_unused() && self.streams.poll(budget, &mut sink))

@@ -25,24 +25,46 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             copy_nonoverlapping(from.add(len - part), to.add(len - part), part);
         }
     };
-    match len {
-        32..=64 => both_ends(32),
-        16..32 => both_ends(16),
-        8..16 => both_ends(8),
-        4..8 => both_ends(4),
-        0 => {}
-        // SAFETY: the caller vouches for it.
-        _ => unsafe { copy_in_pieces(from, to, len) },
+    if len > 32 {
+        if len <= 64 {
+            both_ends(32);
+        } else {
+            // SAFETY: the caller vouches for it.
+            unsafe { copy_long(from, to, len) }
+        }
+    } else if len >= 16 {
+        both_ends(16);
+    } else if len >= 8 {
+        both_ends(8);
+    } else if len >= 4 {
+        both_ends(4);
+    } else if len > 0 {
+        for index in [0, len / 2, len - 1] {
+            // SAFETY: the index is below `len`.
+            unsafe { copy_nonoverlapping(from.add(index), to.add(index), 1) }
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    let is_piecewise =
+        cfg!(target_arch = "x86_64") && (PIECE_BYTES + 1..=MAX_PIECEWISE_BYTES).contains(&len);
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        if is_piecewise {
+            copy_in_pieces(from, to, len)
+        } else {
+            copy_nonoverlapping(from, to, len)
+        }
     }
 }
 
 #[inline(never)]
 unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
-    let piece =
-        if cfg!(target_arch = "x86_64") && len <= MAX_PIECEWISE_BYTES { PIECE_BYTES } else { len };
     let mut done = 0;
     while done < len {
-        let part = piece.min(len - done);
+        let part = PIECE_BYTES.min(len - done);
         // SAFETY: `done + part <= len`, and the caller vouches for that much.
         unsafe { copy_nonoverlapping(from.add(done), to.add(done), part) };
         done += part;
@@ -52,14 +74,24 @@ unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
 /// Appends `bytes`. A vector that must become large moves into one of the thread's spare buffers.
 #[inline(always)]
 pub fn append(to: &mut Vec<u8>, bytes: &[u8]) {
-    if to.capacity() - to.len() < bytes.len() {
-        super::spares::grow(to, bytes.len());
+    append_after(to, [], bytes);
+}
+
+/// Appends `head` and then `bytes`, with one look at the vector's room.
+#[inline(always)]
+pub fn append_after<const N: usize>(to: &mut Vec<u8>, head: [u8; N], bytes: &[u8]) {
+    // No sum of the lengths of two allocations overflows.
+    let (start, end) = (to.len(), to.len() + N + bytes.len());
+    if end > to.capacity() {
+        super::spares::grow(to, end - start);
     }
     // SAFETY: the room was just reserved, and `bytes` cannot lie in a vector that is borrowed
-    // mutably.
+    // mutably. Nothing sees the new length before the bytes are there.
     unsafe {
-        copy(bytes.as_ptr(), to.as_mut_ptr().add(to.len()), bytes.len());
-        to.set_len(to.len() + bytes.len());
+        let target = to.as_mut_ptr().add(start);
+        to.set_len(end);
+        target.cast::<[u8; N]>().write(head);
+        copy(bytes.as_ptr(), target.add(N), bytes.len());
     }
 }
 
@@ -70,8 +102,8 @@ mod tests {
         let source: Vec<_> = (0..70_000).map(|index| (index % 251) as u8).collect();
         for len in (0..130).chain([2047, 2048, 2049, 4096, 65_535, 65_536, 65_537]) {
             let mut bytes = vec![255; 3];
-            super::append(&mut bytes, &source[..len]);
-            assert!(bytes == [&[255; 3], &source[..len]].concat(), "{len}");
+            super::append_after(&mut bytes, [254], &source[..len]);
+            assert!(bytes == [&[255, 255, 255, 254], &source[..len]].concat(), "{len}");
         }
     }
 }

@@ -111,6 +111,9 @@ impl Connection {
     /// Sends a message: [`queue`](Self::queue), and then [`flush`](Self::flush).
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
         self.catch_up()?;
+        if self.transport.with(|connection| connection.post_alone::<false>(message)) == Some(true) {
+            return Ok(());
+        }
         self.queue(message)?;
         self.flush()
     }
@@ -184,7 +187,9 @@ impl Connection {
     ) -> Result<T> {
         let (transport, inbox) = (&*self.transport, &mut self.inbox);
         let mut wait = Wait { transport, inbox, ready, result: None, limit, deadline: None };
-        transport.endpoint.wait(self.idle, &mut wait);
+        if !wait.is_done() {
+            transport.endpoint.wait(self.idle, &mut wait);
+        }
         wait.result.unwrap_or_else(|| {
             let limit = limit.unwrap_or_default();
             let message = format!("timed out after {limit:?} waiting for {}", self.peer);

@@ -197,7 +197,7 @@ impl Cluster {
         };
         match started {
             Ok((id, stream)) => {
-                *attempt = Some(Attempt { id, stream, chosen });
+                *attempt = Some(Attempt { id: id as CallId, stream, chosen });
                 self.check(tag);
             }
             Err(error) => self.finish(tag, Err(error)),

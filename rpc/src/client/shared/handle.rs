@@ -178,14 +178,18 @@ impl CallTransport for Arc<SharedHandle> {
         ticket.poll(waker)
     }
 
-    fn wait<T>(&self, mut ticket: Self::Ticket, read: impl FnOnce(Message<'_>) -> T) -> Result<T> {
+    fn wait<T>(
+        &self,
+        mut ticket: Self::Ticket,
+        read: impl FnOnce(Message<'_>) -> Result<T>,
+    ) -> Result<T> {
         if let Err(error) = ticket.owned().and_then(|_| self.check_can_wait()) {
             self.abandon(ticket);
             return Err(error.with_may_have_run(true));
         }
         let answer =
             ticket.take().unwrap_or_else(|| self.block_on(|waker| self.poll(&mut ticket, waker)));
-        Ok(self.read_and_recycle(answer?, read))
+        self.read_and_recycle(answer?, read)
     }
 
     fn abandon(&self, ticket: Self::Ticket) {

@@ -50,6 +50,10 @@ pub fn open<S, C: Caller>(
     encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     make: fn(Ends<C>) -> S,
 ) -> StreamCall<S, C> {
+    let encode = |request: &mut Vec<u8>| {
+        request.resize(crate::wire::OPEN_HEADER_BYTES, 0);
+        encode(request)
+    };
     StreamCall { call: call(caller, method, encode, |_| Ok(())), limits: Limits::default(), make }
 }
 
@@ -142,9 +146,8 @@ impl<S, C: Caller> Opening<S, C> {
     }
 
     fn finish(&mut self, answer: Result<Buffer>) -> Result<S> {
-        let Pending {
-            call: super::pending::CancelOnDrop { transport, .. }, method, options, ..
-        } = &mut self.pending;
+        let Pending { call, method, options, .. } = &mut self.pending;
+        let transport = call.transport();
         let stream = self.stream.take();
         let frame = answer.map_err(|error| error.context(*method)).inspect_err(|error| {
             if let Some(options) = options {

@@ -11,14 +11,14 @@ use std::rc::Rc;
 
 use spinrpc_transport::engine::{Nanos, Time};
 
-use super::dispatch::Arrival;
+use super::dispatch::reparse;
 use super::running::Job;
 use super::{IncomingHalf, Phase, Unfinished, no_hello, overran_window};
 use crate::Result;
 use crate::method::Shape;
 use crate::overload::{self, CATCH_UP, Need};
 use crate::runtime::{Buffer, Runtime, attention};
-use crate::wire::{CallId, Frame, Message, offence};
+use crate::wire::{CallId, Message, Request, offence};
 
 /// What counts as one packet of a turn's budget. With less, a saturated worker would never empty the queues.
 const REQUESTS_PER_PACKET: usize = 32;
@@ -121,7 +121,7 @@ impl IncomingHalf {
 
     /// Judges a long message by its start. A request that has no room is never stored.
     pub(in crate::session) fn wants(&self, bytes: usize, start: &[u8]) -> bool {
-        let is_request = Frame::parse_start(start).is_some_and(|frame| frame.request().is_some());
+        let is_request = Request::parse_start(start).is_some();
         !(is_request || self.phase.get() == Phase::Greeting)
             || self.check_room(Need::Arrival(bytes)).is_ok()
     }
@@ -133,9 +133,8 @@ impl IncomingHalf {
         if self.phase.get() == Phase::Greeting {
             return Err(self.worker.in_flight.refusal.clone());
         }
-        let request =
-            Frame::parse_start(start).and_then(|frame| Some((frame.id, frame.request()?)));
-        request.map_or(Ok(()), |(call, request)| self.refuse(Job::of(call, &request), call))
+        let request = Request::parse_start(start);
+        request.map_or(Ok(()), |request| self.refuse(Job::of(&request), request.head.call))
     }
 
     /// While a client does not take its answers they are owed, not queued, so that its window bounds them.
@@ -171,7 +170,7 @@ impl IncomingHalf {
     /// Takes a request whose job is running. A connection's one-way messages run one after another.
     #[cold]
     pub(super) fn queue_one_way(self: &Rc<Self>, message: Message<'_>) -> Result<()> {
-        if Arrival::of(message).job() != Job::OneWay {
+        if Job::of(&reparse(message)) != Job::OneWay {
             return Err(offence("it used the id of a call that is still running"));
         }
         self.keep(message, |unfinished| &mut unfinished.one_ways)
@@ -182,20 +181,21 @@ impl IncomingHalf {
         while !self.is_running(Job::OneWay)
             && let Some(next) = self.take_deferred(|unfinished| &mut unfinished.one_ways)
         {
-            self.run(next);
+            self.run_deferred(next);
         }
     }
 
     /// Puts a request in a queue, or refuses it. A flush is never refused: it tells of what was.
     fn keep(self: &Rc<Self>, message: Message<'_>, queue: Queue) -> Result<()> {
-        let (arrival, runtime) = (Arrival::of(message), &self.io.runtime);
-        let (job, call, timeout) = (arrival.job(), arrival.frame.id, arrival.request.timeout);
+        let (request, runtime) = (reparse(message), &self.io.runtime);
+        let (job, call, timeout) =
+            (Job::of(&request), request.head.call, request.head.timeout.into());
         let bytes = message.bytes.len();
-        if arrival.request.shape != Shape::Flush && self.check_room(Need::Place(bytes)).is_err() {
+        if request.shape != Shape::Flush && self.check_room(Need::Place(bytes)).is_err() {
             return self.refuse(job, call);
         }
         let deadline =
-            if arrival.has_deadline() { runtime.clock().deadline(timeout) } else { Time::NEVER };
+            if request.has_deadline() { runtime.clock().deadline(timeout) } else { Time::NEVER };
         let deferred =
             Deferred { message: runtime.buffers.keep(message), job, call, deadline, timeout };
         queue(&mut self.unfinished.borrow_mut()).push_back(deferred);
@@ -209,13 +209,13 @@ impl IncomingHalf {
         Some(next)
     }
 
-    fn run(self: &Rc<Self>, Deferred { message, deadline, .. }: Deferred) {
+    fn run_deferred(self: &Rc<Self>, Deferred { message, deadline, .. }: Deferred) {
         self.dispatch_deferred(message.message(), deadline);
         self.io.runtime.buffers.give(message);
     }
 
     /// Takes the news that a frame of `bytes` has left `unsent` in all. Returns whether that is too much.
-    #[inline]
+    #[inline(always)]
     pub fn note_frame(self: &Rc<Self>, bytes: usize, unsent: usize) -> bool {
         let is_congested = self.congestion.note_frame(bytes, unsent);
         if is_congested {
@@ -277,7 +277,7 @@ impl IncomingHalf {
         let (now, rival) =
             (self.io.runtime.clock().now(), youngest.filter(|_| !self.is_to_blame.get()));
         match overload::check_age(now, (next.deadline, next.timeout), rival) {
-            Ok(()) => self.run(next),
+            Ok(()) => self.run_deferred(next),
             Err(late) => self.reject(next.job, next.call, late),
         }
         Resumed::One
@@ -288,7 +288,7 @@ impl IncomingHalf {
         self.relieved.notify(usize::MAX);
         while let Some(next) = self.take_deferred(|unfinished| &mut unfinished.deferred) {
             if next.job == Job::OneWay {
-                self.run(next);
+                self.run_deferred(next);
             }
         }
     }

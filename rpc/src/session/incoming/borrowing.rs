@@ -181,7 +181,7 @@ impl Borrowing {
         if self.at_device.get() == 0
             && let Some((reply, outcome)) = self.answer.take()
         {
-            self.session.answer(self.call, self.call, reply, outcome);
+            self.session.answer_later((self.call, self.call), reply, outcome);
         }
     }
 }

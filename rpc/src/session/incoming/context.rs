@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use spinrpc_transport::engine::{Clock, Time};
 
+use super::router::Handling;
 use super::{Borrowing, IncomingHalf, WorkerInfo};
 use crate::cancellation::Cancellation;
 use crate::guard::guard;
+use crate::runtime::Buffer;
 use crate::session::streams::Pipe;
 use crate::{Address, Error, Metadata, Method, Result};
 
@@ -53,8 +55,11 @@ pub struct Context {
     pub(crate) peer: Rc<Peer>,
     pub(crate) deadline: Time,
     pub(crate) metadata: Metadata,
+    /// The arguments of a handler that may wait, and the rest of its work if it has to.
+    pub(super) arguments: Buffer,
+    pub(super) handling: Cell<Option<Handling>>,
     /// When the first interceptor saw the call, and how many have.
-    pub(super) interception: Cell<Option<(Instant, usize)>>,
+    pub(super) interception: Cell<(Time, usize)>,
     /// Whether any of the fields below may be set. Most calls leave them all alone.
     pub(super) is_touched: Cell<bool>,
     pub(crate) reply_metadata: RefCell<Metadata>,
@@ -76,7 +81,9 @@ impl Context {
             peer,
             deadline: Time::NEVER,
             metadata: Metadata::new(),
-            interception: Cell::new(None),
+            arguments: Buffer::default(),
+            handling: Cell::new(None),
+            interception: Cell::default(),
             is_touched: Cell::new(false),
             reply_metadata: RefCell::default(),
             cancellation: OnceCell::new(),
@@ -89,6 +96,7 @@ impl Context {
     /// Makes a context that was touched fit for another call.
     pub(super) fn clear(&mut self) {
         self.is_touched.set(false);
+        self.arguments.reset();
         self.reply_metadata.get_mut().refill(&[]);
         (self.cancellation, self.failure) = (OnceCell::new(), OnceCell::new());
         (self.streaming, self.borrowing) = (None, None);

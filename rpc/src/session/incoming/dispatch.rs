@@ -1,86 +1,108 @@
-//! From a request to its handler, and from the handler's outcome to the answer. Every call takes this path.
+//! From a request to its handler, and from the handler's outcome to the answer.
 //!
-//! Handlers start in the order that their requests arrive: an `async fn` runs at once, as far as
-//! its first wait.
+//! A request is first admitted, and then [run](IncomingHalf::run). Every call is run in the same way, and
+//! has a [`Context`] only if something will look at that. Handlers start in the order that their requests
+//! arrive: an `async fn` runs at once, as far as its first wait.
 
+use std::mem;
 use std::rc::Rc;
 
 use spinrpc_transport::engine::Time;
 
-use super::router::{Miss, Route, Started};
+use super::router::{Miss, Route};
 use super::running::{Job, Serving};
 use super::{Borrowing, Context, IncomingHalf, Phase, Streaming};
 use crate::method::Shape;
 use crate::overload::Need;
-use crate::runtime::Buffer;
-use crate::wire::{self, CallId, Frame, Message, Request, kind, malformed, offence};
+use crate::runtime::Activity;
+use crate::session::When;
+use crate::wire::{self, CallId, Message, Request, RequestHead, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
-/// A request, with the frame and the message that it came in.
-#[derive(Clone, Copy)]
-pub(super) struct Arrival<'a> {
-    pub request: Request<'a>,
-    pub frame: Frame<'a>,
-    pub message: Message<'a>,
+/// A request whose handler may start.
+pub(in crate::session) struct Admitted<'a> {
+    route: &'a Route,
+    job: Job,
+    call: CallId,
+    arguments: &'a [u8],
+    /// The length of the whole request.
+    bytes: usize,
 }
 
-impl<'a> Arrival<'a> {
-    /// Takes apart a message that is known to be a well-formed request.
-    pub fn of(message: Message<'a>) -> Self {
-        let frame = Frame::parse(message.bytes).expect("it has been parsed before");
-        Self { request: frame.request().expect("it has been parsed before"), frame, message }
-    }
-
-    #[inline]
-    pub fn job(&self) -> Job {
-        Job::of(self.frame.id, &self.request)
-    }
-
-    /// One-way messages and flushes have none.
-    #[inline]
-    pub fn has_deadline(&self) -> bool {
-        matches!(self.request.shape, Shape::Unary | Shape::Stream)
-    }
+/// Takes apart a message that is known to be a well-formed request.
+pub(super) fn reparse(message: Message<'_>) -> Request<'_> {
+    Request::parse(message.bytes).expect("it has been parsed before")
 }
 
 impl IncomingHalf {
-    #[inline]
+    /// Admits a unary request that needs no context, while the session has nothing to weigh it against.
+    /// It leaves any other frame for [`take_request`](Self::take_request).
+    #[inline(always)]
+    pub(in crate::session) fn admit_at_once<'a>(&'a self, frame: &'a [u8]) -> Option<Admitted<'a>> {
+        let (RequestHead { tag, call, method, timeout }, arguments) = RequestHead::split(frame)?;
+        let (route, runtime) = (self.worker.routes.get(method)?, &self.io.runtime);
+        let is_admitted = u32::from(tag) == route.bare_tag
+            && self.phase.get() == Phase::Serving
+            && !self.has_running.get()
+            && !runtime.lag.may_be_late(timeout)
+            && self.worker.in_flight.admits_replies(runtime.buffered.get());
+        is_admitted.then_some(Admitted {
+            route,
+            job: Job::Call(call),
+            call,
+            arguments,
+            bytes: frame.len(),
+        })
+    }
+
+    #[inline(always)]
+    pub(in crate::session) fn run_admitted(self: &Rc<Self>, admitted: Admitted<'_>, when: When) {
+        self.idleness.note_activity();
+        self.run(admitted, None, when);
+    }
+
+    /// Runs, defers or refuses any request.
+    #[inline(never)]
     pub(in crate::session) fn take_request(
         self: &Rc<Self>,
-        frame: Frame<'_>,
         message: Message<'_>,
+        when: When,
     ) -> Result<()> {
         self.idleness.note_activity();
-        self.record_runtime();
-        let arrival = Arrival { request: frame.request().ok_or_else(malformed)?, frame, message };
+        let request = Request::parse(message.bytes).ok_or_else(malformed)?;
         // A request that may have expired unread waits, since its cancellation is then not far behind.
         let may_be_late =
-            self.io.runtime.lag.may_be_late(arrival.request.timeout) && arrival.has_deadline();
+            self.io.runtime.lag.may_be_late(request.head.timeout) && request.has_deadline();
         if self.phase.get() != Phase::Serving || may_be_late {
             return self.defer(message, may_be_late);
         }
-        self.dispatch(arrival, None)
+        self.dispatch(request, message, None, when)
     }
 
     /// Runs a request that was deferred.
     #[inline(never)]
     pub(super) fn dispatch_deferred(self: &Rc<Self>, message: Message<'_>, deadline: Time) {
-        if let Err(offence) = self.dispatch(Arrival::of(message), Some(deadline)) {
+        if let Err(offence) = self.dispatch(reparse(message), message, Some(deadline), When::Later)
+        {
             self.abort(offence);
         }
-        self.record_runtime();
     }
 
-    /// Starts a request's handler, and answers for it unless it has to wait. `deadline` is known only if
-    /// the request has waited.
+    /// Admits a request whose turn has come, and runs it. `deadline` is known only if it has waited.
     #[inline(always)]
-    fn dispatch(self: &Rc<Self>, arrival: Arrival<'_>, deadline: Option<Time>) -> Result<()> {
-        let (Arrival { request, frame, message }, job) = (arrival, arrival.job());
-        let (runtime, call, bytes) = (&*self.io.runtime, frame.id, message.bytes.len());
+    fn dispatch(
+        self: &Rc<Self>,
+        request: Request<'_>,
+        message: Message<'_>,
+        deadline: Option<Time>,
+        when: When,
+    ) -> Result<()> {
+        let (job, call, bytes) = (Job::of(&request), request.head.call, message.bytes.len());
         if self.is_running(job) {
             return self.queue_one_way(message);
         }
-        let Some(route) = self.worker.routes.find(&request) else {
+        let route = self.worker.routes.get(request.head.method);
+        let Some(route) = route.filter(|route| route.tag == request.head.tag) else {
             self.answer_without_route(message);
             return Ok(());
         };
@@ -92,44 +114,66 @@ impl IncomingHalf {
             return Ok(());
         }
 
-        let mut cx = self.spare_context.take().unwrap_or_else(|| self.new_context(route));
-        let fresh = Rc::get_mut(&mut cx).expect("nothing else holds a spare context");
-        fresh.method = route.method;
-        if route.uses_context {
-            fresh.metadata.refill(frame.metadata);
-            fresh.deadline = match request.shape {
-                Shape::Unary => {
-                    deadline.unwrap_or_else(|| runtime.clock().deadline(request.timeout))
+        let (mut cx, mut _borrowing_scope) = (None, None);
+        if route.uses_context || !request.loans.is_empty() {
+            let spare = self.spare_context.take().unwrap_or_else(|| self.new_context(route));
+            let fresh = Rc::get_mut(cx.insert(spare)).expect("nothing else holds a spare context");
+            fresh.method = route.method;
+            fresh.metadata.refill(request.metadata);
+            fresh.deadline = match (request.shape, deadline) {
+                (Shape::Unary, Some(deadline)) => deadline,
+                (Shape::Unary, None) => {
+                    self.io.runtime.clock().deadline(request.head.timeout.into())
                 }
                 _ => Time::NEVER,
             };
+            if route.may_wait {
+                fresh.arguments.clear();
+                fresh.arguments.keep(Message { bytes: request.arguments, ..message });
+                fresh.is_touched.set(message.owner.is_some());
+            }
+            if request.stream.is_some() || !request.loans.is_empty() {
+                _borrowing_scope = self.attach(fresh, message)?;
+            }
         }
-        let _borrowing_scope = if request.stream.is_some() || !frame.loans.is_empty() {
-            self.attach(fresh, message)?
-        } else {
-            None
-        };
+        let admitted = Admitted { route, job, call, arguments: request.arguments, bytes };
+        message.share_during(
+            #[inline(always)]
+            || self.run(admitted, cx, when),
+        );
+        Ok(())
+    }
 
-        let (sample, reply) = (route.sampler.begin(runtime.clock()), self.begin_reply(call));
-        let started = match self.worker.before(&cx) {
-            Ok(()) => {
-                let arguments = Message { bytes: request.arguments, ..message };
-                message.share_during(|| (route.handler)(runtime, &cx, arguments, reply))
-            }
-            Err(refusal) => Started::Ended(reply, Err(refusal.with_may_have_run(false))),
+    /// Starts a request's handler, and answers for it unless it has to wait. This is the one way to a
+    /// handler.
+    #[inline(always)]
+    fn run(self: &Rc<Self>, admitted: Admitted<'_>, cx: Option<Rc<Context>>, when: When) {
+        let Admitted { route, job, call, arguments, bytes } = admitted;
+        let serving =
+            Serving { job, call, sample: route.sampler.begin(|| self.io.runtime.clock()) };
+        let mut reply = self.worker.reply.borrow_mut();
+        wire::begin_reply(&mut reply, call);
+        let outcome = match &cx {
+            None => (route.handler)(None, arguments, &mut reply),
+            Some(cx) => self.worker.before(cx).and_then(|()| {
+                let _restore = route.may_wait.then(|| self.io.runtime.begin(Activity::Task));
+                (route.handler)(Some(cx), arguments, &mut reply)
+            }),
         };
-        self.last_run.set(Some(route.method));
-        let serving = Serving { job, call, sample, cx };
-        match started {
-            Started::Ended(reply, outcome) => {
-                if request.stream.is_some() {
-                    self.answer_opening(call, &serving.cx, outcome.as_ref().err());
-                }
-                self.conclude(route, serving, reply, outcome);
-                Ok(())
+        match (cx.as_ref().and_then(|cx| cx.handling.take()), cx) {
+            (Some(handling), Some(cx)) => {
+                drop(reply);
+                self.keep_running(route, serving, cx, bytes, handling);
             }
-            Started::Waiting(handling) => self.keep_running(route, serving, bytes, handling),
+            (_, cx) => {
+                if let (Job::Stream(_), Some(cx)) = (job, &cx) {
+                    self.answer_opening(call, cx, outcome.as_ref().err());
+                }
+                self.conclude(route, serving, cx, &mut reply, outcome, when);
+                drop(reply);
+            }
         }
+        self.io.runtime.record_runtime(&route.method);
     }
 
     #[cold]
@@ -144,7 +188,7 @@ impl IncomingHalf {
         cx: &mut Context,
         message: Message<'_>,
     ) -> Result<Option<impl Sized + use<>>> {
-        let Arrival { request, frame, .. } = Arrival::of(message);
+        let request = reparse(message);
         cx.is_touched.set(true);
         if let Some((stream, credit)) = request.stream {
             let pipe = self.streams.open(stream, self.worker.config.stream_limits, credit);
@@ -153,8 +197,8 @@ impl IncomingHalf {
             cx.streaming = Some(Streaming { pipe, session: Rc::downgrade(self) });
             return Ok(None);
         }
-        let loans = wire::loans::parse(frame.loans).ok_or_else(malformed)?;
-        Ok(Some(cx.borrowing.insert(Borrowing::new(self, frame.id, loans)).enter()))
+        let loans = wire::loans::parse(request.loans).ok_or_else(malformed)?;
+        Ok(Some(cx.borrowing.insert(Borrowing::new(self, request.head.call, loans)).enter()))
     }
 
     #[inline]
@@ -178,18 +222,19 @@ impl IncomingHalf {
     /// Answers a flush, which has no handler, or a request for a method that is not here.
     #[inline(never)]
     fn answer_without_route(self: &Rc<Self>, message: Message<'_>) {
-        let arrival @ Arrival { request, frame, .. } = Arrival::of(message);
+        let request = reparse(message);
+        let (job, call) = (Job::of(&request), request.head.call);
         if request.shape == Shape::Flush {
-            return self.answer_without_result(arrival.job(), frame.id, Ok(()));
+            return self.answer_without_result(job, call, Ok(()));
         }
-        match self.worker.routes.explain_miss(request.method) {
-            Miss::Unknown(error) => self.reject(arrival.job(), frame.id, error),
+        match self.worker.routes.explain_miss(request.head.method) {
+            Miss::Unknown(error) => self.reject(job, call, error),
             Miss::Mismatch(method) => {
                 self.worker.meters.rejected.add(1);
                 let mut answer = self.io.runtime.buffers.take();
-                *answer = wire::frame(kind::MISMATCH, frame.id, method.schema().as_bytes());
+                *answer = wire::frame(kind::MISMATCH, call, method.schema().as_bytes());
                 answer.truncate(self.io.max_message_bytes());
-                self.answer(arrival.job().lane(), frame.id, answer, Ok(()));
+                self.answer_later((job.lane(), call), answer, Ok(()));
             }
         }
     }
@@ -228,14 +273,9 @@ impl IncomingHalf {
         call: CallId,
         outcome: Result<()>,
     ) {
-        self.answer(job.lane(), call, self.begin_reply(call), outcome);
-    }
-
-    #[inline]
-    fn begin_reply(&self, call: CallId) -> Buffer {
         let mut reply = self.io.runtime.buffers.take();
-        reply.extend_from_slice(&wire::header(kind::REPLY, call));
-        reply
+        wire::begin_reply(&mut reply, call);
+        self.answer_later((job.lane(), call), reply, outcome);
     }
 
     #[inline]
@@ -249,19 +289,22 @@ impl IncomingHalf {
     pub(super) fn conclude(
         self: &Rc<Self>,
         route: &Route,
-        serving: Serving,
-        reply: Buffer,
+        Serving { job, call, sample }: Serving,
+        cx: Option<Rc<Context>>,
+        reply: &mut Vec<u8>,
         outcome: Result<()>,
+        when: When,
     ) {
-        let Serving { job, call, sample, mut cx } = serving;
-        let outcome =
-            outcome.and_then(|()| cx.check_failure()).and_then(|()| self.check_size(&reply));
-        route.sampler.end(self.io.runtime.clock(), sample, outcome.is_err());
+        let outcome = outcome
+            .and_then(|()| cx.as_ref().map_or(Ok(()), |cx| cx.check_failure()))
+            .and_then(|()| self.check_size(reply));
+        route.sampler.end(|| self.io.runtime.clock(), sample, outcome.is_err());
+        let Some(mut cx) = cx else { return self.answer((job.lane(), call), reply, outcome, when) };
         self.worker.after(&cx, outcome.as_ref().err());
         if cx.is_touched.get() {
             self.answer_with_additions(job, call, &mut cx, reply, outcome);
         } else {
-            self.answer(job.lane(), call, reply, outcome);
+            self.answer((job.lane(), call), reply, outcome, when);
         }
         if Rc::strong_count(&cx) == 1 {
             self.spare_context.set(Some(cx));
@@ -275,9 +318,11 @@ impl IncomingHalf {
         job: Job,
         call: CallId,
         cx: &mut Rc<Context>,
-        mut reply: Buffer,
+        bytes: &mut Vec<u8>,
         outcome: Result<()>,
     ) {
+        let mut reply = self.io.runtime.buffers.take();
+        mem::swap(&mut *reply, bytes);
         let metadata = cx.reply_metadata.borrow();
         if let Some(Streaming { pipe, .. }) = &cx.streaming {
             if let Err(error) = outcome.and_then(|()| pipe.end(&metadata)) {
@@ -291,7 +336,7 @@ impl IncomingHalf {
                 .and_then(|()| self.check_size(&reply));
             match &cx.borrowing {
                 Some(borrowing) => borrowing.end(reply, outcome),
-                None => self.answer(job.lane(), call, reply, outcome),
+                None => self.answer_later((job.lane(), call), reply, outcome),
             }
         }
         drop(metadata);

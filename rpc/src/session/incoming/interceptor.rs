@@ -1,7 +1,5 @@
 //! Code that sees every call of a server.
 
-use std::time::Instant;
-
 use super::{Context, ServerWorker};
 use crate::guard::guard;
 use crate::{Error, Metadata, Outcome, Result};
@@ -29,10 +27,12 @@ impl ServerWorker {
     }
 
     fn run_before(&self, cx: &Context) -> Result<()> {
-        let started = Instant::now();
+        let started = cx.peer.clock.now();
         (1..).zip(&self.interceptors).try_for_each(|(count, interceptor)| {
-            cx.interception.set(Some((started, count)));
-            guard(|| interceptor.before(cx))?
+            cx.interception.set((started, count));
+            guard(|| interceptor.before(cx))
+                .and_then(|verdict| verdict)
+                .map_err(|refusal| refusal.with_may_have_run(false))
         })
     }
 
@@ -44,11 +44,11 @@ impl ServerWorker {
     }
 
     fn run_after(&self, cx: &Context, error: Option<&Error>) {
-        let Some((started, count)) = cx.interception.take() else { return };
+        let (started, count) = cx.interception.take();
         // A copy, since an interceptor may add to it.
-        let metadata =
-            if cx.is_touched.get() { cx.reply_metadata.borrow().clone() } else { Metadata::new() };
-        let outcome = Outcome { error, elapsed: started.elapsed(), metadata: &metadata };
+        let copy = cx.is_touched.get().then(|| cx.reply_metadata.borrow().clone());
+        let metadata = copy.as_ref().unwrap_or(const { &Metadata::new() });
+        let outcome = Outcome { error, elapsed: cx.peer.clock.now().since(started), metadata };
         for interceptor in self.interceptors[..count].iter().rev() {
             let _ = guard(|| interceptor.after(cx, &outcome));
         }

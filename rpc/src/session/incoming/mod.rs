@@ -30,12 +30,12 @@ pub use self::router::{Router, Service};
 use self::running::{Job, Running};
 pub(crate) use self::worker::ServerWorker;
 pub use self::worker::WorkerInfo;
-use super::SessionIo;
 use super::streams::Pipes;
+use super::{SessionIo, When};
 use crate::overload::Congestion;
 use crate::runtime::Buffer;
 use crate::wire::{self, CONTROL_LANE, CallId, CallWindow, Frame, kind, offence};
-use crate::{Error, ErrorKind, Method, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// It outlasts its connection for as long as one of its handlers does.
 pub(crate) struct IncomingHalf {
@@ -51,8 +51,8 @@ pub(crate) struct IncomingHalf {
     due: Cell<Time>,
     /// The context of an earlier call, which nothing else holds.
     spare_context: Cell<Option<Rc<Context>>>,
-    /// The handler that has run since the clock was last read.
-    last_run: Cell<Option<&'static Method>>,
+    /// Whether any handler is waiting.
+    has_running: Cell<bool>,
     transfers: Transfers,
     congestion: Congestion,
     /// Whether the client itself has held up the requests that are deferred now.
@@ -111,7 +111,7 @@ impl IncomingHalf {
             idleness: idle::Idleness::new(),
             due: Cell::new(Time::NEVER),
             spare_context: Cell::new(None),
-            last_run: Cell::new(None),
+            has_running: Cell::new(false),
             transfers: Transfers::default(),
             congestion: Congestion::default(),
             is_to_blame: Cell::new(false),
@@ -170,28 +170,33 @@ impl IncomingHalf {
     }
 
     /// Sends a reply, or a failure in its place.
-    #[inline]
-    fn answer(self: &Rc<Self>, lane: Lane, call: CallId, mut reply: Buffer, outcome: Result<()>) {
+    #[inline(always)]
+    fn answer(
+        self: &Rc<Self>,
+        (lane, call): (Lane, CallId),
+        reply: &mut Vec<u8>,
+        outcome: Result<()>,
+        when: When,
+    ) {
         if let Err(error) = outcome {
-            *reply = wire::failure(kind::FAILURE, call, &error);
+            replace_with_failure(reply, call, error);
         }
-        let (bytes, unsent) = (reply.len(), self.send(lane, &mut reply));
-        self.note_frame(bytes, unsent);
+        let bytes = reply.len();
+        if let Some(unsent) = self.io.send(lane, reply, when) {
+            self.note_frame(bytes, unsent);
+        }
+    }
+
+    /// As [`answer`](Self::answer), for a reply that has a buffer of its own.
+    #[inline(never)]
+    fn answer_later(self: &Rc<Self>, to: (Lane, CallId), mut reply: Buffer, outcome: Result<()>) {
+        self.answer(to, &mut reply, outcome, When::Later);
         self.io.runtime.buffers.give(reply);
     }
 
-    /// Returns how much is unsent. If the connection is ending, it drops the frame.
-    #[inline]
-    fn send(&self, lane: Lane, frame: &mut Vec<u8>) -> usize {
-        self.io.send(lane, frame).unwrap_or(0)
-    }
-
-    /// Puts the time since the last reading of the clock on the account of the handler that has just run.
-    #[inline]
-    pub(super) fn record_runtime(&self) {
-        if let Some(method) = self.last_run.take() {
-            self.io.runtime.record_runtime(method);
-        }
+    /// Sends a frame that is no answer. If the connection is ending, it drops the frame.
+    fn send(&self, lane: Lane, frame: &mut Vec<u8>) {
+        self.io.send(lane, frame, When::Later);
     }
 
     fn set_timer(&self, due: Time) {
@@ -220,6 +225,7 @@ impl IncomingHalf {
         one_ways.shrink_to_fit();
         refused.shrink_to_fit();
         self.spare_context.set(None);
+        self.worker.reply.take();
     }
 
     /// Drops the connection at once.
@@ -281,6 +287,11 @@ impl IncomingHalf {
         *window = window.minus(bytes);
         self.worker.in_flight.remove(bytes);
     }
+}
+
+#[cold]
+fn replace_with_failure(reply: &mut Vec<u8>, call: CallId, error: Error) {
+    *reply = wire::failure(kind::FAILURE, call, &error);
 }
 
 fn no_hello() -> Error {

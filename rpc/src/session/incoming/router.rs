@@ -4,13 +4,13 @@ use std::cell::Cell;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{self, Poll, Waker};
+use std::{iter, mem};
 
 use super::Context;
 use crate::guard::{Guarded, guard};
-use crate::method::{Method, MethodId};
-use crate::runtime::{Activity, Buffer, Runtime};
+use crate::method::{Method, MethodId, Shape};
 use crate::stats::Sampler;
-use crate::wire::{Message, Request};
+use crate::wire::{self, Tag};
 use crate::{Error, ErrorKind, Result};
 
 /// A server stub that [`service`](crate::service) generated. Do not implement it by hand.
@@ -19,32 +19,32 @@ pub trait Service: 'static {
     fn register(self, router: &mut Router);
 }
 
-/// What an `async fn` handler ends with: its arguments, its reply and its outcome.
-type Exchange = (Buffer, Buffer, Result<()>);
+/// An `async fn` handler that has had to wait. It ends with its reply and its outcome.
+pub(super) type Handling = Guarded<(Vec<u8>, Result<()>)>;
 
-pub(super) type Handling = Guarded<Exchange>;
+/// Decodes the arguments, calls the user's method, and appends its result to the reply. If the method
+/// has to wait, this leaves the rest of its work in the context, and takes the reply along.
+type Handler = dyn Fn(Option<&Rc<Context>>, &[u8], &mut Vec<u8>) -> Result<()>;
 
-/// A handler that has run as far as it can without waiting.
-pub(super) enum Started {
-    /// It has the reply, and the outcome.
-    Ended(Buffer, Result<()>),
-    Waiting(Handling),
-}
-
-/// Decodes the arguments, calls the user's method, and appends its result to the reply.
-type Handler = dyn Fn(&Runtime, &Rc<Context>, Message<'_>, Buffer) -> Started;
+const HAS_CONTEXT: &str = "a route that uses a context is given one";
 
 pub(super) struct Route {
     id: MethodId,
+    /// The tag of its requests.
+    pub tag: Tag,
+    /// The same, if it is unary and uses no context, and otherwise no tag at all.
+    pub bare_tag: u32,
     pub method: &'static Method,
     pub handler: Box<Handler>,
     pub sampler: Sampler,
     /// Whether the handler may outlive its packet.
     pub may_wait: bool,
-    /// Whether anything can read the context's metadata and deadline.
+    /// Whether the handler or an interceptor needs a context.
     pub uses_context: bool,
     /// Whether the handler runs to completion.
     pub is_protected: bool,
+    /// The next route in its bucket.
+    next: Option<Box<Route>>,
 }
 
 /// Collects the methods of a worker's services.
@@ -55,26 +55,17 @@ pub struct Router {
     pub(crate) reflected: Vec<crate::method::Reflected>,
 }
 
-/// Takes the outcome of an `async fn` apart, and recycles its arguments.
-#[inline]
-pub(super) fn unpack(runtime: &Runtime, ended: Result<Exchange>) -> (Buffer, Result<()>) {
-    match ended {
-        Ok((arguments, reply, outcome)) => {
-            runtime.buffers.give(arguments);
-            (reply, outcome)
-        }
-        Err(panic) => (runtime.buffers.take(), Err(panic)),
-    }
-}
-
 impl Router {
     fn add(&mut self, method: &'static Method, mut handler: Box<Handler>) -> &mut Route {
         method.warn_if_uncarried();
         if let Err(refusal) = method.callable_id() {
-            handler = Box::new(move |_, _, _, reply| Started::Ended(reply, Err(refusal.clone())));
+            handler = Box::new(move |_, _, _| Err(refusal.clone()));
         }
         self.routes.push(Route {
             id: method.id(),
+            tag: wire::request_tag(method),
+            bare_tag: u32::MAX,
+            next: None,
             method,
             handler,
             sampler: Sampler::new(method),
@@ -85,20 +76,18 @@ impl Router {
         self.routes.last_mut().expect("it was just added")
     }
 
-    /// Adds a plain `fn`.
+    /// Adds a plain `fn`. Its stub is given a context if it `uses_context`.
     pub fn add_plain<S: 'static>(
         &mut self,
         method: &'static Method,
         service: &Rc<S>,
         uses_context: bool,
-        stub: impl Fn(&S, &Context, &[u8], &mut Vec<u8>) -> Result<()> + 'static,
+        stub: impl Fn(&S, Option<&Context>, &[u8], &mut Vec<u8>) -> Result<()> + 'static,
     ) {
         let service = service.clone();
-        let handler =
-            move |_: &Runtime, cx: &Rc<Context>, arguments: Message<'_>, mut reply: Buffer| {
-                let outcome = guard(|| stub(&service, cx, arguments.bytes, &mut reply));
-                Started::Ended(reply, outcome.and_then(|outcome| outcome))
-            };
+        let handler = move |cx: Option<&Rc<Context>>, arguments: &[u8], reply: &mut Vec<u8>| {
+            guard(|| stub(&service, cx.map(|cx| &**cx), arguments, reply))?
+        };
         self.add(method, Box::new(handler)).uses_context = uses_context;
     }
 
@@ -112,29 +101,25 @@ impl Router {
     ) {
         // The place of a future that did not have to wait serves the next.
         let (service, spare) = (service.clone(), Cell::new(None));
-        let handler = move |runtime: &Runtime,
-                            cx: &Rc<Context>,
-                            arguments: Message<'_>,
-                            mut reply: Buffer| {
-            let (service, cx, arguments) =
-                (service.clone(), cx.clone(), runtime.buffers.keep(arguments));
+        let handler = move |cx: Option<&Rc<Context>>, _: &[u8], reply: &mut Vec<u8>| {
+            let cx = cx.expect(HAS_CONTEXT);
+            let (service, ours, mut taken) = (service.clone(), cx.clone(), mem::take(reply));
             let mut future = pin_in(spare.take(), async move {
-                let outcome = stub(&service, &cx, arguments.message().bytes, &mut reply).await;
-                (arguments, reply, outcome)
+                let outcome =
+                    stub(&service, &ours, ours.arguments.message().bytes, &mut taken).await;
+                (taken, outcome)
             });
-            let _restore = runtime.begin(Activity::Task);
-            let ended =
-                match guard(|| future.as_mut().poll(&mut task::Context::from_waker(Waker::noop())))
-                {
-                    Ok(Poll::Pending) => return Started::Waiting(Guarded::pinned(future)),
-                    Ok(Poll::Ready(ended)) => {
-                        spare.set(Some(future));
-                        Ok(ended)
-                    }
-                    Err(panic) => Err(panic),
-                };
-            let (reply, outcome) = unpack(runtime, ended);
-            Started::Ended(reply, outcome)
+            match guard(|| future.as_mut().poll(&mut task::Context::from_waker(Waker::noop())))? {
+                Poll::Ready((taken, outcome)) => {
+                    spare.set(Some(future));
+                    *reply = taken;
+                    outcome
+                }
+                Poll::Pending => {
+                    cx.handling.set(Some(Guarded::pinned(future)));
+                    Ok(())
+                }
+            }
         };
         let route = self.add(method, Box::new(handler));
         (route.may_wait, route.is_protected) = (true, runs_to_completion);
@@ -157,12 +142,14 @@ impl Router {
                 )));
             }
         }
-        let mut routes =
-            Routes((0..(2 * self.routes.len()).next_power_of_two()).map(|_| None).collect());
-        for route in self.routes {
-            let (uses_context, place) =
-                (route.uses_context || is_intercepted, routes.place(route.id));
-            routes.0[place] = Some(Route { uses_context, ..route });
+        let mut routes = Routes([const { None }; BUCKETS]);
+        for mut route in self.routes {
+            route.uses_context |= is_intercepted;
+            if !route.uses_context && route.method.shape == Shape::Unary {
+                route.bare_tag = route.tag.into();
+            }
+            let bucket = &mut routes.0[Routes::bucket(route.id)];
+            *bucket = Some(Box::new(Route { next: bucket.take(), ..route }));
         }
         Ok(routes)
     }
@@ -186,36 +173,31 @@ pub(super) enum Miss {
     Mismatch(&'static Method),
 }
 
-/// An open-addressed table, at most half full, whose length is a power of two. An id is its own hash.
-pub(super) struct Routes(Box<[Option<Route>]>);
+/// One for each value of a byte, so that finding one takes no check.
+const BUCKETS: usize = 256;
+
+/// A hash table with chains. An id is its own hash.
+pub(super) struct Routes([Option<Box<Route>>; BUCKETS]);
 
 impl Routes {
-    /// Where the method is, or would be.
-    #[inline]
-    fn place(&self, method: MethodId) -> usize {
-        let mask = self.0.len() - 1;
-        let mut place = method.names() as usize & mask;
-        while self.0[place].as_ref().is_some_and(|route| route.id != method) {
-            place = (place + 1) & mask;
-        }
-        place
+    #[inline(always)]
+    fn bucket(method: MethodId) -> usize {
+        method.names() as usize % BUCKETS
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, method: MethodId) -> Option<&Route> {
-        self.0[self.place(method)].as_ref()
+        let mut route = self.0[Self::bucket(method)].as_deref()?;
+        while route.id != method {
+            route = route.next.as_deref()?;
+        }
+        Some(route)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Route> {
-        self.0.iter().flatten()
-    }
-
-    #[inline]
-    pub fn find(&self, request: &Request<'_>) -> Option<&Route> {
-        let fits = |route: &&Route| {
-            (route.method.shape, route.method.codec as u8) == (request.shape, request.codec)
-        };
-        self.get(request.method).filter(fits)
+        self.0
+            .iter()
+            .flat_map(|first| iter::successors(first.as_deref(), |route| route.next.as_deref()))
     }
 
     #[cold]

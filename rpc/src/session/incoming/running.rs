@@ -1,6 +1,7 @@
 //! The handlers that have had to wait, and how they are cancelled.
 
 use std::future::poll_fn;
+use std::mem;
 use std::pin::Pin;
 use std::rc::Rc;
 
@@ -11,6 +12,7 @@ use super::router::{Handling, Route};
 use super::{Context, IncomingHalf};
 use crate::method::Shape;
 use crate::runtime::{Activity, Buffer};
+use crate::session::When;
 use crate::stats::Sample;
 use crate::wire::{CallId, ONE_WAY_LANE, Request, StreamId, stream_lane};
 use crate::{Error, ErrorKind, Result};
@@ -26,9 +28,9 @@ pub(super) enum Job {
 
 impl Job {
     #[inline]
-    pub fn of(call: CallId, request: &Request<'_>) -> Job {
+    pub fn of(request: &Request<'_>) -> Job {
         match (request.shape, request.stream) {
-            (Shape::Unary, _) => Job::Call(call),
+            (Shape::Unary, _) => Job::Call(request.head.call),
             (_, Some((stream, _))) => Job::Stream(stream),
             _ => Job::OneWay,
         }
@@ -49,12 +51,14 @@ pub(super) struct Serving {
     pub job: Job,
     pub call: CallId,
     pub sample: Option<Sample>,
-    pub cx: Rc<Context>,
 }
 
 pub(super) struct Running {
     task: Task<()>,
     serving: Serving,
+    cx: Rc<Context>,
+    /// An empty shell for the reply, whose bytes the task has.
+    reply: Buffer,
     bytes: usize,
     deadline: Time,
     is_protected: bool,
@@ -63,8 +67,7 @@ pub(super) struct Running {
 impl IncomingHalf {
     #[inline]
     pub(super) fn is_running(&self, job: Job) -> bool {
-        let running = &self.unfinished.borrow().running;
-        !running.is_empty() && running.contains_key(&job)
+        self.has_running.get() && self.unfinished.borrow().running.contains_key(&job)
     }
 
     /// Makes a task of a handler that has to wait.
@@ -73,21 +76,26 @@ impl IncomingHalf {
         self: &Rc<Self>,
         route: &Route,
         serving: Serving,
+        cx: Rc<Context>,
         bytes: usize,
         handling: Handling,
-    ) -> Result<()> {
-        let (job, cx) = (serving.job, serving.cx.clone());
+    ) {
+        let (job, mut reply) = (serving.job, self.io.runtime.buffers.take());
+        mem::swap(&mut *reply, &mut self.worker.reply.borrow_mut());
         let charged = self.charge(job, bytes);
         self.answer_opening(serving.call, &cx, None);
         let task = self.io.runtime.tasks.spawn(self.clone().finish(job, route.method, handling));
         let running = Running {
             task,
             serving,
+            cx: cx.clone(),
+            reply,
             bytes,
             deadline: cx.deadline,
             is_protected: route.is_protected,
         };
         self.unfinished.borrow_mut().running.insert(job, running);
+        self.has_running.set(true);
         self.set_timer(self.due.get().min(cx.deadline));
         if let Some(streaming) = &cx.streaming {
             let session = streaming.session.clone();
@@ -97,7 +105,9 @@ impl IncomingHalf {
                 }
             });
         }
-        charged
+        if let Err(offence) = charged {
+            self.abort(offence);
+        }
     }
 
     async fn finish(
@@ -113,25 +123,35 @@ impl IncomingHalf {
             polled
         })
         .await;
-        let (reply, outcome) = super::router::unpack(runtime, ended);
         // Its stream may have been aborted during that last poll.
-        let Some(running) = self.retire(job) else { return };
-        running.task.detach();
-        self.conclude_late(running.serving, reply, outcome);
+        let Some(Running { task, serving, cx, mut reply, .. }) = self.retire(job) else { return };
+        task.detach();
+        let outcome = ended.and_then(|(bytes, outcome)| {
+            *reply = bytes;
+            outcome
+        });
+        self.conclude_late(serving, cx, reply, outcome);
         if job == Job::OneWay {
             let _restore = runtime.begin(Activity::Polling);
             self.resume_one_ways();
         }
     }
 
-    fn conclude_late(self: &Rc<Self>, serving: Serving, reply: Buffer, outcome: Result<()>) {
-        let route =
-            self.worker.routes.get(serving.cx.method.id()).expect("the call came by this route");
-        self.conclude(route, serving, reply, outcome);
+    fn conclude_late(
+        self: &Rc<Self>,
+        serving: Serving,
+        cx: Rc<Context>,
+        mut reply: Buffer,
+        outcome: Result<()>,
+    ) {
+        let route = self.worker.routes.get(cx.method.id()).expect("the call came by this route");
+        self.conclude(route, serving, Some(cx), &mut reply, outcome, When::Later);
+        self.io.runtime.buffers.give(reply);
     }
 
     fn retire(&self, job: Job) -> Option<Running> {
         let running = self.unfinished.borrow_mut().running.remove(&job)?;
+        self.has_running.set(!self.unfinished.borrow().running.is_empty());
         self.release(job, running.bytes);
         self.idleness.note_activity();
         Some(running)
@@ -142,7 +162,7 @@ impl IncomingHalf {
         let mut unfinished = self.unfinished.borrow_mut();
         let Some(running) = unfinished.running.get_mut(&job) else { return };
         running.deadline = Time::NEVER;
-        let (cx, is_protected) = (running.serving.cx.clone(), running.is_protected);
+        let (cx, is_protected) = (running.cx.clone(), running.is_protected);
         drop(unfinished);
         cx.cancellation().cancel();
         if !is_protected {
@@ -151,13 +171,9 @@ impl IncomingHalf {
     }
 
     fn drop_handler(self: &Rc<Self>, job: Job, cause: Error) {
-        if let Some(Running { task, serving, .. }) = self.retire(job) {
+        if let Some(Running { task, serving, cx, reply, .. }) = self.retire(job) {
             self.io.runtime.tasks.cancel(task);
-            self.conclude_late(
-                serving,
-                self.io.runtime.buffers.take(),
-                Err(cause.with_may_have_run(true)),
-            );
+            self.conclude_late(serving, cx, reply, Err(cause.with_may_have_run(true)));
         }
     }
 

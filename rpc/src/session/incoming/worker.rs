@@ -60,6 +60,8 @@ pub(crate) struct ServerWorker {
     pub config: Arc<ServerConfig>,
     runtime: Rc<Runtime>,
     pub(super) routes: Routes,
+    /// Where each reply is made. Handlers run one at a time, and one that waits takes the buffer along.
+    pub(super) reply: RefCell<Vec<u8>>,
     pub(super) in_flight: InFlight,
     pub(super) backlog: Backlog,
     pub(super) meters: Arc<WorkerMeters>,
@@ -98,6 +100,7 @@ impl ServerWorker {
             config,
             runtime: runtime.clone(),
             routes,
+            reply: RefCell::default(),
             backlog: Backlog::default(),
             meters,
             interceptors,

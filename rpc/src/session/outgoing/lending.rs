@@ -10,7 +10,7 @@ use spinrpc_transport::engine::{Lease, Loan};
 
 use crate::Result;
 use crate::runtime::Buffer;
-use crate::session::SessionIo;
+use crate::session::{SessionIo, When};
 use crate::wire::{self, CallId, MAX_PART_BYTES, Part, kind, loans, offence};
 
 #[derive(Default)]
@@ -109,7 +109,8 @@ impl Lendings {
             _ => return Err(offence("it reached for memory that was not lent to it")),
         };
         // If the connection is closing, the answer is dropped.
-        let unsent = io.send(part.call, &mut wire::frame(kind::MOVED, part.token, pulled));
+        let unsent =
+            io.send(part.call, &mut wire::frame(kind::MOVED, part.token, pulled), When::Later);
         if unsent.unwrap_or(0) > allowance.saturating_add(64 * MAX_PART_BYTES) {
             return Err(offence("it asked for more lent bytes at once than it takes"));
         }

@@ -55,38 +55,41 @@ impl Progress {
 /// The caller that is turning the loop until its reply comes. It is shown that reply inside the packet,
 /// which saves a buffer and a copy.
 pub(crate) struct Waiter<'a> {
+    /// The session of the call. It is [`NOBODY`] or [`SERVED`] once no reply is wanted, since the call's id
+    /// may be another's before the turn ends.
     session: Key,
     call: CallId,
     read: Option<&'a mut dyn FnMut(Message<'_>)>,
-    is_served: bool,
 }
+
+const NOBODY: Key = Key::MAX;
+const SERVED: Key = Key::MAX - 1;
 
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn nobody() -> Self {
-        Self { session: Key::MAX, call: 0, read: None, is_served: false }
+        Self { session: NOBODY, call: 0, read: None }
     }
 
     /// `read` runs inside a poll, so it must not unwind.
     #[inline]
     pub fn new(session: Key, call: CallId, read: &'a mut dyn FnMut(Message<'_>)) -> Self {
-        Self { session, call, read: Some(read), is_served: false }
+        Self { session, call, read: Some(read) }
     }
 
     #[inline]
     pub fn is_served(&self) -> bool {
-        self.is_served
+        self.session == SERVED
     }
 
     #[inline]
     pub(super) fn awaits(&self, session: Key, call: CallId) -> bool {
-        self.session == session && self.call == call
+        self.call == call && self.session == session
     }
 
-    /// The call's id may be another's before the turn ends, so the waiter forgets it.
     #[inline]
     pub(super) fn serve(&mut self, reply: Message<'_>) {
-        (self.session, self.is_served) = (Key::MAX, true);
+        self.session = SERVED;
         if let Some(read) = &mut self.read {
             read(reply);
         }

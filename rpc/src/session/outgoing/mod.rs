@@ -17,9 +17,9 @@ pub(crate) use self::listener::{Listener, Progress, Waiter};
 pub(crate) use self::lost::{Epoch, LostMessages};
 use self::phase::Phase;
 use self::table::Table;
-use super::SessionIo;
 use super::streams::{Limits, Pipe, Pipes};
-use crate::runtime::{Activity, Buffer};
+use super::{SessionIo, When};
+use crate::runtime::Buffer;
 use crate::wire::{
     self, CallId, Frame, Message, Part, StreamId, Welcome, kind, malformed, offence,
 };
@@ -52,61 +52,78 @@ impl OutgoingHalf {
         Self { io: io.clone(), streams: streams.clone(), state: RefCell::new(state) }
     }
 
-    /// Sends a request, or makes it wait for the call window. The slot is filled in, and the clock is
-    /// read, while the request travels.
-    #[inline]
+    /// Sends a request that nothing holds up, or gives it back for [`start`](Self::start). The slot is
+    /// filled in, and the clock is read, while the request travels.
+    #[inline(always)]
+    pub fn start_at_once(
+        &self,
+        method: &'static Method,
+        mut request: Buffer,
+        timeout: Nanos,
+        when: When,
+    ) -> Result<CallId, Buffer> {
+        let state = &mut *self.state.borrow_mut();
+        let (call, bytes) = (state.calls.next_id(), request.len());
+        if !request.0.loans.is_empty()
+            || bytes > state.max_request_bytes
+            || !state.calls.admits(bytes)
+        {
+            return Err(request);
+        }
+        wire::address_request(&mut request, call, timeout);
+        if !self.io.send_small(&request, when) {
+            return Err(request);
+        }
+        self.io.runtime.buffers.give(request);
+        state.calls.begin(method, timeout, self.set_deadline(timeout), Some(bytes));
+        Ok(call)
+    }
+
+    /// Sends any request, or makes it wait for the call window.
     pub fn start(
         &self,
         method: &'static Method,
         mut request: Buffer,
         timeout: Nanos,
+        when: When,
     ) -> Result<CallId> {
         let mut state = self.state.borrow_mut();
         let has_loans = !request.0.loans.is_empty();
         if has_loans {
             wire::loans::reserve(&mut request.0.bytes, request.0.loans.len());
         }
-        let bytes = request.len();
+        let (call, bytes) = (state.calls.next_id(), request.len());
         if bytes > state.max_request_bytes {
             return Err(state.refusal(bytes));
         }
-        let call = state.calls.take_id(method);
-        let is_sent =
-            !has_loans && state.calls.admits(bytes) && self.send(call, &mut request, timeout);
-        let deadline = self.io.runtime.clock().deadline(timeout);
-        state.calls.begin(call, method, timeout, deadline);
-        self.io.wake_by(deadline);
+        let is_admitted = state.calls.admits(bytes);
+        let is_sent = !has_loans && is_admitted && self.send(call, &mut request, timeout, when);
+        state.calls.begin(method, timeout, self.set_deadline(timeout), is_sent.then_some(bytes));
         if is_sent {
-            state.calls.charge(call, bytes);
             self.io.runtime.buffers.give(request);
         } else {
-            self.queue(state, call, request);
+            self.io.runtime.meters.window_waits.add((!is_admitted).into());
+            state.calls.queue(call, request);
+            self.release(state);
         }
         Ok(call)
     }
 
-    #[inline(never)]
-    fn queue(&self, mut state: RefMut<'_, State>, call: CallId, request: Buffer) {
-        self.io.runtime.meters.window_waits.add((!state.calls.admits(request.len())).into());
-        state.calls.queue(call, request);
-        self.release(state);
+    #[inline(always)]
+    fn set_deadline(&self, timeout: Nanos) -> Time {
+        let deadline = self.io.runtime.clock().deadline(timeout);
+        self.io.wake_by(deadline);
+        deadline
     }
 
-    /// Returns whether the connection took the request. Between turns nothing else would post it.
-    #[inline]
-    fn send(&self, call: CallId, request: &mut Vec<u8>, time_left: Nanos) -> bool {
-        let lane = wire::address_request(request, call, time_left);
-        self.io.with(|connection| {
-            let is_taken = matches!(connection.send(lane, request), Ok(true));
-            if self.io.runtime.activity() == Activity::Outside {
-                self.io.flush(connection);
-            }
-            is_taken
-        })
+    /// Returns whether the connection took the request.
+    fn send(&self, call: CallId, request: &mut Vec<u8>, time_left: Nanos, when: When) -> bool {
+        wire::address_request(request, call, time_left);
+        self.io.send(wire::request_lane(request), request, when).is_some()
     }
 
     /// Sends the requests that now fit the window, lets go of the state, and tells whoever has news.
-    #[inline]
+    #[inline(always)]
     fn release(&self, state: RefMut<'_, State>) {
         if state.calls.has_unsent() || !state.calls.to_notify.is_empty() {
             drop(state);
@@ -133,7 +150,7 @@ impl OutgoingHalf {
         {
             match state.lendings.lend(&self.io, call, &mut request) {
                 Ok(()) => {
-                    self.send(call, &mut request, time_left);
+                    self.send(call, &mut request, time_left, When::Later);
                     runtime.buffers.give(request);
                 }
                 Err(error) => {
@@ -160,7 +177,7 @@ impl OutgoingHalf {
 
     #[inline]
     pub fn calls_in_flight(&self) -> usize {
-        self.state.borrow().calls.calls_in_flight()
+        self.state.borrow_mut().calls.calls_in_flight()
     }
 
     /// Whether some request has not been posted, or may not have been.
@@ -172,11 +189,11 @@ impl OutgoingHalf {
 
     #[inline]
     pub fn is_ready(&self, call: CallId) -> bool {
-        self.state.borrow().calls.is_ready(call)
+        self.state.borrow_mut().calls.is_ready(call)
     }
 
     /// Takes a call's outcome, if it has one. After that, the id is not the caller's.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, call: CallId) -> Option<Result<Buffer>> {
         self.state.borrow_mut().calls.take(call)
     }
@@ -231,10 +248,10 @@ impl OutgoingHalf {
 
     /// The frame goes in the call's lane, so it neither overtakes the request nor meets the id's next call.
     fn cancel(&self, call: CallId) {
-        self.io.send(call, &wire::header(kind::CANCEL, call)[..]);
+        self.io.send(call, &wire::header(kind::CANCEL, call)[..], When::Later);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_reply(
         &self,
         call: CallId,
@@ -254,7 +271,7 @@ impl OutgoingHalf {
     }
 
     /// Gives a call its answer, or holds that back until the call's loans are revoked.
-    #[inline]
+    #[inline(always)]
     fn settle(&self, state: &mut State, call: CallId, mut answer: Result<Buffer>) -> Result<()> {
         if !state.lendings.is_empty() {
             let Some(settled) = state.lendings.settle(&self.io, call, answer)? else {
@@ -296,7 +313,6 @@ impl OutgoingHalf {
             (kind::DRAINING | kind::DRAINED, _) => {
                 self.drain(&mut state, frame.kind == kind::DRAINED)?
             }
-            _ if frame.request().is_some() => return Err(offence("a server sent a request")),
             _ => return Err(offence("a server sent a frame out of turn")),
         }
         self.release(state);

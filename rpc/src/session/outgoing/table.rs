@@ -19,7 +19,8 @@ use crate::{Error, ErrorKind, Method, Result};
 pub(super) struct Table {
     /// By id.
     slots: Vec<CallSlot>,
-    free: Vec<CallId>,
+    /// The first in a list of the free slots, which ends with the id after the last slot.
+    first_free: CallId,
     pub limit: CallWindow,
     in_flight: CallWindow,
     /// The requests that have not been sent, by their places.
@@ -41,6 +42,8 @@ struct CallSlot {
     deadline: Time,
     timeout: Nanos,
     epoch: Epoch,
+    /// The next free slot, while this one is free.
+    next_free: CallId,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,14 +59,14 @@ enum Request {
 }
 
 impl Table {
-    /// Takes an id. [`Table::begin`] must follow.
+    /// The id that [`Table::begin`] gives the next call.
     #[inline]
-    pub fn take_id(&mut self, method: &'static Method) -> CallId {
-        self.free.pop().unwrap_or_else(|| self.grow(method))
+    pub fn next_id(&self) -> CallId {
+        self.first_free
     }
 
     #[cold]
-    fn grow(&mut self, method: &'static Method) -> CallId {
+    fn grow(&mut self, method: &'static Method) {
         self.slots.push(CallSlot {
             method,
             request: Request::Settled,
@@ -73,8 +76,8 @@ impl Table {
             deadline: Time::NEVER,
             timeout: Nanos(0),
             epoch: 0,
+            next_free: self.slots.len() as CallId + 1,
         });
-        self.slots.len() as CallId - 1
     }
 
     /// Whether a new request may be sent now.
@@ -83,27 +86,34 @@ impl Table {
         !self.has_unsent() && self.in_flight.has_room(self.limit, bytes)
     }
 
-    /// Fills in a call's slot. It must then be [charged](Table::charge) or [queued](Table::queue).
-    #[inline]
-    pub fn begin(&mut self, call: CallId, method: &'static Method, timeout: Nanos, deadline: Time) {
-        let slot = &mut self.slots[call as usize];
+    /// Fills in the next call's slot. Unless its request has been `sent`, with this many bytes, it
+    /// must then be [queued](Table::queue).
+    #[inline(always)]
+    pub fn begin(
+        &mut self,
+        method: &'static Method,
+        timeout: Nanos,
+        deadline: Time,
+        sent: Option<usize>,
+    ) {
+        let index = self.first_free as usize;
+        if index >= self.slots.len() {
+            self.grow(method);
+        }
+        let slot = &mut self.slots[index];
         debug_assert!(slot.is_free() && slot.outcome.is_none() && slot.listener.is_none());
+        self.first_free = slot.next_free;
         (slot.method, slot.has_caller, slot.timeout, slot.deadline) =
             (method, true, timeout, deadline);
+        if let Some(bytes) = sent {
+            slot.charge(&mut self.in_flight, bytes);
+        }
         if method.shape != Shape::Unary {
             slot.epoch = self.lost.epoch();
             if method.shape == Shape::Flush {
                 self.lost.end_epoch();
             }
         }
-    }
-
-    /// Counts a request that is sent in the window.
-    #[inline]
-    pub fn charge(&mut self, call: CallId, bytes: usize) {
-        debug_assert!(self.in_flight.has_room(self.limit, bytes));
-        self.slots[call as usize].request = Request::Sent { bytes };
-        self.in_flight = self.in_flight.plus(bytes);
     }
 
     /// Makes a request wait behind the others.
@@ -131,8 +141,8 @@ impl Table {
         let first = self.waiting_for_window.first_entry()?;
         let fits = self.in_flight.has_room(self.limit, first.get().1.len());
         let (call, request) = fits.then(|| first.remove())?;
-        self.charge(call, request.len());
         let slot = &mut self.slots[call as usize];
+        slot.charge(&mut self.in_flight, request.len());
         if slot.method.shape == Shape::OneWay {
             self.to_notify.extend(slot.listener.take());
         }
@@ -141,7 +151,7 @@ impl Table {
 
     /// Ends a unary call that has been sent and has no outcome, for a caller that reads the reply now.
     /// Returns whether the call was such a one.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, call: CallId) -> bool {
         let slot = &mut self.slots[call as usize];
         let (Request::Sent { bytes }, None, None) = (slot.request, &slot.outcome, &slot.listener)
@@ -150,12 +160,12 @@ impl Table {
         };
         (slot.request, slot.has_caller) = (Request::Settled, false);
         self.in_flight = self.in_flight.minus(bytes);
-        self.free.push(call);
+        slot.free(call, &mut self.first_free);
         true
     }
 
     /// Takes the server's answer, and gives its buffer back if nobody wants it.
-    #[inline]
+    #[inline(always)]
     pub fn answer(&mut self, call: CallId, mut answer: Result<Buffer>) -> Result<Option<Buffer>> {
         let Some(slot @ &mut CallSlot { request: Request::Sent { bytes }, .. }) =
             self.slots.get_mut(call as usize)
@@ -172,7 +182,7 @@ impl Table {
             return Ok(None);
         }
         if !slot.has_caller {
-            self.free.push(call);
+            slot.free(call, &mut self.first_free);
         }
         Ok(answer.ok())
     }
@@ -183,13 +193,13 @@ impl Table {
     }
 
     /// Takes the outcome, if the call has one. That ends the caller's use of the id.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, call: CallId) -> Option<Result<Buffer>> {
         let slot = &mut self.slots[call as usize];
         let outcome = slot.outcome.take()?;
         slot.has_caller = false;
         if slot.request == Request::Settled {
-            self.free.push(call);
+            slot.free(call, &mut self.first_free);
         }
         Some(outcome)
     }
@@ -231,7 +241,7 @@ impl Table {
         }
         (slot.has_caller, slot.outcome) = (false, None);
         if slot.is_free() {
-            self.free.push(call);
+            slot.free(call, &mut self.first_free);
         }
         (is_cancelled, slot.listener.take())
     }
@@ -276,18 +286,31 @@ impl Table {
         }
     }
 
+    fn free_ids(&self) -> impl Iterator<Item = CallId> {
+        let next = |call: &CallId| Some(self.slots.get(*call as usize)?.next_free);
+        std::iter::successors(Some(self.first_free), next)
+            .take_while(|call| (*call as usize) < self.slots.len())
+    }
+
     /// Gives back the memory that a burst has left.
     pub fn trim(&mut self) {
-        debug_assert_eq!(self.free.len(), self.slots.iter().filter(|slot| slot.is_free()).count());
+        debug_assert_eq!(
+            self.free_ids().count(),
+            self.slots.iter().filter(|slot| slot.is_free()).count()
+        );
         debug_assert_eq!(
             self.in_flight,
             self.slots.iter().fold(CallWindow::default(), CallSlot::add_to)
         );
         let len = self.slots.iter().rposition(|slot| !slot.is_free()).map_or(0, |last| last + 1);
         self.slots.truncate(len);
-        self.free.retain(|call| (*call as usize) < len);
+        self.first_free = len as CallId;
+        for (call, slot) in (0..len as CallId).zip(&mut self.slots).rev() {
+            if slot.is_free() {
+                slot.free(call, &mut self.first_free);
+            }
+        }
         self.slots.shrink_to_fit();
-        self.free.shrink_to_fit();
         self.to_notify.shrink_to_fit();
     }
 }
@@ -298,6 +321,19 @@ fn not_made() -> Error {
 }
 
 impl CallSlot {
+    /// Counts its request, which is sent, in the window.
+    #[inline(always)]
+    fn charge(&mut self, in_flight: &mut CallWindow, bytes: usize) {
+        (self.request, *in_flight) = (Request::Sent { bytes }, in_flight.plus(bytes));
+    }
+
+    /// Puts the slot, whose id is `call`, at the head of the free list.
+    #[inline(always)]
+    fn free(&mut self, call: CallId, first_free: &mut CallId) {
+        debug_assert!(self.is_free());
+        self.next_free = std::mem::replace(first_free, call);
+    }
+
     fn is_free(&self) -> bool {
         !self.has_caller && self.request == Request::Settled
     }
@@ -316,12 +352,18 @@ impl CallSlot {
         if let Request::Sent { bytes } = slot.request { window.plus(bytes) } else { window }
     }
 
-    #[inline]
+    #[inline(always)]
     fn resolve(&mut self, outcome: Result<Buffer>, to_notify: &mut VecDeque<Listener>) {
-        self.outcome.get_or_insert(outcome);
+        debug_assert!(self.is_waiting());
+        self.outcome = Some(outcome);
         if self.listener.is_some() {
-            to_notify.extend(self.listener.take());
+            self.pass_listener(to_notify);
         }
+    }
+
+    #[inline(never)]
+    fn pass_listener(&mut self, to_notify: &mut VecDeque<Listener>) {
+        to_notify.extend(self.listener.take());
     }
 
     /// Keeps the failure of a one-way message, and gives it to the next flush.

@@ -14,6 +14,7 @@ use spinrpc_transport::engine::wake;
 
 use super::idle::{IdleTimer, StreamEnd};
 use super::{Limits, Pipes, Read};
+use crate::session::When;
 use crate::wire::{
     self, CONTROL_LANE, Frame, Message, StreamId, kind, malformed, offence, stream_lane,
 };
@@ -206,7 +207,7 @@ impl Pipe {
         state.credit -= cost(frame);
         self.note_frame(&mut state);
         frame[..wire::HEADER_BYTES].copy_from_slice(&wire::header(kind::ITEM, self.id));
-        Ok(self.pipes.io.send(stream_lane(self.id), frame).unwrap_or(0))
+        Ok(self.pipes.io.send(stream_lane(self.id), frame, When::Later).unwrap_or(0))
     }
 
     /// Sends the clean end of our direction, unless it has ended.
@@ -224,7 +225,7 @@ impl Pipe {
                 self.pipes.io.max_message_bytes(),
             ));
         }
-        self.pipes.io.send(stream_lane(self.id), &mut frame);
+        self.pipes.io.send(stream_lane(self.id), &mut frame, When::Later);
         state.has_sent_end = true;
         drop(state);
         self.settle();
@@ -234,9 +235,11 @@ impl Pipe {
     /// Ends both directions with `error`, here and at the peer, unless the stream is over.
     pub fn abort(&self, error: Error) {
         if !self.is_over(&self.state.borrow()) {
-            self.pipes
-                .io
-                .send(stream_lane(self.id), &mut wire::failure(kind::ABORT, self.id, &error));
+            self.pipes.io.send(
+                stream_lane(self.id),
+                &mut wire::failure(kind::ABORT, self.id, &error),
+                When::Later,
+            );
             self.fail(error);
         }
     }
@@ -282,10 +285,8 @@ impl Pipe {
     }
 
     fn grant(&self, bytes: i64) {
-        self.pipes.io.send(
-            CONTROL_LANE,
-            &mut wire::frame(kind::GRANT, self.id, &(bytes as u32).to_le_bytes()),
-        );
+        let mut frame = wire::frame(kind::GRANT, self.id, &(bytes as u32).to_le_bytes());
+        self.pipes.io.send(CONTROL_LANE, &mut frame, When::Later);
     }
 
     /// Acts on an ending of any sort.

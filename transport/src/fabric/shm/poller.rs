@@ -15,13 +15,14 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::link::Inlet;
+use super::ring::Corrupt;
 use super::socket::{self, UnixSocket};
 use super::wake_counter::OwnCounter;
 use crate::Error;
 use crate::fabric::{Completion, Key, Poller, Sink};
 use crate::os::epoll::{BATCH, Readiness, SleepSet, Watched};
 
-/// How many packets one ring yields before the next has its turn.
+/// The most packets that one ring yields before the next has its turn.
 const BURST: usize = 16;
 
 /// A worker with no more rings than this never parks one, since polling them costs next to nothing.
@@ -53,8 +54,10 @@ pub(crate) struct RingPoller {
     active: Vec<Polled>,
     /// The ring that goes first, so that a tight budget still reaches them all.
     first: usize,
-    /// The rings that this poll's reviews have found idle. It is empty between polls.
+    /// The rings that the last poll's reviews have found idle.
     idle: Vec<Key>,
+    /// Whether a ring may be parked or idle, or `first` may be other than zero.
+    is_crowded: bool,
     /// Private memory, where a packet holds still while it is parsed.
     packet: Vec<u8>,
     /// The parked rings, for as long as there is one.
@@ -109,37 +112,39 @@ struct Polled {
 }
 
 impl Polled {
-    /// Delivers up to `limit` packets, and returns how many completions it gave.
+    /// Delivers packets until the ring is empty or has had its burst, and returns how much of the
+    /// budget is then `left`.
     #[inline(always)]
     fn deliver(
         &mut self,
-        limit: usize,
+        mut left: usize,
         packet: &mut [u8],
         sink: &mut impl FnMut(Key, Completion<'_>),
     ) -> usize {
-        let mut count = 0;
-        while count < limit {
-            match self.inlet.reader.read(packet) {
-                Ok(Some(packet)) => sink(self.key, Completion::Received(packet)),
-                Ok(None) => break,
-                Err(offence) => return count + self.fail(offence, sink),
+        while let Some(read) = self.inlet.reader.read(packet) {
+            match read {
+                Ok(packet) => sink(self.key, Completion::Received(packet)),
+                Err(Corrupt) => return self.fail(left, sink),
             }
-            count += 1;
+            self.inlet.reader.post_receives(1);
+            left -= 1;
+            if left.is_multiple_of(BURST) || self.inlet.reader.is_empty() {
+                break;
+            }
         }
-        self.inlet.reader.post_receives(count);
-        count
+        left
     }
 
     #[cold]
-    fn fail(&self, offence: Error, sink: &mut Sink<'_>) -> usize {
-        sink(self.key, Completion::Failed(offence));
-        1
+    fn fail(&self, left: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> usize {
+        sink(self.key, Completion::Failed(Error::protocol("it corrupted the shared ring")));
+        left - 1
     }
 
     /// Does the ring's rare work, and returns whether it has been empty for long enough to be
     /// parked.
     #[cold]
-    fn review(&mut self, sink: &mut Sink<'_>) -> bool {
+    fn review(&mut self, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
         let reader = &self.inlet.reader;
         let packets_since = |moment: u32| reader.posted().wrapping_sub(moment);
         if self.slept_at.take_if(|moment| packets_since(*moment) >= WAKEFUL_PACKETS).is_some() {
@@ -190,30 +195,24 @@ impl RingPoller {
         });
     }
 
-    /// Whether the worker has never had a ring.
-    #[inline]
-    pub fn is_unused(&self) -> bool {
-        self.packet.is_empty()
-    }
-
     /// Polls the rings, as [`Pollers::poll`](crate::fabric::Pollers::poll) describes.
     ///
     /// A ring that is parked or unparked counts as work, so that no sleep follows this poll: one
     /// that is unparked is no longer armed.
     #[inline(always)]
     pub fn poll(&mut self, budget: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
-        if self.parked.is_some() || self.first != 0 {
+        if self.is_crowded {
             return self.poll_crowd(budget, sink);
         }
-        debug_assert!(self.idle.is_empty() && self.places.len() == self.active.len());
-        let busy = self.pass(.., budget, sink) < budget;
-        busy | (!self.idle.is_empty() && self.park_idle())
+        debug_assert!(self.idle.is_empty() && self.first == 0 && self.parked.is_none());
+        self.pass(.., budget, sink) < budget
     }
 
-    /// Polls when there are parked rings, or when the last poll ran out of budget.
-    #[inline(never)]
-    fn poll_crowd(&mut self, budget: usize, mut sink: &mut Sink<'_>) -> bool {
-        let unparked = self.look_if_due();
+    /// Polls when there are idle or parked rings, or when the last poll ran out of budget.
+    #[cold]
+    fn poll_crowd(&mut self, budget: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+        let mut sink: &mut Sink<'_> = sink;
+        let has_moved_any = self.park_idle() | self.look_if_due();
         let first = mem::take(&mut self.first).min(self.active.len());
         let mut left = self.pass(first.., budget, &mut sink);
         if left > 0 {
@@ -222,7 +221,8 @@ impl RingPoller {
         if let Some(parked) = &mut self.parked {
             parked.until_look = parked.until_look.saturating_sub(budget - left);
         }
-        unparked | (left < budget) | (!self.idle.is_empty() && self.park_idle())
+        self.is_crowded = self.parked.is_some() || self.first != 0 || !self.idle.is_empty();
+        has_moved_any | (left < budget)
     }
 
     /// Polls some of the active rings once, and returns how much of the budget is `left`.
@@ -234,16 +234,19 @@ impl RingPoller {
         sink: &mut impl FnMut(Key, Completion<'_>),
     ) -> usize {
         for polled in &mut self.active[range] {
-            if !polled.inlet.reader.is_empty() {
-                left -= polled.deliver(left.min(BURST), &mut self.packet, sink);
-            }
             polled.until_review -= 1;
             if polled.until_review == 0 && polled.review(sink) {
                 self.idle.push(polled.key);
+                self.is_crowded = true;
             }
+            if polled.inlet.reader.is_empty() {
+                continue;
+            }
+            left = polled.deliver(left, &mut self.packet, sink);
             if left == 0 {
                 let next = self.places[&polled.key] + 1;
                 self.first = if next == self.places.len() { 0 } else { next };
+                self.is_crowded = true;
                 break;
             }
         }
@@ -269,11 +272,12 @@ impl RingPoller {
     }
 
     /// Parks those of the idle rings that are worth it, and returns whether there were any.
-    #[cold]
     fn park_idle(&mut self) -> bool {
         let mut parked_any = false;
         while let Some(key) = self.idle.pop() {
-            parked_any |= self.park_if_worth_it(self.places[&key]);
+            // The ring may have been released since its review.
+            let place = self.places.get(&key).copied();
+            parked_any |= place.is_some_and(|place| self.park_if_worth_it(place));
         }
         parked_any
     }

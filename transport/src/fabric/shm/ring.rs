@@ -52,6 +52,10 @@ pub(super) trait Slots {
     fn advance(&mut self) -> bool;
 }
 
+/// The word of a slot gives a length that no slot has.
+#[derive(Debug)]
+pub(super) struct Corrupt;
+
 pub(super) struct Reader<S> {
     pub slots: S,
     pub ring: Ring,
@@ -70,23 +74,26 @@ impl<S: Slots> Reader<S> {
 
     /// Copies the next packet, if there is one, into `buffer`, which must be as long as a slot.
     #[inline(always)]
-    pub fn read<'a>(&mut self, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
+    pub fn read<'a>(&mut self, buffer: &'a mut [u8]) -> Option<Result<&'a [u8], Corrupt>> {
         // In the current lap this is the packet's length, and in any other it is longer than a
         // slot.
         let len = self.slots.load(Word::Slot, Acquire).wrapping_sub(self.lap) as usize;
-        if len <= FIRST_LINE_BYTES {
-            self.slots.copy_out(&mut buffer[..FIRST_LINE_BYTES]); // A constant length needs no call.
+        let packet = if len <= FIRST_LINE_BYTES {
+            let line = &mut buffer[..FIRST_LINE_BYTES];
+            self.slots.copy_out(line); // A constant length needs no call.
+            &line[..len]
         } else if len >= LAP.wrapping_neg() as usize {
-            return Ok(None);
+            return None;
         } else if len <= self.ring.slot_bytes() {
             self.slots.copy_out(&mut buffer[..len]);
+            &buffer[..len]
         } else {
-            return Err(Error::protocol("it corrupted the shared ring"));
-        }
+            return Some(Err(Corrupt));
+        };
         if self.slots.advance() {
             self.lap = self.lap.wrapping_add(LAP);
         }
-        Ok(Some(&buffer[..len]))
+        Some(Ok(packet))
     }
 
     /// Whether the current slot is left over from the lap before.
@@ -144,7 +151,7 @@ impl<S: Slots> Writer<S> {
     #[inline(always)]
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         if !self.has_receive() {
-            return Err(Error::lost("receiver not ready: the peer had no receive posted"));
+            return Err(not_ready());
         }
         let len = head.len() + body.len();
         if len <= FIRST_LINE_BYTES {
@@ -192,6 +199,11 @@ impl<S: Slots> Writer<S> {
         }
         self.sent != self.posted
     }
+}
+
+#[cold]
+fn not_ready() -> Error {
+    Error::lost("receiver not ready: the peer had no receive posted")
 }
 
 #[cfg(all(test, feature = "loom"))]
@@ -267,7 +279,7 @@ mod model {
                 loom::thread::spawn(move || writer.write(&[1], &[]).is_ok() && writer.must_wake());
             assert!(reader.ask_to_be_woken());
             fence(SeqCst);
-            assert!(reader.read(&mut [0; 64]).unwrap().is_some() | writing.join().unwrap());
+            assert!(reader.read(&mut [0; 64]).is_some() | writing.join().unwrap());
         });
     }
 
@@ -283,8 +295,8 @@ mod model {
             });
             let (mut read, mut buffer) = (0, [0; 64]);
             let mut drain = || {
-                while let Some(packet) = reader.read(&mut buffer).unwrap() {
-                    assert_eq!(packet, [read]);
+                while let Some(packet) = reader.read(&mut buffer) {
+                    assert_eq!(packet.unwrap(), [read]);
                     reader.post_receives(1);
                     read += 1;
                 }

@@ -136,7 +136,7 @@ fn count(name: &str, step: &str) -> usize {
 fn spent_in_null_device(profile: &str) -> usize {
     let (mut lines, mut is_inside, mut sum) = (profile.lines(), false, 0);
     while let Some(line) = lines.next() {
-        let is_device = line.contains("null_device_");
+        let is_device = line.contains("fabric::null::");
         if line.starts_with("fn=") {
             is_inside = is_device;
         } else if line.starts_with("cfn=") && is_device && !is_inside {

@@ -38,7 +38,7 @@ pub fn is_byte_slice(ty: &Type) -> bool {
     matches!(referent(ty), Some(Type::Slice(slice)) if named(&slice.elem, "u8").is_some())
 }
 
-fn is_byte_vec(ty: &Type) -> bool {
+pub fn is_byte_vec(ty: &Type) -> bool {
     named(ty, "Vec").and_then(first_argument).is_some_and(|element| named(element, "u8").is_some())
 }
 

@@ -164,7 +164,9 @@ pub mod __private {
     #[cfg(feature = "msgpack")]
     pub use crate::codec::msgpack;
     pub use crate::codec::sharing::Shared;
-    pub use crate::codec::{ByteVec, Codec, Decode, Encoder, Format, decode, decode_one};
+    pub use crate::codec::{
+        BorrowedBytes, ByteVec, Codec, Decode, Encoder, Format, decode, decode_one,
+    };
     pub use crate::method::Shape;
     #[cfg(feature = "reflection")]
     pub use crate::reflection::{MethodInfo, ReflectionClient};

@@ -17,6 +17,8 @@ pub struct Method {
     pub(crate) name: &'static str,
     pub(crate) shape: Shape,
     pub(crate) codec: Codec,
+    /// The two above, as the first bytes of a request that has no trailer.
+    pub(crate) tag: u16,
     pub(crate) is_idempotent: bool,
     describe: fn(&mut Schema),
     /// Its types can be traced only at run time. No thread waits for another to do that, since a forked
@@ -101,6 +103,7 @@ impl Method {
             name,
             shape,
             codec,
+            tag: u16::from_le_bytes([shape as u8, codec as u8]),
             is_idempotent: false,
             describe,
             identity: OnceBox::new(),

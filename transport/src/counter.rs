@@ -19,10 +19,12 @@ impl Counter {
         self.add(amount.wrapping_neg());
     }
 
-    /// Sets the counter. Only the thread that owns it may call this.
+    /// Adds one, and returns the new value. Only the thread that owns the counter may call this.
     #[inline]
-    pub fn set(&self, value: u64) {
+    pub fn increment(&self) -> u64 {
+        let value = self.get().wrapping_add(1);
         self.0.store(value, Relaxed);
+        value
     }
 
     /// The counter's value, which on another thread may be a moment old.

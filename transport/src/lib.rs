@@ -66,7 +66,7 @@ pub mod engine {
     #[cfg(feature = "null-device")]
     #[doc(hidden)]
     pub use crate::fabric::null::use_null_device;
-    pub use crate::fabric::{Completion, Key, Lease, Progress, RemoteKey, Token};
+    pub use crate::fabric::{Completion, Key, Lease, Progress, RemoteKey, Sink, Token};
     pub use crate::host::Host;
     pub use crate::memory::copy::{append, append_after};
     pub use crate::memory::region::{Loan, Rights, Span};

@@ -127,7 +127,7 @@ impl Clock {
     }
 
     /// A time that is at least `timeout` away.
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self, timeout: Nanos) -> Time {
         if timeout < Self::LONG {
             self.now() + timeout

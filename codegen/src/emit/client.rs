@@ -54,12 +54,16 @@ fn client_method(service: &Service, method: &Method) -> TokenStream {
     let request = local("request");
     let encode = encode_arguments(method, &request, &names);
     let (call, start, finish) = outcome(method);
+    let may_lend = (!method.is_stream()).then(|| {
+        let may_lend = !tys.iter().all(|ty| types::is_byte_slice(ty) || types::is_byte_vec(ty));
+        quote!(#may_lend,)
+    });
     quote! {
         #(#conditions)*
         #(#notes)*
         #[inline(always)]
         #vis fn #name #generics(&self, #(#names: #tys),*) -> #call #where_clause {
-            ::spinrpc::__private::#start(&self.0, #descriptor, |#request| #encode, #finish)
+            ::spinrpc::__private::#start(&self.0, #descriptor, #may_lend |#request| #encode, #finish)
         }
     }
 }

@@ -77,7 +77,12 @@ fn body(service: &Service, method: &Method) -> TokenStream {
     let value = |parameter: &Parameter| match parameter {
         Parameter::Argument(argument) => {
             let name = local(&format!("argument_{}", names.len()));
-            let (ty, value) = types::decoded(&name, &argument.ty);
+            let (ty, value) =
+                if method.codec == Codec::Bincode && types::is_byte_slice(&argument.ty) {
+                    (quote!(::spinrpc::__private::BorrowedBytes<'_>), quote!(#name.0))
+                } else {
+                    types::decoded(&name, &argument.ty)
+                };
             names.push(name);
             tys.push(ty);
             value

@@ -31,19 +31,19 @@ pub struct Call<T, C: Caller = Connection> {
     options: Option<Box<CallOptions>>,
 }
 
-/// Encodes a call.
+/// Encodes a call. `may_lend` is false if the arguments are known to have no loans.
 #[inline(always)]
 pub fn call<T, C: Caller>(
     caller: &C,
     method: &'static Method,
+    may_lend: bool,
     encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
     decode: Decode<T>,
 ) -> Call<T, C> {
     let transport = caller.transport();
-    let request = encode_request(&transport, method, encode);
-    let is_intercepted =
-        transport.defaults().interceptors.is_some() && method.shape != Shape::Flush;
-    let options = is_intercepted.then(CallOptions::new);
+    let request = encode_request(&transport, method, may_lend, encode);
+    let options =
+        transport.defaults().interceptors.as_ref().and_then(|_| CallOptions::intercepted(method));
     Call { transport, method, decode, request, timeout: None, options }
 }
 
@@ -51,19 +51,18 @@ pub fn call<T, C: Caller>(
 fn encode_request(
     transport: &impl CallTransport,
     method: &'static Method,
+    may_lend: bool,
     encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
 ) -> Result<Buffer> {
     let (id, mut request) = (method.callable_id()?, transport.buffer());
     let Contents { bytes, loans, .. } = &mut *request.0;
     wire::begin_request(bytes, method, id);
-    let may_lend = method.shape == Shape::Unary;
-    codec::loans::collect(
-        loans,
-        may_lend,
-        #[inline(always)]
-        || encode(bytes),
-    )
-    .map_err(cannot_encode)?;
+    let encoded = if may_lend {
+        codec::loans::collect(loans, method.shape == Shape::Unary, || encode(bytes))
+    } else {
+        encode(bytes)
+    };
+    encoded.map_err(cannot_encode)?;
     Ok(request)
 }
 
@@ -139,9 +138,9 @@ impl<T, C: Caller> Call<T, C> {
         T: Borrowable,
     {
         let (codec, decode) = (self.method.codec, self.decode);
-        self.if_able_to_wait().start().wait_and_read(|reply| match codec {
-            Codec::Bincode => codec::decode(wire::result_of(reply)).map(read),
-            Codec::Msgpack => decode(wire::result_of(reply)).map(|value| value.lend(read)),
+        self.if_able_to_wait().start().wait_and_read(|result| match codec {
+            Codec::Bincode => codec::decode(result).map(read),
+            Codec::Msgpack => decode(result).map(|value| value.lend(read)),
         })
     }
 

@@ -60,7 +60,7 @@ impl Connection {
     /// A call that ends once the server has handled every `#[oneway]` message that was started
     /// before it. It gives the first failure among those since the last flush.
     pub fn flush(&self) -> Call<()> {
-        call(self, &FLUSH, |_| Ok(()), |_| Ok(()))
+        call(self, &FLUSH, false, |_| Ok(()), |_| Ok(()))
     }
 
     /// Runs `scope`, and lets the calls that this thread starts in it share packets.
@@ -97,6 +97,7 @@ impl Connection {
         defaults.timeout = address.timeout().map_or(defaults.timeout, Nanos::from);
         let idle = address.apply(&settings).chosen_idle().unwrap_or_default();
         Ok(Self(Rc::new(LocalHandle {
+            runtime: event_loop.runtime.clone(),
             outgoing,
             event_loop,
             address,

@@ -2,23 +2,25 @@
 
 use std::cell::OnceCell;
 use std::mem;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
 use spinrpc_transport::engine::Nanos;
 
-use super::transport::{CallTransport, Defaults, StreamTransport};
-use crate::event_loop::EventLoop;
+use super::transport::{CallTransport, Defaults, StreamTransport, cannot_decode};
+use crate::codec::CodecError;
+use crate::event_loop::{BUDGET, EventLoop, Turn};
 use crate::runtime::{Activity, Buffer, Runtime};
 use crate::session::streams::{Limits, Pipe, Read};
 use crate::session::{OutgoingHalf, Waiter, When};
-use crate::wire::{CallId, Message};
+use crate::wire::CallId;
 use crate::{Address, Error, Idle, Metadata, Method, Result};
 
 /// What the clones of a [`Connection`](crate::Connection) and its calls share.
 pub struct LocalHandle {
     pub(super) outgoing: Rc<OutgoingHalf>,
+    /// The loop's own, one load nearer.
+    pub(super) runtime: Rc<Runtime>,
     pub(super) event_loop: Rc<EventLoop>,
     pub(super) address: Address,
     pub(super) skipped: OnceCell<Vec<(Address, Error)>>,
@@ -27,32 +29,29 @@ pub struct LocalHandle {
 }
 
 impl LocalHandle {
-    #[inline]
-    fn runtime(&self) -> &Runtime {
-        &self.event_loop.runtime
-    }
-
     /// Whether all that is queued will leave, even if the thread now goes away.
     fn is_flushed(&self) -> bool {
-        !self.runtime().is_unattended() || self.outgoing.io.unsent_bytes() == 0
+        !self.runtime.is_unattended() || self.outgoing.io.unsent_bytes() == 0
     }
 
     /// Learns of what has happened while the thread was away.
     #[inline]
     fn catch_up(&self) {
-        if self.runtime().endpoint.has_mail() && self.runtime().is_unattended() {
-            self.event_loop.turn_once();
+        if self.runtime.endpoint.has_mail() && self.runtime.is_unattended() {
+            self.event_loop.turn(BUDGET);
         }
     }
 
     /// Starts a call, and returns its id as a whole word, which a `Result` can return in registers.
     fn start(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
-        let runtime = self.runtime();
+        let runtime = &*self.runtime;
         runtime.endpoint.owned()?;
         let started = match runtime.activity() {
             Activity::Outside if runtime.endpoint.has_mail() => Err(request),
-            Activity::Outside => self.outgoing.start_at_once(method, request, timeout, When::Now),
-            _ => (self.outgoing.start_at_once(method, request, timeout, When::Later))
+            Activity::Outside => {
+                self.outgoing.start_at_once(runtime, method, request, timeout, When::Now)
+            }
+            _ => (self.outgoing.start_at_once(runtime, method, request, timeout, When::Later))
                 .inspect(|_| self.send_part_of_batch()),
         };
         match started {
@@ -63,7 +62,7 @@ impl LocalHandle {
 
     #[inline(never)]
     fn start_any(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
-        if self.runtime().activity() != Activity::Outside {
+        if self.runtime.activity() != Activity::Outside {
             let call = self.outgoing.start(method, request, timeout, When::Later)?;
             self.send_part_of_batch();
             return Ok(call as usize);
@@ -73,7 +72,7 @@ impl LocalHandle {
         let call = self.outgoing.start(method, request, timeout, When::Now)?;
         // A request that could not leave at once may need room that has come back since.
         if self.outgoing.has_unsent() {
-            self.event_loop.turn_once();
+            self.event_loop.turn(BUDGET);
         }
         Ok(call as usize)
     }
@@ -92,19 +91,34 @@ impl LocalHandle {
 
     #[cold]
     fn flush_batch(&self) {
-        if self.runtime().activity() == Activity::Batching
+        if self.runtime.activity() == Activity::Batching
             && self.outgoing.io.with(|connection| connection.has_credits_to_spare())
         {
             self.event_loop.flush();
         }
     }
 
-    /// Turns the loop until a call ends. Returns whether `read` has been shown its reply.
+    /// Turns the loop until a call ends, and lends its encoded result to `read`.
+    #[inline(always)]
+    fn spin_for(&self, call: CallId, read: &mut dyn FnMut(&[u8])) -> Result<()> {
+        let mut turn = self.event_loop.begin_turns(Waiter::new(self.outgoing.io.key, call, read));
+        self.runtime.reset_stall_clock();
+        turn.work(BUDGET);
+        if turn.waiter.is_served() { Ok(()) } else { self.spin_on(call, &mut turn) }
+    }
+
     #[inline(never)]
-    fn spin_for(&self, call: CallId, read: &mut dyn FnMut(Message<'_>)) -> bool {
-        let mut waiter = Waiter::new(self.outgoing.io.key, call, read);
-        self.event_loop.spin_for(self.idle, &mut waiter, || self.outgoing.is_ready(call));
-        waiter.is_served()
+    fn spin_on(&self, call: CallId, turn: &mut Turn<'_>) -> Result<()> {
+        turn.spin(self.idle, || self.outgoing.is_ready(call));
+        turn.waiter.resume_panic();
+        if turn.waiter.is_served() {
+            return Ok(());
+        }
+        let reply = self.outgoing.take(call).expect("the spin ends with an outcome")?;
+        turn.waiter.serve_any(reply.message());
+        self.runtime.buffers.give(reply);
+        turn.waiter.resume_panic();
+        Ok(())
     }
 
     #[cold]
@@ -114,7 +128,7 @@ impl LocalHandle {
     }
 
     fn abandon(&self, call: CallId) {
-        if !self.runtime().endpoint.is_inherited() {
+        if !self.runtime.endpoint.is_inherited() {
             self.outgoing.abandon(call);
             self.event_loop.flush_if_unattended();
         }
@@ -132,12 +146,12 @@ impl CallTransport for Rc<LocalHandle> {
 
     #[inline(always)]
     fn buffer(&self) -> Buffer {
-        self.runtime().buffers.take()
+        self.runtime.buffers.take()
     }
 
     #[inline(always)]
     fn recycle(&self, buffer: Buffer) {
-        self.runtime().buffers.give(buffer);
+        self.runtime.buffers.give(buffer);
     }
 
     #[inline(always)]
@@ -164,28 +178,22 @@ impl CallTransport for Rc<LocalHandle> {
     }
 
     #[inline(always)]
-    fn wait<T>(&self, ticket: usize, read: impl FnOnce(Message<'_>) -> Result<T>) -> Result<T> {
+    fn wait<T>(
+        &self,
+        ticket: usize,
+        read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
+    ) -> Result<T> {
         let call = ticket as CallId;
         self.check_can_wait().map_err(|error| self.give_up(call, error))?;
         if let Some(answer) = self.outgoing.take(call) {
-            return self.read_and_recycle(answer?, read);
+            return self.read_and_recycle(answer?, |result, _| read(result));
         }
-        let (mut read, mut output, mut panic) = (Some(read), None, None);
-        // A panic must not unwind through the poll that lends the reply.
-        let mut read_in_place = |reply: Message<'_>| {
-            let read = AssertUnwindSafe(|| {
-                mem::forget(mem::replace(&mut output, read.take().map(|read| read(reply))))
-            });
-            if let Err(payload) = catch_unwind(read) {
-                panic = Some(payload);
-            }
-        };
-        if self.spin_for(call, &mut read_in_place) {
-            return output
-                .unwrap_or_else(|| resume_unwind(panic.expect("the reading has panicked")));
-        }
-        let answer = self.outgoing.take(call).expect("the spin ends with an outcome");
-        self.read_and_recycle(answer?, read.expect("no reply was read"))
+        let (mut read, mut output) = (Some(read), None);
+        self.spin_for(call, &mut |result| {
+            // It runs once, so there is nothing to drop.
+            mem::forget(mem::replace(&mut output, read.take().map(|read| read(result))));
+        })?;
+        output.expect("the reply was read").map_err(|error| cannot_decode("the result", error))
     }
 
     fn abandon(&self, ticket: usize) {
@@ -194,7 +202,7 @@ impl CallTransport for Rc<LocalHandle> {
 
     #[inline(always)]
     fn check_can_wait(&self) -> Result<()> {
-        self.event_loop.check_can_wait()
+        self.runtime.check_can_wait()
     }
 
     fn block_on<T>(&self, poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T> {
@@ -204,12 +212,12 @@ impl CallTransport for Rc<LocalHandle> {
 
 impl Drop for LocalHandle {
     fn drop(&mut self) {
-        if self.outgoing.is_closed() || self.runtime().endpoint.is_inherited() {
+        if self.outgoing.is_closed() || self.runtime.endpoint.is_inherited() {
             return;
         }
         self.outgoing.io.close();
         // Nothing else may ever turn this thread's loop again. The close has its own time limit.
-        if !self.runtime().is_turning() && !std::thread::panicking() {
+        if !self.runtime.is_turning() && !std::thread::panicking() {
             self.event_loop.spin(self.idle, || self.outgoing.is_closed());
         }
     }
@@ -235,7 +243,7 @@ impl StreamTransport for LocalStream {
     }
 
     fn write(&self, mut frame: Buffer) -> Result<()> {
-        self.handle.runtime().endpoint.owned()?;
+        self.handle.runtime.endpoint.owned()?;
         self.pipe.write(&mut frame)?;
         self.handle.recycle(frame);
         Ok(())

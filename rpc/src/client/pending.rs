@@ -1,8 +1,9 @@
 //! A call that is under way.
 
+use std::fmt;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
-use std::{fmt, mem};
 
 use super::Caller;
 use super::options::CallOptions;
@@ -10,8 +11,7 @@ use super::transport::CallTransport;
 use crate::codec::{CodecError, Decode};
 use crate::method::Shape;
 use crate::runtime::Buffer;
-use crate::wire::{self, Message};
-use crate::{Connection, Error, ErrorKind, Metadata, Method, Result};
+use crate::{Connection, Metadata, Method, Result};
 
 /// A call that is under way. [`wait`](Self::wait) for it, or `.await` it. Dropping it cancels it.
 ///
@@ -35,53 +35,42 @@ pub(super) struct CancelOnDrop<C: CallTransport> {
 
 const USED_AGAIN: &str = "a call was used again after it ended";
 
-#[cold]
-pub(super) fn cannot_decode(what: &str, error: CodecError) -> Error {
-    error
-        .decoding(format_args!("cannot decode {what}"), ErrorKind::BadReply)
-        .with_may_have_run(true)
-}
-
 impl<T, C: Caller> Pending<T, C> {
     /// Blocks until the call ends. Inside a handler it fails with
-    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock).
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
     #[inline(always)]
     pub fn wait(self) -> Result<T> {
         let decode = self.decode;
-        self.wait_and_read(|reply| decode(wire::result_of(reply)))
+        self.wait_and_read(decode)
     }
 
-    /// Blocks until the call ends, and makes its outcome of the reply's frame.
+    /// Blocks until the call ends, and makes its outcome of the encoded result.
     #[inline(always)]
     pub(super) fn wait_and_read<R>(
         self,
         read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
-        let Self { mut call, method, decode, options } = self;
-        if method.shape != Shape::Unary || options.is_some() {
-            let call =
-                CancelOnDrop { transport: call.transport.take(), ticket: call.ticket.take() };
-            return Self { call, method, decode, options }.wait_with_options(read);
+        let method = self.method;
+        if method.shape != Shape::Unary || self.options.is_some() {
+            return self.wait_for_frame(|result, _| read(result));
         }
-        let (transport, ticket) = (call.transport.take(), call.ticket.take());
-        mem::forget((call, options)); // They are empty, and to find that out would take a call.
-        let (transport, ticket) = (transport.expect(USED_AGAIN), ticket.expect(USED_AGAIN));
+        // All that it owns is taken out, and to find nothing left would cost a call.
+        let mut this = ManuallyDrop::new(self);
+        let (transport, ticket) = (this.call.transport.take(), this.call.ticket.take());
+        let (Some(transport), Some(ticket)) = (transport, ticket) else { panic!("{USED_AGAIN}") };
         let outcome = match ticket {
-            Ok(ticket) => transport.wait(
-                ticket,
-                #[inline(always)]
-                move |reply| read_reply(reply, read),
-            ),
+            Ok(ticket) => transport.wait(ticket, read),
             Err(error) => Err(error),
         };
         outcome.map_err(|error| error.context(method))
     }
 
-    /// Blocks for a call that a parent may cancel, that interceptors must see, or that has no reply.
+    /// Blocks for a call that a parent may cancel, that interceptors must see, that has no reply, or
+    /// whose reply's metadata is wanted.
     #[inline(never)]
-    fn wait_with_options<R>(
+    fn wait_for_frame<R>(
         mut self,
-        read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
+        read: impl FnOnce(&[u8], &[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
         let answer = self.wait_for_answer();
         self.finish(answer, read)
@@ -128,19 +117,17 @@ impl<T, C: Caller> Pending<T, C> {
     fn finish<R>(
         &mut self,
         answer: Result<Buffer>,
-        read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
+        read: impl FnOnce(&[u8], &[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
         let mut metadata = Metadata::new();
-        let read = |reply: &[u8]| {
+        let read = |result: &[u8], encoded: &[u8]| {
             if self.options.is_some() {
-                metadata.refill(wire::split_reply(reply).1);
+                metadata.refill(encoded);
             }
-            read(reply)
+            read(result, encoded)
         };
         let outcome = answer
-            .and_then(|reply| {
-                self.call.transport().read_and_recycle(reply, |reply| read_reply(reply, read))
-            })
+            .and_then(|reply| self.call.transport().read_and_recycle(reply, read))
             .map_err(|error| error.context(self.method));
         if let Some(options) = &mut self.options {
             options.end(outcome.as_ref().err(), &metadata);
@@ -149,18 +136,10 @@ impl<T, C: Caller> Pending<T, C> {
     }
 }
 
-#[inline(always)]
-fn read_reply<R>(
-    reply: Message<'_>,
-    read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
-) -> Result<R> {
-    reply.share_during(|| read(reply.bytes)).map_err(|error| cannot_decode("the result", error))
-}
-
-fn with_metadata<T>(decode: Decode<T>) -> impl FnOnce(&[u8]) -> Result<(T, Metadata), CodecError> {
-    move |reply| {
-        Ok((decode(wire::result_of(reply))?, Metadata::from_encoded(wire::split_reply(reply).1)))
-    }
+fn with_metadata<T>(
+    decode: Decode<T>,
+) -> impl FnOnce(&[u8], &[u8]) -> Result<(T, Metadata), CodecError> {
+    move |result, metadata| Ok((decode(result)?, Metadata::from_encoded(metadata)))
 }
 
 impl<C: CallTransport> CancelOnDrop<C> {
@@ -181,8 +160,7 @@ impl<T, C: Caller> Future for Pending<T, C> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let decode = self.decode;
-        self.poll_answer(cx.waker())
-            .map(|answer| self.finish(answer, |reply| decode(wire::result_of(reply))))
+        self.poll_answer(cx.waker()).map(|answer| self.finish(answer, |result, _| decode(result)))
     }
 }
 
@@ -203,7 +181,7 @@ impl<T, C: Caller> WithMetadata<T, C> {
     /// Blocks until the call ends.
     pub fn wait(self) -> Result<(T, Metadata)> {
         let read = with_metadata(self.0.decode);
-        self.0.wait_and_read(read)
+        self.0.wait_for_frame(read)
     }
 }
 

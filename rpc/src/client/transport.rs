@@ -5,10 +5,11 @@ use std::task::{Poll, Waker};
 
 use spinrpc_transport::engine::Nanos;
 
+use crate::codec::CodecError;
 use crate::runtime::Buffer;
 use crate::session::streams::{Limits, Read};
-use crate::wire::Message;
-use crate::{ClientInterceptor, Error, Method, Result};
+use crate::wire::{self, Message};
+use crate::{ClientInterceptor, Error, ErrorKind, Method, Result};
 
 /// What a generated client can call over: a [`Connection`](crate::Connection), a
 /// [`SharedConnection`](crate::SharedConnection) or a [`Pool`](crate::Pool). Other crates cannot add more.
@@ -66,18 +67,26 @@ pub trait CallTransport: Clone + Unpin + 'static {
     /// Gives the reply frame. A one-way message gets an empty one as soon as it is sent.
     fn poll(&self, ticket: &mut Self::Ticket, waker: &Waker) -> Poll<Result<Buffer>>;
 
-    /// Blocks for the reply frame of a unary call, and lends it to `read`.
+    /// Blocks for the reply of a unary call, and lends its encoded result to `read`.
     fn wait<T>(
         &self,
         ticket: Self::Ticket,
-        read: impl FnOnce(Message<'_>) -> Result<T>,
+        read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
     ) -> Result<T>;
 
+    /// Lends a reply's encoded result and metadata to `read`.
     #[inline(always)]
-    fn read_and_recycle<T>(&self, reply: Buffer, read: impl FnOnce(Message<'_>) -> T) -> T {
-        let output = read(reply.message());
+    fn read_and_recycle<T>(
+        &self,
+        reply: Buffer,
+        read: impl FnOnce(&[u8], &[u8]) -> Result<T, CodecError>,
+    ) -> Result<T> {
+        let output = match wire::bare_result(&reply) {
+            Some(result) => read(result, &[]),
+            None => read_any(reply.message(), read),
+        };
         self.recycle(reply);
-        output
+        output.map_err(|error| cannot_decode("the result", error))
     }
 
     /// Cancels a call whose answer is not wanted.
@@ -87,6 +96,20 @@ pub trait CallTransport: Clone + Unpin + 'static {
     fn check_can_wait(&self) -> Result<()>;
 
     fn block_on<T>(&self, poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T>;
+}
+
+/// Reads a reply that is long, or has metadata.
+#[inline(never)]
+fn read_any<T>(reply: Message<'_>, read: impl FnOnce(&[u8], &[u8]) -> T) -> T {
+    let (result, metadata) = wire::split_reply(reply.bytes);
+    reply.share_during(|| read(result, metadata))
+}
+
+#[cold]
+pub(super) fn cannot_decode(what: &str, error: CodecError) -> Error {
+    error
+        .decoding(format_args!("cannot decode {what}"), ErrorKind::BadReply)
+        .with_may_have_run(true)
 }
 
 /// A client's end of a stream. One clone reads, and one writes.

@@ -26,23 +26,27 @@ impl<'de> Input<'de> {
 
     /// Consumes a length and that many bytes. Unlike bincode's own way, it passes `self` to no call, so
     /// a message of only bytes is decoded in registers and its budget is optimised away.
-    #[inline]
+    #[inline(always)]
     pub fn next_counted(&self) -> Result<&'de [u8]> {
-        let mut len = usize::from(self.next(1)?[0]);
-        if len > MAX_SHORT_LEN {
-            let end;
-            (len, end) = long_len(self.bytes, self.position.get() - 1)?;
-            self.position.set(end);
+        let start = self.position.get();
+        if let Some((&len, rest)) = self.bytes.get(start..).and_then(<[u8]>::split_first)
+            && let Some(bytes) = rest.get(..len.into()).filter(|bytes| bytes.len() <= MAX_SHORT_LEN)
+        {
+            self.position.set(start + 1 + bytes.len());
+            return Ok(bytes);
         }
-        Ok(self.next(len)?)
+        let (bytes, end) = long_counted(self.bytes, start)?;
+        self.position.set(end);
+        Ok(bytes)
     }
 }
 
-/// The length that begins at `start`, and the position after it.
+/// The bytes whose length begins at `start`, and the position after them.
 #[cold]
-fn long_len(bytes: &[u8], start: usize) -> Result<(usize, usize)> {
+fn long_counted(bytes: &[u8], start: usize) -> Result<(&[u8], usize)> {
     let input = Input { bytes, position: Cell::new(start) };
-    Ok((super::options().deserialize_from_custom(&input)?, input.position.get()))
+    let counted = input.next(super::options().deserialize_from_custom(&input)?)?;
+    Ok((counted, input.position.get()))
 }
 
 /// Whether a deserializer with errors of this type is bincode, and so reads from an [`Input`].

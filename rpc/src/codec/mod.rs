@@ -16,9 +16,10 @@ pub(crate) mod sharing;
 pub(crate) mod slices;
 
 use std::borrow::Cow;
+use std::fmt;
 
 use bincode::Options;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use spinrpc_transport::engine::{append, append_after};
 
@@ -142,6 +143,31 @@ impl<'de> Deserialize<'de> for ByteVec {
             }
             Cow::Owned(bytes) => bytes,
         }))
+    }
+}
+
+/// A `&[u8]` whose decoding is inlined, as serde's own is not.
+pub struct BorrowedBytes<'a>(pub &'a [u8]);
+
+impl<'de> Deserialize<'de> for BorrowedBytes<'de> {
+    #[inline(always)]
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Borrow;
+
+        impl<'de> Visitor<'de> for Borrow {
+            type Value = &'de [u8];
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a borrowed byte array")
+            }
+
+            #[inline(always)]
+            fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<&'de [u8], E> {
+                Ok(bytes)
+            }
+        }
+
+        deserializer.deserialize_bytes(Borrow).map(Self)
     }
 }
 

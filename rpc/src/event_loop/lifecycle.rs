@@ -37,11 +37,21 @@ impl EventLoop {
         self.keys.borrow_mut().insert(id, key);
     }
 
+    /// Sets whether the session of `key` can get packets.
+    fn set_linked(&self, key: Key, is_linked: bool) {
+        let (session, mut linked) =
+            (is_linked.then(|| self.session(key)), self.linked.borrow_mut());
+        if linked.len() <= key {
+            linked.resize(key + 1, None);
+        }
+        linked[key] = session;
+    }
+
     fn find(&self, id: ConnectionId) -> Option<Rc<Session>> {
         self.keys.borrow().get(&id).map(|key| self.session(*key))
     }
 
-    /// Reads all that was posted before this turn's poll: a poller counts on that to tell a link that is
+    /// Reads all that was posted before the next poll: a poller counts on that to tell a link that is
     /// on its way from one that is gone.
     #[cold]
     pub(super) fn read_mail(&self) -> bool {
@@ -50,7 +60,10 @@ impl EventLoop {
                 Notice::Adopt(adoption) if adoption.tag().is_some() => self.accept(adoption),
                 // Without a session, the connect was cancelled just as it succeeded.
                 Notice::Adopt(adoption) => {
-                    _ = self.find(adoption.id()).map(|ours| ours.adopt(adoption))
+                    if let Some(session) = self.find(adoption.id()) {
+                        session.adopt(adoption);
+                        self.set_linked(session.io.key, true);
+                    }
                 }
                 Notice::Ended(id, cause) => {
                     if let Some(session) = self.find(id) {
@@ -72,6 +85,7 @@ impl EventLoop {
             io.abort(Error::new(ErrorKind::ShuttingDown, "the worker has stopped"));
         }
         self.add(id, Session::serving(io, worker, opened));
+        self.set_linked(key, true);
     }
 
     /// Acts on the connections that have begun to drain, or have ended.
@@ -80,6 +94,7 @@ impl EventLoop {
         for key in self.runtime.changed.take() {
             let Some(session) = self.sessions.borrow().get(key).cloned() else { continue };
             if let Some(outcome) = session.io.settle() {
+                self.set_linked(key, false);
                 self.sessions.borrow_mut().remove(key);
                 self.keys.borrow_mut().remove(&session.io.with(|connection| connection.id()));
                 self.runtime.buffers.trim();

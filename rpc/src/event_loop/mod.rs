@@ -1,6 +1,6 @@
 //! The event loop of one thread. It serves all of that thread's clients and servers.
 //!
-//! A turn reads the mail, polls the fabrics, and hands each packet to its session. Everything else is
+//! A turn polls the fabrics, and hands each packet to its session. Everything else is
 //! done only when something has asked for attention, so a turn that carries one small call tests two
 //! words and does nothing more.
 
@@ -8,11 +8,11 @@ mod lifecycle;
 mod waiting;
 
 use std::cell::{Cell, RefCell};
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
 
 use slab::Slab;
-use spinrpc_transport::engine::{Completion, Host, Key, Spinner, Time, wake};
+use spinrpc_transport::engine::{Completion, Host, Key, Sink, Spinner, Time, wake};
 
 pub(crate) use self::waiting::block_anywhere;
 use crate::runtime::{Activity, Due, Runtime, attention};
@@ -24,8 +24,8 @@ pub(crate) const BUDGET: usize = 32;
 /// How many timers fire in one turn.
 const TIMER_BATCH: usize = 64;
 
-/// A loop that only spins looks at the clock this often.
-const SPINS_PER_CLOCK_READ: u32 = 32;
+/// A loop that only spins looks at the clock once in this many idle turns, and as often in busy ones.
+const TURNS_PER_CLOCK_READ: u64 = 32;
 
 thread_local! {
     /// One at most, but for the simulator, whose threads share a real one. Each loop takes itself off. So
@@ -40,9 +40,59 @@ pub(crate) struct EventLoop {
     pub workers: RefCell<Vec<Rc<ServerWorker>>>,
     sessions: RefCell<Slab<Rc<Session>>>,
     keys: lifecycle::Keys,
-    spins: Cell<u32>,
+    /// The sessions that have their links, by key. It changes only between polls, so a packet borrows it.
+    linked: RefCell<Vec<Option<Rc<Session>>>>,
     /// Paces the turns that a foreign executor asks for.
     executor_spinner: Cell<Spinner>,
+}
+
+/// A loop, and the caller that is turning it.
+pub(crate) struct Turn<'a> {
+    event_loop: &'a EventLoop,
+    runtime: &'a Runtime,
+    pub waiter: Waiter<'a>,
+}
+
+impl Turn<'_> {
+    /// Takes one turn, and returns whether there was work.
+    #[inline(never)]
+    pub fn work(&mut self, budget: usize) -> bool {
+        let runtime = self.runtime;
+        let _restore = runtime.begin(Activity::Polling);
+        runtime.is_first_packet.set(true);
+        let mut busy = runtime.endpoint.poll(budget, self);
+        if !busy {
+            runtime.lag.caught_up();
+        }
+        if runtime.needs_attention() {
+            busy |= self.event_loop.attend(budget);
+        }
+        if runtime.meters.turns[usize::from(busy)].increment().is_multiple_of(TURNS_PER_CLOCK_READ)
+        {
+            busy |= self.event_loop.look_at_clock();
+        }
+        busy
+    }
+}
+
+impl Sink for Turn<'_> {
+    #[inline(never)]
+    fn take_packet(&mut self, key: Key, packet: &[u8]) {
+        let linked = self.event_loop.linked.borrow_mut();
+        let Some(Some(session)) = linked.get(key) else {
+            unreachable!("a poller has only linked keys")
+        };
+        session.receive(packet, self.runtime, &mut self.waiter);
+        self.runtime.is_first_packet.set(false);
+    }
+
+    #[inline(never)]
+    fn take(&mut self, key: Key, completion: Completion<'_>) {
+        match completion {
+            Completion::Received(packet) => self.take_packet(key, packet),
+            other => self.event_loop.session(key).complete(other),
+        }
+    }
 }
 
 impl EventLoop {
@@ -54,7 +104,7 @@ impl EventLoop {
                 workers: RefCell::default(),
                 sessions: RefCell::default(),
                 keys: RefCell::default(),
-                spins: Cell::new(0),
+                linked: RefCell::default(),
                 executor_spinner: Cell::default(),
             });
             LOOPS.with_borrow_mut(|loops| loops.push(Rc::downgrade(&event_loop)));
@@ -75,67 +125,26 @@ impl EventLoop {
     #[inline(always)]
     pub fn turn(&self, budget: usize) -> bool {
         self.runtime.lag.note(self.runtime.clock().coarse());
-        self.work(budget, &mut Waiter::nobody()) | self.fire_timers()
+        self.begin_turns(Waiter::nobody()).work(budget) | self.fire_timers()
     }
 
-    /// A turn in a loop that does nothing else, where most turns need not read the clock.
     #[inline(always)]
-    pub fn spin_once(&self, waiter: &mut Waiter<'_>) -> bool {
-        let spins = self.spins.replace(self.spins.get().wrapping_add(1));
-        let mut busy = self.work(BUDGET, waiter);
-        if spins.is_multiple_of(SPINS_PER_CLOCK_READ) {
-            busy |= self.look_at_clock();
-        }
-        busy
+    pub fn begin_turns<'a>(&'a self, waiter: Waiter<'a>) -> Turn<'a> {
+        Turn { event_loop: self, runtime: &self.runtime, waiter }
     }
 
-    #[inline(never)]
+    #[cold]
     fn look_at_clock(&self) -> bool {
         self.runtime.lag.note(self.runtime.clock().coarse());
         self.fire_timers()
-    }
-
-    #[inline(always)]
-    fn work(&self, budget: usize, waiter: &mut Waiter<'_>) -> bool {
-        let runtime = &*self.runtime;
-        let _restore = runtime.begin(Activity::Polling);
-        let mut busy = runtime.endpoint.has_mail() && self.read_mail();
-        let mut is_first = true;
-        busy |= runtime.endpoint.poll(
-            budget,
-            #[inline(always)]
-            move |key, completion| match completion {
-                Completion::Received(packet) => {
-                    self.receive(key, packet, mem::take(&mut is_first), waiter)
-                }
-                other => self.complete(key, other),
-            },
-        );
-        if !busy {
-            runtime.lag.caught_up();
-        }
-        if runtime.attention.get() != 0 || runtime.tasks.any_ready() {
-            busy |= self.attend(budget);
-        }
-        runtime.meters.turns[usize::from(busy)].add(1);
-        busy
-    }
-
-    #[inline(never)]
-    fn receive(&self, key: Key, packet: &[u8], is_first: bool, waiter: &mut Waiter<'_>) {
-        self.session(key).receive(packet, is_first, waiter);
-    }
-
-    #[inline(never)]
-    fn complete(&self, key: Key, completion: Completion<'_>) {
-        self.session(key).complete(completion);
     }
 
     /// The steps that something has to ask for.
     #[inline(never)]
     fn attend(&self, budget: usize) -> bool {
         let runtime = &*self.runtime;
-        let mut busy = runtime.take_attention(attention::CHANGED) && self.settle();
+        let mut busy = runtime.endpoint.has_mail() && self.read_mail();
+        busy |= runtime.take_attention(attention::CHANGED) && self.settle();
         if runtime.take_attention(attention::BACKLOG) {
             busy |= self.each_worker(|worker| worker.resume_deferred(budget));
         }
@@ -144,7 +153,7 @@ impl EventLoop {
         }
         busy |= self.run_tasks(budget);
         self.flush();
-        busy
+        busy | (runtime.take_attention(attention::TIMERS) && self.fire_timers())
     }
 
     /// A handler or a hook may start or stop a worker, so the list is not borrowed while `step` runs.
@@ -197,14 +206,13 @@ impl EventLoop {
         }
         self.flush();
         if timers.next() <= now {
-            self.spins.set(0); // The next turn fires more.
+            self.runtime.ask_for(attention::TIMERS);
         }
         busy
     }
 
-    #[inline(always)]
     fn session(&self, key: Key) -> Rc<Session> {
-        self.sessions.borrow_mut()[key].clone()
+        self.sessions.borrow()[key].clone()
     }
 
     pub fn has_sessions(&self) -> bool {

@@ -6,68 +6,57 @@ use std::time::Duration;
 
 use spinrpc_transport::engine::{Host, Time, Turns, Wakeup};
 
-use super::{BUDGET, EventLoop};
-use crate::runtime::{Activity, attention};
+use super::{BUDGET, EventLoop, Turn};
+use crate::runtime::{Activity, attention, would_deadlock};
 use crate::session::Waiter;
-use crate::{Error, ErrorKind, Idle, Result, threads};
+use crate::{Idle, Result, threads};
 
 /// How long a worker sleeps at most while something needs it that cannot wake it.
 const NAP: Duration = Duration::from_millis(1);
 
-/// A loop that is turned until `is_done` says so, or `waiter` has its reply.
+/// A loop that is turned until `is_done` says so, or the waiter has its reply.
 struct Spinning<'a, 'w, F> {
-    event_loop: &'a EventLoop,
-    waiter: &'a mut Waiter<'w>,
+    turn: &'a mut Turn<'w>,
     is_done: F,
 }
 
 impl<F: FnMut() -> bool> Turns for Spinning<'_, '_, F> {
-    #[inline(always)]
+    #[inline]
     fn is_done(&mut self) -> bool {
-        self.waiter.is_served() || (self.is_done)()
+        self.turn.waiter.is_done() || (self.is_done)()
     }
 
-    #[inline(always)]
+    #[inline]
     fn turn(&mut self) -> bool {
-        self.event_loop.spin_once(self.waiter)
+        self.turn.work(BUDGET)
     }
 
     fn last_turn(&mut self) -> Time {
-        self.event_loop.last_turn()
+        self.turn.event_loop.last_turn()
     }
 
     fn woke(&mut self) {
-        self.event_loop.runtime.reset_stall_clock();
-        self.event_loop.runtime.lag.caught_up();
+        self.turn.runtime.reset_stall_clock();
+        self.turn.runtime.lag.caught_up();
+    }
+}
+
+impl Turn<'_> {
+    /// Takes turns until `is_done`, or until the waiter has been shown its reply.
+    #[inline]
+    pub fn spin(&mut self, idle: Idle, is_done: impl FnMut() -> bool) {
+        let (endpoint, mut spinning) = (&self.runtime.endpoint, Spinning { turn: self, is_done });
+        if !spinning.is_done() {
+            endpoint.wait(idle, &mut spinning);
+        }
     }
 }
 
 impl EventLoop {
     /// Turns the loop until `is_done`. Not for use inside a turn.
-    pub fn spin(&self, idle: Idle, mut is_done: impl FnMut() -> bool) {
-        if !is_done() {
-            self.spin_dynamically(idle, &mut is_done);
-        }
-    }
-
-    /// The loop is large, so all but the wait for a reply share this copy of it.
-    #[inline(never)]
-    fn spin_dynamically(&self, idle: Idle, is_done: &mut dyn FnMut() -> bool) {
-        self.spin_for(idle, &mut Waiter::nobody(), is_done);
-    }
-
-    /// As [`EventLoop::spin`], but it takes one turn at least, and also ends once `waiter` has been
-    /// shown its reply.
-    #[inline(always)]
-    pub fn spin_for(&self, idle: Idle, waiter: &mut Waiter<'_>, is_done: impl FnMut() -> bool) {
+    pub fn spin(&self, idle: Idle, is_done: impl FnMut() -> bool) {
         self.runtime.reset_stall_clock();
-        self.runtime.endpoint.wait(idle, &mut Spinning { event_loop: self, waiter, is_done });
-    }
-
-    /// A turn for code that seldom takes one.
-    #[inline(never)]
-    pub fn turn_once(&self) -> bool {
-        self.turn(BUDGET)
+        self.begin_turns(Waiter::nobody()).spin(idle, is_done);
     }
 
     /// Takes a turn after the endpoint is armed, and returns until when the thread may sleep.
@@ -75,8 +64,11 @@ impl EventLoop {
     pub fn last_turn(&self) -> Time {
         let runtime = &self.runtime;
         runtime.endpoint.wakeup().take(Wakeup::OTHER);
-        let has_work = self.turn_once() || runtime.tasks.any_ready();
-        if has_work || runtime.attention.get() & (attention::DIRTY | attention::CHANGED) != 0 {
+        let has_work = self.turn(BUDGET) || runtime.tasks.any_ready();
+        if has_work
+            || runtime.attention.get() & (attention::DIRTY | attention::CHANGED | attention::TIMERS)
+                != 0
+        {
             return Time::default();
         }
         let is_restless = runtime.attention.get() & attention::HOOKS != 0
@@ -91,7 +83,7 @@ impl EventLoop {
         idle: Idle,
         mut poll: impl FnMut(&Waker) -> Poll<Result<T>>,
     ) -> Result<T> {
-        self.check_can_wait()?;
+        self.runtime.check_can_wait()?;
         let (_restore, mut polled) = (self.runtime.begin(Activity::Waiting), Poll::Pending);
         self.spin(idle, || {
             polled = poll(Waker::noop());
@@ -119,7 +111,7 @@ impl EventLoop {
             (Poll::Pending, Activity::Polling) => Poll::Ready(Err(would_deadlock())),
             (Poll::Pending, Activity::Outside | Activity::Batching) => {
                 let mut spinner = self.executor_spinner.take();
-                spinner.pace(self.runtime.endpoint.host(), Idle::Spin, self.turn_once());
+                spinner.pace(self.runtime.endpoint.host(), Idle::Spin, self.turn(BUDGET));
                 self.executor_spinner.set(spinner);
                 let polled = poll();
                 if polled.is_pending() {
@@ -136,12 +128,6 @@ impl EventLoop {
             self.flush();
         }
     }
-
-    #[inline]
-    pub fn check_can_wait(&self) -> Result<()> {
-        self.runtime.endpoint.owned()?;
-        if self.runtime.is_turning() { Err(would_deadlock()) } else { Ok(()) }
-    }
 }
 
 /// Blocks on what any thread may bring about. The thread parks, unless it has a loop that `must_turn`.
@@ -154,10 +140,4 @@ pub(crate) fn block_anywhere<T>(
         return EventLoop::current().block_on(Idle::Spin, poll);
     }
     threads::park_on(poll)
-}
-
-#[cold]
-fn would_deadlock() -> Error {
-    let message = "a handler cannot block its own worker; make it an `async fn`, and `.await`";
-    Error::new(ErrorKind::WouldDeadlock, message)
 }

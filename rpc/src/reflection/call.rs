@@ -33,7 +33,8 @@ impl MethodInfo {
             Ok(())
         };
         let result =
-            crate::client::call(connection, method, encode, |bytes| Ok(bytes.to_vec())).wait()?;
+            crate::client::call(connection, method, true, encode, |bytes| Ok(bytes.to_vec()))
+                .wait()?;
         if shape == Shape::OneWay {
             return connection.flush().wait().map(|()| "null".into());
         }

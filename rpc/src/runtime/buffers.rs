@@ -94,7 +94,7 @@ impl Buffers {
     #[inline(always)]
     pub fn take(&self) -> Buffer {
         let Some(mut buffer) = self.top.take() else { return new_buffer() };
-        self.top.set(buffer.0.next.take());
+        mem::forget(self.top.replace(buffer.0.next.take())); // It was just emptied.
         self.count.update(|count| count - 1);
         buffer
     }

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use spinrpc_transport::engine::{Clock, Endpoint, Key, Nanos, ProcessLocal, Time, log};
+use spinrpc_transport::engine::{Clock, Endpoint, Key, Nanos, ProcessLocal, Time, Wakeup, log};
 
 pub use self::buffers::Buffer;
 pub(crate) use self::buffers::{Buffers, Contents, MAX_SPARE};
@@ -20,6 +20,7 @@ use self::tasks::Tasks;
 pub(crate) use self::timers::{Alarm, Due, TimerQueue};
 use crate::overload::{BufferedBytes, LagMonitor};
 use crate::stats::LoopMeters;
+use crate::{Error, ErrorKind, Result};
 
 /// A handler that stalls each time it runs is named this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,6 +35,8 @@ pub(crate) mod attention {
     pub const BACKLOG: u8 = 4;
     /// Some server has hooks for each turn.
     pub const HOOKS: u8 = 8;
+    /// More timers are due than one turn fires.
+    pub const TIMERS: u8 = 16;
 }
 
 pub(crate) struct Runtime {
@@ -47,6 +50,8 @@ pub(crate) struct Runtime {
     /// The sessions that [`attention::DIRTY`] and [`attention::CHANGED`] are about.
     pub dirty: RefCell<Vec<Key>>,
     pub changed: RefCell<Vec<Key>>,
+    /// Whether the poll that is under way has yet to finish with a packet.
+    pub is_first_packet: Cell<bool>,
     /// The sum over all sessions.
     pub buffered: Cell<BufferedBytes>,
     pub lag: LagMonitor,
@@ -92,6 +97,7 @@ impl Runtime {
             attention: Cell::new(0),
             dirty: RefCell::default(),
             changed: RefCell::default(),
+            is_first_packet: Cell::new(false),
             buffered: Cell::default(),
             lag: LagMonitor::default(),
             stall_limit: Cell::new(None),
@@ -108,6 +114,13 @@ impl Runtime {
     #[inline]
     pub fn ask_for(&self, bits: u8) {
         self.attention.update(|all| all | bits);
+    }
+
+    /// Whether this thread or another has asked for more than a poll.
+    #[inline(always)]
+    pub fn needs_attention(&self) -> bool {
+        self.attention.get() != 0
+            || self.endpoint.wakeup().news() & (Wakeup::MAIL | Wakeup::TASKS) != 0
     }
 
     /// Clears bits of [`Runtime::attention`], and returns whether any was set.
@@ -130,6 +143,13 @@ impl Runtime {
     #[inline]
     pub fn is_turning(&self) -> bool {
         matches!(self.activity(), Activity::Polling | Activity::Task)
+    }
+
+    /// Fails unless the caller may turn the loop.
+    #[inline(always)]
+    pub fn check_can_wait(&self) -> Result<()> {
+        self.endpoint.owned()?;
+        if self.is_turning() { Err(would_deadlock()) } else { Ok(()) }
     }
 
     /// Whether the thread may leave now and not come back, so that no later flush is certain.
@@ -169,4 +189,10 @@ impl Runtime {
             );
         }
     }
+}
+
+#[cold]
+pub(crate) fn would_deadlock() -> Error {
+    let message = "a handler cannot block its own worker; make it an `async fn`, and `.await`";
+    Error::new(ErrorKind::WouldDeadlock, message)
 }

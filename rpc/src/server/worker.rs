@@ -105,7 +105,7 @@ impl Worker {
     /// `budget` bounds the turn: about that many packets from each fabric, and that many tasks. A
     /// packet may hold several small calls. Inside a handler, a turn does nothing.
     pub fn turn(&mut self, budget: usize) -> bool {
-        if self.event_loop.check_can_wait().is_err() {
+        if self.event_loop.runtime.check_can_wait().is_err() {
             return false;
         }
         let busy = self.event_loop.turn(budget.max(1));
@@ -119,7 +119,7 @@ impl Worker {
     /// Call it before each wait, and use none of this thread's connections between the two. It takes a
     /// turn itself, so nothing that came before it is missed.
     pub fn prepare_to_sleep(&mut self) -> Duration {
-        if self.event_loop.check_can_wait().is_err() {
+        if self.event_loop.runtime.check_can_wait().is_err() {
             return Duration::ZERO;
         }
         let runtime = &self.event_loop.runtime;

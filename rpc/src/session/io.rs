@@ -24,6 +24,14 @@ pub(crate) enum When {
     Now,
 }
 
+impl When {
+    /// For the answer to a request that `is_last` in its packet, or is not.
+    #[inline(always)]
+    pub fn of_answer(runtime: &Runtime, is_last: bool) -> Self {
+        if is_last && runtime.is_first_packet.get() { When::Early } else { When::Later }
+    }
+}
+
 pub(crate) struct SessionIo {
     connection: ProcessLocal<RefCell<Connection>>,
     pub runtime: Rc<Runtime>,

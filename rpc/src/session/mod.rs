@@ -23,6 +23,7 @@ pub use self::incoming::*;
 pub(crate) use self::io::{SessionIo, When};
 pub(crate) use self::outgoing::{Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter};
 use self::streams::Pipes;
+use crate::runtime::Runtime;
 use crate::wire::{self, Frame, Message, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
@@ -59,14 +60,14 @@ impl Session {
         }
     }
 
-    /// Takes a packet. `is_first` tells whether it is the first of its poll.
+    /// Takes a packet.
     #[inline(always)]
-    pub fn receive(&self, packet: &[u8], is_first: bool, waiter: &mut Waiter<'_>) {
+    pub fn receive(&self, packet: &[u8], runtime: &Runtime, waiter: &mut Waiter<'_>) {
         let frames = self.io.receive(packet);
         // A panic must not unwind through a poller that has lent a slot out.
         let delivered = catch_unwind(AssertUnwindSafe(
             #[inline(always)]
-            || self.deliver(frames, is_first, waiter),
+            || self.deliver(frames, runtime, waiter),
         ));
         if let Err(cause) = delivered.unwrap_or_else(|panic| Err(broke_down(panic))) {
             self.abort(cause);
@@ -77,23 +78,19 @@ impl Session {
     fn deliver(
         &self,
         mut frames: Frames<'_>,
-        is_first: bool,
+        runtime: &Runtime,
         waiter: &mut Waiter<'_>,
     ) -> Result<()> {
         while let Some(bytes) = frames.next_whole() {
-            let when = if frames.is_empty() && is_first { When::Early } else { When::Later };
             if let (Some(call), Some(outgoing)) = (wire::bare_reply(bytes), &self.outgoing) {
-                outgoing.take_reply(call, Message::lent(bytes), waiter)?;
-            } else if let Some(incoming) = &self.incoming
-                && let Some(admitted) = incoming.admit_at_once(bytes)
-            {
-                incoming.run_admitted(admitted, when);
-            } else if let Some(incoming) = &self.incoming
-                && wire::is_request(bytes)
-            {
-                incoming.take_request(Message::lent(bytes), when)?;
+                outgoing.take_reply(runtime, call, Message::lent(bytes), waiter)?;
+            } else if let Some(incoming) = &self.incoming {
+                let is_last = frames.is_empty();
+                if !incoming.take_unary(runtime, bytes, is_last) {
+                    self.take_any(Message::lent(bytes), is_last, waiter)?;
+                }
             } else {
-                self.take_any(Message::lent(bytes), waiter)?;
+                self.take_any(Message::lent(bytes), false, waiter)?;
             }
             if frames.is_empty() {
                 return Ok(());
@@ -107,10 +104,12 @@ impl Session {
     fn deliver_any(&self, mut frames: Frames<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
         while let Some(frame) = frames.next()? {
             match frame {
-                transport::Frame::Whole(bytes) => self.take_any(Message::lent(bytes), waiter)?,
+                transport::Frame::Whole(bytes) => {
+                    self.take_any(Message::lent(bytes), false, waiter)?
+                }
                 transport::Frame::Fragment(fragment) => {
                     if let Some(bytes) = self.reassemble(fragment)? {
-                        self.take_any(Message::owned(&Message::adopt(bytes)), waiter)?;
+                        self.take_any(Message::owned(&Message::adopt(bytes)), false, waiter)?;
                     }
                 }
             }
@@ -118,17 +117,20 @@ impl Session {
         Ok(())
     }
 
+    /// `is_last` tells whether the message ends its packet.
     #[inline(never)]
-    fn take_any(&self, message: Message<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
+    fn take_any(&self, message: Message<'_>, is_last: bool, waiter: &mut Waiter<'_>) -> Result<()> {
         if wire::is_request(message.bytes) {
             let incoming = self.incoming.as_ref().ok_or_else(|| offence("a server sent a request"));
-            return incoming?.take_request(message, When::Later);
+            return incoming?.take_request(message, is_last);
         }
         let frame = Frame::parse(message.bytes).ok_or_else(malformed)?;
         let is_for_stream =
             matches!(frame.kind, kind::ITEM | kind::GRANT | kind::END | kind::ABORT);
         match (frame.kind, &self.outgoing, &self.incoming) {
-            (kind::REPLY, Some(outgoing), _) => outgoing.take_reply(frame.id, message, waiter),
+            (kind::REPLY, Some(outgoing), _) => {
+                outgoing.take_reply(&self.io.runtime, frame.id, message, waiter)
+            }
             (kind::OPTIONAL.., ..) => Ok(()),
             (0 | kind::UNKNOWN.., ..) => Err(malformed()),
             (_, _, Some(incoming)) if !incoming.take_other(&frame)? => Ok(()),

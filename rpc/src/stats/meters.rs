@@ -72,15 +72,14 @@ impl Sampler {
         Self { meter: Arc::new(meter), due: Cell::new(0), last: Cell::default() }
     }
 
+    /// Counts a call, and returns whether it is to be [timed](Self::sample).
     #[inline(always)]
-    pub fn begin<'a>(&self, clock: impl FnOnce() -> &'a Clock) -> Option<Sample> {
-        let calls = self.meter.calls.get() + 1;
-        self.meter.calls.set(calls);
-        if calls < self.due.get() { None } else { self.sample(clock()) }
+    pub fn count(&self) -> bool {
+        self.meter.calls.increment() >= self.due.get()
     }
 
     #[cold]
-    fn sample(&self, clock: &Clock) -> Option<Sample> {
+    pub fn sample(&self, clock: &Clock) -> Option<Sample> {
         let (started, calls) = (clock.now(), self.meter.calls.get());
         let (then, calls_then) = self.last.replace((started, calls));
         let weight = calls - calls_then;
@@ -90,17 +89,12 @@ impl Sampler {
     }
 
     #[inline(always)]
-    pub fn end<'a>(
-        &self,
-        clock: impl FnOnce() -> &'a Clock,
-        sample: Option<Sample>,
-        has_failed: bool,
-    ) {
+    pub fn end(&self, clock: &Clock, sample: Option<Sample>, has_failed: bool) {
         if has_failed {
             self.meter.errors.add(1);
         }
         if let Some(sample) = sample {
-            self.record(clock(), sample);
+            self.record(clock, sample);
         }
     }
 

@@ -176,17 +176,11 @@ pub(crate) fn frame(kind: u8, id: u32, body: &[u8]) -> Vec<u8> {
 /// The kind and the flags of a frame, as one number.
 pub(crate) type Tag = u16;
 
-/// The tag of a method's requests, as long as they have no trailer.
-#[inline(always)]
-pub(crate) fn request_tag(method: &Method) -> Tag {
-    Tag::from_le_bytes([method.shape as u8, method.codec as u8])
-}
-
 /// Starts a request in an empty frame. Its id and its timeout are filled in when it is sent.
 #[inline(always)]
 pub(crate) fn begin_request(frame: &mut Vec<u8>, method: &Method, id: MethodId) {
     let mut header = [0; REQUEST_HEADER_BYTES];
-    header[..2].copy_from_slice(&request_tag(method).to_le_bytes());
+    header[..8].copy_from_slice(&u64::from(method.tag).to_le_bytes());
     header[HEADER_BYTES..][..8].copy_from_slice(&id.0.to_le_bytes());
     frame.clear();
     append_after(frame, header, &[]);
@@ -196,7 +190,7 @@ pub(crate) fn begin_request(frame: &mut Vec<u8>, method: &Method, id: MethodId) 
 #[inline(always)]
 pub(crate) fn begin_reply(frame: &mut Vec<u8>, call: CallId) {
     frame.clear();
-    append_after(frame, header(kind::REPLY, call), &[]);
+    append_after(frame, [kind::REPLY, 0], &call.to_le_bytes());
 }
 
 /// The call that a frame answers, if it is a reply without metadata.
@@ -206,17 +200,14 @@ pub(crate) fn bare_reply(frame: &[u8]) -> Option<CallId> {
     ([kind, flags] == [kind::REPLY, 0]).then_some(CallId::from_le_bytes([a, b, c, d]))
 }
 
-/// The encoded result in a reply that is known to be well-formed.
+/// The encoded result in a reply, unless that has metadata.
 #[inline(always)]
-pub(crate) fn result_of(reply: &[u8]) -> &[u8] {
-    match reply {
-        [_, 0, _, _, _, _, result @ ..] => result,
-        _ => split_reply(reply).0,
-    }
+pub(crate) fn bare_result(reply: &[u8]) -> Option<&[u8]> {
+    let [_, 0, _, _, _, _, result @ ..] = reply else { return None };
+    Some(result)
 }
 
 /// The encoded result and the metadata in a reply that is known to be well-formed.
-#[cold]
 pub(crate) fn split_reply(reply: &[u8]) -> (&[u8], &[u8]) {
     let frame = Frame::parse(reply).expect("the session has checked the frame");
     (frame.body, frame.metadata)
@@ -283,6 +274,12 @@ pub(crate) fn is_request(frame: &[u8]) -> bool {
 }
 
 impl<'a> Request<'a> {
+    /// A unary request that has no trailers.
+    #[inline(always)]
+    pub fn unary(head: RequestHead, arguments: &'a [u8]) -> Self {
+        Self { head, shape: Shape::Unary, stream: None, arguments, metadata: &[], loans: &[] }
+    }
+
     /// `None` unless the frame is a well-formed request.
     #[inline(always)]
     pub fn parse(frame: &'a [u8]) -> Option<Self> {

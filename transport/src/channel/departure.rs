@@ -12,13 +12,13 @@ pub(super) struct Departure<'a, S: ?Sized> {
 
 impl<S: Sender + ?Sized> Departure<'_, S> {
     /// Posts the header, the head of the first frame, and the rest. Every packet leaves through
-    /// here.
+    /// here. One that `is_alone` does not wait for a flush.
     #[inline(always)]
-    pub fn seal(self, frame_head: &[u8], body: &[u8]) -> Result<()> {
+    pub fn seal(self, frame_head: &[u8], body: &[u8], is_alone: bool) -> Result<()> {
         let mut head = [0; Header::BYTES + Fragment::OVERHEAD_BYTES];
         let head = &mut head[..Header::BYTES + frame_head.len()];
         head[..Header::BYTES].copy_from_slice(&self.header.encode());
         head[Header::BYTES..].copy_from_slice(frame_head);
-        self.sender.post(head, body)
+        if is_alone { self.sender.post_and_flush(head, body) } else { self.sender.post(head, body) }
     }
 }

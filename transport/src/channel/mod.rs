@@ -120,8 +120,8 @@ impl Channel {
         fits
     }
 
-    /// Posts a message as a packet of its own, straight from the caller's buffer. It returns `None`
-    /// if anything is queued, or no packet may leave. `is_early` is as for [`Channel::transmit`].
+    /// Posts a message as a packet of its own, straight from the caller's buffer, and rings the
+    /// doorbell. It returns `None` if anything is queued, or no packet may leave. `is_early` is as for [`Channel::transmit`].
     #[inline(always)]
     pub fn post_alone(
         &mut self,
@@ -133,7 +133,7 @@ impl Channel {
         if FRAME_PREFIX_BYTES + message.len() >= steady_bytes || self.outbound.current_bytes() > 0 {
             return None;
         }
-        Some(self.depart(sender, is_early)?.seal(&whole_prefix(message.len()), message))
+        Some(self.depart(sender, is_early)?.seal(&whole_prefix(message.len()), message, true))
     }
 
     /// Queues any message.
@@ -220,7 +220,7 @@ impl Channel {
         if is_last {
             self.sending = Sending::SaidGoodbye;
         }
-        Departure { header: self.stamp(kind, credits), sender }.seal(&[], &[])?;
+        Departure { header: self.stamp(kind, credits), sender }.seal(&[], &[], false)?;
         if is_last {
             sender.confirm();
         }

@@ -195,7 +195,7 @@ impl Outbound {
     /// Sends the current packet, which must have a frame and must not overtake a closed one.
     pub fn pop_current(&mut self, departure: Departure<'_, impl Sender + ?Sized>) -> Result<()> {
         debug_assert!(!self.current.is_empty() && self.closed.is_empty());
-        let posted = departure.seal(&[], &self.current);
+        let posted = departure.seal(&[], &self.current, false);
         self.current.clear();
         posted
     }
@@ -214,7 +214,8 @@ impl Outbound {
         self.closed_sent += 1;
         self.backlog_bytes -= packet.bytes();
         let prefix = whole_prefix(packet.body.len());
-        let posted = departure.seal(if packet.is_bare { &prefix } else { &[] }, &packet.body);
+        let posted =
+            departure.seal(if packet.is_bare { &prefix } else { &[] }, &packet.body, false);
         if !packet.body.is_empty() && self.spare.len() < MAX_SPARE_PACKETS {
             packet.body.clear();
             self.spare.push(packet.body);
@@ -229,7 +230,7 @@ impl Outbound {
         let rest = &long.messages[0][long.sent_bytes..];
         let bytes = &rest[..rest.len().min(self.max_frame_bytes - Fragment::OVERHEAD_BYTES)];
         let (head, head_bytes) = Fragment { track, total, bytes }.head();
-        let posted = departure.seal(&head[..head_bytes], bytes);
+        let posted = departure.seal(&head[..head_bytes], bytes, false);
 
         self.backlog_bytes -= bytes.len();
         if bytes.len() < rest.len() {

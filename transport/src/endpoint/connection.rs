@@ -5,7 +5,7 @@ use crate::channel::packet::{Fragment, Frames};
 use crate::channel::{Assembled, Channel, Lane, Payload};
 use crate::connect::Input;
 use crate::control::{Claim, ConnectionId};
-use crate::fabric::{Event, Link, Sender};
+use crate::fabric::{Event, Link};
 use crate::time::Time;
 use crate::{Address, Error, Result};
 
@@ -15,6 +15,9 @@ pub(super) const FLUSH: u8 = 1;
 pub(super) const DUE: u8 = 2;
 /// A bit of `attention`: the pollers or the owner have yet to learn of the phase.
 pub(super) const CHANGED: u8 = 4;
+
+/// The longest message whose packet shares one cache line with the word of its `shm` slot.
+const ONE_LINE_MESSAGE_BYTES: usize = 51;
 
 /// The life of a connection. It only moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -166,15 +169,27 @@ impl Connection {
     #[inline(never)]
     pub fn post_alone<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
         self.debug_assert_steadiness();
+        // A message that fits a cache line gets a copy of the code that makes no call, and so saves
+        // no registers.
+        if matches!(self.link, Link::Shm(_)) && message.len() <= ONE_LINE_MESSAGE_BYTES {
+            self.post(message, IS_EARLY)
+        } else {
+            self.post_apart::<IS_EARLY>(message)
+        }
+    }
+
+    #[inline(never)]
+    fn post_apart<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
+        self.post(message, IS_EARLY)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, message: &[u8], is_early: bool) -> bool {
         let (channel, steady_bytes) = (&mut self.channel, self.steady_bytes);
         let posted = match &mut self.link {
-            Link::Shm(outlet) => channel
-                .post_alone(outlet, message, steady_bytes, IS_EARLY)
-                .map(|posted| posted.and_then(|()| outlet.flush())),
+            Link::Shm(outlet) => channel.post_alone(outlet, message, steady_bytes, is_early),
             #[cfg(rc)]
-            Link::Rc(queue) => channel
-                .post_alone(queue, message, steady_bytes, IS_EARLY)
-                .map(|posted| posted.and_then(|()| queue.flush())),
+            Link::Rc(queue) => channel.post_alone(queue, message, steady_bytes, is_early),
             // Beside its system call, a copy is not worth saving.
             Link::Boxed(_) => None,
         };

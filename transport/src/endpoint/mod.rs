@@ -3,9 +3,9 @@
 //! An [`Endpoint`] only routes: it polls the fabrics, takes control's mail, and sleeps. Each
 //! [`Connection`] is a plain value that the layer above owns, under a [`Key`] of its choice.
 //!
-//! In a turn, the owner reads the mail if there is any, polls, and gives each completion to the
-//! connection of its key. Then it flushes and settles the connections that need attention, and
-//! expires those that are due. [`Standalone`] is the smallest such owner.
+//! In a turn, the owner polls, and gives each completion to the connection of its key. Between
+//! polls it reads the mail if there is any, flushes and settles the connections that need
+//! attention, and expires those that are due. [`Standalone`] is the smallest such owner.
 
 mod connection;
 mod lending;
@@ -24,7 +24,7 @@ pub use self::wait::{Spinner, Turns};
 use crate::connect::{Input, Protocol};
 use crate::contain::log;
 use crate::control::{Adoption, Claim, ConnectionId, Dialling, Mailbox, Notice, Opened, Request};
-use crate::fabric::{Completion, Key, Pollers};
+use crate::fabric::{Key, Pollers, Sink};
 use crate::host::Host;
 use crate::os::epoll::Readiness;
 use crate::os::wakeup::Wakeup;
@@ -132,11 +132,8 @@ impl Endpoint {
 
     /// Passes what has happened to `sink`, taking about `budget` packets at most from each fabric,
     /// and returns whether anything had. Every receive slot is posted again before it returns.
-    ///
-    /// `sink` must not unwind, since a slot is lent to it. It is called from several places, so it
-    /// is inlined only if it is small: let it pass a packet straight to a function of its own.
     #[inline(always)]
-    pub fn poll(&self, budget: usize, sink: impl FnMut(Key, Completion<'_>)) -> bool {
+    pub fn poll(&self, budget: usize, sink: &mut impl Sink) -> bool {
         self.pollers.borrow_mut().poll(budget, sink)
     }
 

@@ -56,7 +56,7 @@ impl Standalone {
             self.read_mail();
         }
         let Some(connection) = &mut *self.connection.borrow_mut() else { return busy };
-        busy |= self.endpoint.poll(BUDGET, |_, completion| match completion {
+        busy |= self.endpoint.poll(BUDGET, &mut |_, completion: Completion<'_>| match completion {
             Completion::Received(packet) => {
                 if let Err(offence) = receive(connection, packet, &mut deliver) {
                     connection.abort(offence);

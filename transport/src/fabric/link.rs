@@ -79,6 +79,13 @@ pub(crate) trait Sender: Send {
     /// Queues the packet `head ++ body`. If the peer has no receive posted, the link fails.
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()>;
 
+    /// [`Sender::post`], and then [`Sender::flush`].
+    #[inline(always)]
+    fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
+        self.post(head, body)?;
+        self.flush()
+    }
+
     /// Asks for proof that the peer's device has everything so far.
     fn confirm(&mut self) {}
 
@@ -145,7 +152,24 @@ pub enum Completion<'a> {
     Drained,
 }
 
-pub(crate) type Sink<'a> = dyn FnMut(Key, Completion<'_>) + 'a;
+/// Whatever takes the completions of a poll. It must not unwind, since a slot is lent to it.
+pub trait Sink {
+    /// Takes any completion.
+    fn take(&mut self, key: Key, completion: Completion<'_>);
+
+    /// Takes a packet, which can then pass in registers.
+    #[inline(always)]
+    fn take_packet(&mut self, key: Key, packet: &[u8]) {
+        self.take(key, Completion::Received(packet));
+    }
+}
+
+impl<F: FnMut(Key, Completion<'_>)> Sink for F {
+    #[inline(always)]
+    fn take(&mut self, key: Key, completion: Completion<'_>) {
+        self(key, completion);
+    }
+}
 
 /// The receiving halves of all of a worker's links on one fabric.
 pub(crate) trait Poller {
@@ -173,11 +197,16 @@ impl Pollers {
     /// Passes about `budget` completions at most from each fabric to `sink`, and returns whether
     /// there was work. Every receive slot is posted again before it returns.
     #[inline(always)]
-    pub fn poll(&mut self, budget: usize, mut sink: impl FnMut(Key, Completion<'_>)) -> bool {
-        let busy = self.rings.poll(budget, &mut sink);
+    pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
+        let mut busy = self.rings.poll(budget, sink);
         #[cfg(rc)]
-        let busy = busy | self.queues.poll(budget, &mut sink);
-        busy | (!self.streams.is_unused() && self.streams.poll(budget, &mut sink))
+        if self.queues.poll(budget, sink) {
+            busy = true;
+        }
+        if !self.streams.is_unused() && self.streams.poll(budget, sink) {
+            busy = true;
+        }
+        busy
     }
 
     /// Asks for [`Completion::Drained`] from whichever poller has the link.

@@ -22,8 +22,8 @@ pub(crate) mod verbs;
 
 use std::os::fd::AsFd;
 
-pub use self::link::{Completion, Key};
-pub(crate) use self::link::{Link, PendingLink, Poller, Pollers, Sender, Sink};
+pub use self::link::{Completion, Key, Sink};
+pub(crate) use self::link::{Link, PendingLink, Poller, Pollers, Sender};
 pub(crate) use self::one_sided::OneSided;
 pub use self::one_sided::{Lease, Progress, RemoteKey, Token};
 pub(crate) use self::socket_manager::SocketManager;

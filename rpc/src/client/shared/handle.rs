@@ -13,10 +13,10 @@ use super::member::{SharedStatus, Status};
 use super::slot::{self, ReplyReceiver, reply_slot, worker_gone};
 use super::worker::BackgroundWorker;
 use crate::client::transport::{CallTransport, Defaults};
+use crate::codec::CodecError;
 use crate::event_loop::{EventLoop, block_anywhere};
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
-use crate::wire::Message;
 use crate::{Address, Idle, Method, Result};
 
 pub struct SharedHandle {
@@ -181,7 +181,7 @@ impl CallTransport for Arc<SharedHandle> {
     fn wait<T>(
         &self,
         mut ticket: Self::Ticket,
-        read: impl FnOnce(Message<'_>) -> Result<T>,
+        read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
     ) -> Result<T> {
         if let Err(error) = ticket.owned().and_then(|_| self.check_can_wait()) {
             self.abandon(ticket);
@@ -189,7 +189,7 @@ impl CallTransport for Arc<SharedHandle> {
         }
         let answer =
             ticket.take().unwrap_or_else(|| self.block_on(|waker| self.poll(&mut ticket, waker)));
-        self.read_and_recycle(answer?, read)
+        self.read_and_recycle(answer?, |result, _| read(result))
     }
 
     fn abandon(&self, ticket: Self::Ticket) {
@@ -201,7 +201,7 @@ impl CallTransport for Arc<SharedHandle> {
     }
 
     fn check_can_wait(&self) -> Result<()> {
-        EventLoop::existing().map_or(Ok(()), |event_loop| event_loop.check_can_wait())
+        EventLoop::existing().map_or(Ok(()), |event_loop| event_loop.runtime.check_can_wait())
     }
 
     fn block_on<T>(&self, poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T> {

@@ -64,12 +64,12 @@ impl SharedConnection {
 
     /// A call that ends when it is connected, or with the cause when a try has failed.
     pub fn ready(&self) -> Call<(), Self> {
-        call(self, &READY, |_| Ok(()), |_| Ok(()))
+        call(self, &READY, false, |_| Ok(()), |_| Ok(()))
     }
 
     /// As [`Connection::flush`]. It also tells of messages that a broken connection may have lost.
     pub fn flush(&self) -> Call<(), Self> {
-        call(self, &FLUSH, |_| Ok(()), |_| Ok(()))
+        call(self, &FLUSH, false, |_| Ok(()), |_| Ok(()))
     }
 
     /// Which address it has taken, or why it is down.
@@ -111,12 +111,12 @@ impl Pool {
 
     /// A call that ends when any member is connected, or with a cause when all have failed.
     pub fn ready(&self) -> Call<(), Self> {
-        call(self, &READY, |_| Ok(()), |_| Ok(()))
+        call(self, &READY, false, |_| Ok(()), |_| Ok(()))
     }
 
     /// As [`SharedConnection::flush`]. One-way messages keep their order only at each server.
     pub fn flush(&self) -> Call<(), Self> {
-        call(self, &FLUSH, |_| Ok(()), |_| Ok(()))
+        call(self, &FLUSH, false, |_| Ok(()), |_| Ok(()))
     }
 }
 

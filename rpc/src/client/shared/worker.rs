@@ -9,7 +9,7 @@ use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_lite::StreamExt;
 use spinrpc_transport::engine::{Host, PerProcess, Permit, contain, lock};
 
-use crate::event_loop::EventLoop;
+use crate::event_loop::{BUDGET, EventLoop};
 use crate::runtime::Runtime;
 use crate::threads::pin;
 use crate::{Error, ErrorKind, Idle, Result};
@@ -79,7 +79,7 @@ impl BackgroundWorker {
                 spawner
                     .as_ref()
                     .filter(|spawner| !spawner.is_finished())
-                    .map(|spawner| spawner.event_loop.turn_once())
+                    .map(|spawner| spawner.event_loop.turn(BUDGET))
             });
             return Ok(Arc::new(Self(sender, is_running)));
         }

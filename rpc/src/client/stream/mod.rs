@@ -54,7 +54,11 @@ pub fn open<S, C: Caller>(
         request.resize(crate::wire::OPEN_HEADER_BYTES, 0);
         encode(request)
     };
-    StreamCall { call: call(caller, method, encode, |_| Ok(())), limits: Limits::default(), make }
+    StreamCall {
+        call: call(caller, method, true, encode, |_| Ok(())),
+        limits: Limits::default(),
+        make,
+    }
 }
 
 impl<C: Caller> Ends<C> {

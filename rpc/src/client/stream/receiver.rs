@@ -9,7 +9,7 @@ use futures_core::{FusedStream, Stream};
 
 use super::Ends;
 use crate::client::Caller;
-use crate::client::pending::cannot_decode;
+use crate::client::transport::cannot_decode;
 use crate::client::transport::{CallTransport, StreamTransport};
 use crate::codec::Decode;
 use crate::session::streams::Read;

@@ -103,7 +103,7 @@ impl Backlog {
 }
 
 impl IncomingHalf {
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_room(&self, need: Need) -> Result<()> {
         let in_flight = &self.worker.in_flight;
         if in_flight.admits(need, self.io.runtime.buffered.get(), || self.holds_nothing()) {

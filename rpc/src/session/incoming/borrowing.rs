@@ -16,6 +16,7 @@ use spinrpc_transport::engine::{Loan, Permit, Progress, Protocol, Rights, Token}
 
 use super::{IncomingHalf, Phase};
 use crate::runtime::Buffer;
+use crate::session::When;
 use crate::wire::{CallId, Lent, MAX_PART_BYTES, Part, kind, offence};
 use crate::{Error, ErrorKind, Result};
 
@@ -181,7 +182,7 @@ impl Borrowing {
         if self.at_device.get() == 0
             && let Some((reply, outcome)) = self.answer.take()
         {
-            self.session.answer_later((self.call, self.call), reply, outcome);
+            self.session.answer((self.call, self.call), reply, outcome, When::Later);
         }
     }
 }

@@ -55,8 +55,10 @@ pub struct Context {
     pub(crate) peer: Rc<Peer>,
     pub(crate) deadline: Time,
     pub(crate) metadata: Metadata,
-    /// The arguments of a handler that may wait, and the rest of its work if it has to.
+    /// The arguments, the reply and the outcome of a handler that may wait, and its task if it has to.
     pub(super) arguments: Buffer,
+    pub(super) reply: RefCell<Vec<u8>>,
+    pub(super) outcome: Cell<Option<Result<()>>>,
     pub(super) handling: Cell<Option<Handling>>,
     /// When the first interceptor saw the call, and how many have.
     pub(super) interception: Cell<(Time, usize)>,
@@ -82,6 +84,8 @@ impl Context {
             deadline: Time::NEVER,
             metadata: Metadata::new(),
             arguments: Buffer::default(),
+            reply: RefCell::default(),
+            outcome: Cell::new(None),
             handling: Cell::new(None),
             interception: Cell::default(),
             is_touched: Cell::new(false),

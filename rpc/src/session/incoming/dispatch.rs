@@ -4,30 +4,22 @@
 //! has a [`Context`] only if something will look at that. Handlers start in the order that their requests
 //! arrive: an `async fn` runs at once, as far as its first wait.
 
+use std::cell::RefCell;
 use std::mem;
 use std::rc::Rc;
 
-use spinrpc_transport::engine::Time;
+use spinrpc_transport::engine::{Lane, Time};
 
 use super::router::{Miss, Route};
 use super::running::{Job, Serving};
 use super::{Borrowing, Context, IncomingHalf, Phase, Streaming};
+use crate::codec::sharing::Sharing;
 use crate::method::Shape;
 use crate::overload::Need;
-use crate::runtime::Activity;
+use crate::runtime::{Activity, Runtime};
 use crate::session::When;
 use crate::wire::{self, CallId, Message, Request, RequestHead, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
-
-/// A request whose handler may start.
-pub(in crate::session) struct Admitted<'a> {
-    route: &'a Route,
-    job: Job,
-    call: CallId,
-    arguments: &'a [u8],
-    /// The length of the whole request.
-    bytes: usize,
-}
 
 /// Takes apart a message that is known to be a well-formed request.
 pub(super) fn reparse(message: Message<'_>) -> Request<'_> {
@@ -35,38 +27,46 @@ pub(super) fn reparse(message: Message<'_>) -> Request<'_> {
 }
 
 impl IncomingHalf {
-    /// Admits a unary request that needs no context, while the session has nothing to weigh it against.
-    /// It leaves any other frame for [`take_request`](Self::take_request).
+    /// Takes a unary request without trailers, while the session has nothing to weigh it against, and
+    /// returns whether the frame was one. `is_last` tells whether it ends its packet.
     #[inline(always)]
-    pub(in crate::session) fn admit_at_once<'a>(&'a self, frame: &'a [u8]) -> Option<Admitted<'a>> {
-        let (RequestHead { tag, call, method, timeout }, arguments) = RequestHead::split(frame)?;
-        let (route, runtime) = (self.worker.routes.get(method)?, &self.io.runtime);
-        let is_admitted = u32::from(tag) == route.bare_tag
-            && self.phase.get() == Phase::Serving
-            && !self.has_running.get()
-            && !runtime.lag.may_be_late(timeout)
-            && self.worker.in_flight.admits_replies(runtime.buffered.get());
-        is_admitted.then_some(Admitted {
-            route,
-            job: Job::Call(call),
-            call,
-            arguments,
-            bytes: frame.len(),
-        })
+    pub(in crate::session) fn take_unary(
+        &self,
+        runtime: &Runtime,
+        frame: &[u8],
+        is_last: bool,
+    ) -> bool {
+        let Some((head, arguments)) = RequestHead::split(frame) else { return false };
+        let Some(route) = self.worker.routes.get(head.method) else { return false };
+        if u32::from(head.tag) != route.unary_tag
+            || self.phase.get() != Phase::Serving
+            || self.has_running.get()
+            || runtime.lag.may_be_late(head.timeout)
+            || !self.worker.in_flight.admits_replies(runtime.buffered.get())
+        {
+            return false;
+        }
+        self.idleness.note_activity();
+        if route.uses_context {
+            self.admit_unary(route, frame, is_last);
+        } else {
+            self.run(runtime, route, Request::unary(head, arguments), frame.len(), None, is_last);
+        }
+        true
     }
 
-    #[inline(always)]
-    pub(in crate::session) fn run_admitted(self: &Rc<Self>, admitted: Admitted<'_>, when: When) {
-        self.idleness.note_activity();
-        self.run(admitted, None, when);
+    #[inline(never)]
+    fn admit_unary(&self, route: &Route, frame: &[u8], is_last: bool) {
+        let (head, arguments) = RequestHead::split(frame).expect("it has been parsed before");
+        self.admit(route, Request::unary(head, arguments), Message::lent(frame), None, is_last);
     }
 
     /// Runs, defers or refuses any request.
-    #[inline(never)]
+    #[inline(always)]
     pub(in crate::session) fn take_request(
         self: &Rc<Self>,
         message: Message<'_>,
-        when: When,
+        is_last: bool,
     ) -> Result<()> {
         self.idleness.note_activity();
         let request = Request::parse(message.bytes).ok_or_else(malformed)?;
@@ -76,104 +76,139 @@ impl IncomingHalf {
         if self.phase.get() != Phase::Serving || may_be_late {
             return self.defer(message, may_be_late);
         }
-        self.dispatch(request, message, None, when)
+        self.dispatch(request, message, None, is_last)
     }
 
     /// Runs a request that was deferred.
     #[inline(never)]
     pub(super) fn dispatch_deferred(self: &Rc<Self>, message: Message<'_>, deadline: Time) {
-        if let Err(offence) = self.dispatch(reparse(message), message, Some(deadline), When::Later)
-        {
+        if let Err(offence) = self.dispatch(reparse(message), message, Some(deadline), false) {
             self.abort(offence);
         }
     }
 
-    /// Admits a request whose turn has come, and runs it. `deadline` is known only if it has waited.
+    /// Routes a request whose turn has come. `deadline` is known only if it has waited.
     #[inline(always)]
     fn dispatch(
         self: &Rc<Self>,
         request: Request<'_>,
         message: Message<'_>,
         deadline: Option<Time>,
-        when: When,
+        is_last: bool,
     ) -> Result<()> {
-        let (job, call, bytes) = (Job::of(&request), request.head.call, message.bytes.len());
-        if self.is_running(job) {
+        if self.is_running(Job::of(&request)) {
             return self.queue_one_way(message);
         }
-        let route = self.worker.routes.get(request.head.method);
-        let Some(route) = route.filter(|route| route.tag == request.head.tag) else {
-            self.answer_without_route(message);
-            return Ok(());
-        };
+        match self.worker.routes.get(request.head.method) {
+            Some(route) if route.tag == request.head.tag => {
+                self.admit(route, request, message, deadline, is_last)
+            }
+            _ => self.answer_without_route(message),
+        }
+        Ok(())
+    }
+
+    /// Runs a request if there is room for it, with a context if it needs one.
+    #[inline(always)]
+    fn admit(
+        &self,
+        route: &Route,
+        request: Request<'_>,
+        message: Message<'_>,
+        deadline: Option<Time>,
+        is_last: bool,
+    ) {
+        let (runtime, bytes) = (&*self.io.runtime, message.bytes.len());
         let need = if route.may_wait { Need::Place(bytes) } else { Need::Reply };
         if let Err(refusal) =
             self.check_streams(&request, bytes).and_then(|()| self.check_room(need))
         {
-            self.reject(job, call, refusal);
-            return Ok(());
+            return self.to_rc().reject(Job::of(&request), request.head.call, refusal);
+        }
+        let _sharing = message.owner.map(Sharing::enter);
+        if !route.uses_context && request.loans.is_empty() {
+            return self.run(runtime, route, request, bytes, None, is_last);
         }
 
-        let (mut cx, mut _borrowing_scope) = (None, None);
-        if route.uses_context || !request.loans.is_empty() {
-            let spare = self.spare_context.take().unwrap_or_else(|| self.new_context(route));
-            let fresh = Rc::get_mut(cx.insert(spare)).expect("nothing else holds a spare context");
-            fresh.method = route.method;
-            fresh.metadata.refill(request.metadata);
-            fresh.deadline = match (request.shape, deadline) {
-                (Shape::Unary, Some(deadline)) => deadline,
-                (Shape::Unary, None) => {
-                    self.io.runtime.clock().deadline(request.head.timeout.into())
-                }
-                _ => Time::NEVER,
-            };
-            if route.may_wait {
-                fresh.arguments.clear();
-                fresh.arguments.keep(Message { bytes: request.arguments, ..message });
-                fresh.is_touched.set(message.owner.is_some());
-            }
-            if request.stream.is_some() || !request.loans.is_empty() {
-                _borrowing_scope = self.attach(fresh, message)?;
-            }
+        let mut cx = self.spare_context.take().unwrap_or_else(|| self.new_context(route));
+        let fresh = Rc::get_mut(&mut cx).expect("nothing else holds a spare context");
+        fresh.method = route.method;
+        fresh.metadata.refill(request.metadata);
+        fresh.deadline = match (request.shape, deadline) {
+            (Shape::Unary, Some(deadline)) => deadline,
+            (Shape::Unary, None) => runtime.clock().deadline(request.head.timeout.into()),
+            _ => Time::NEVER,
+        };
+        if route.may_wait {
+            fresh.arguments.clear();
+            fresh.arguments.keep(Message { bytes: request.arguments, ..message });
+            fresh.is_touched.set(message.owner.is_some());
         }
-        let admitted = Admitted { route, job, call, arguments: request.arguments, bytes };
-        message.share_during(
-            #[inline(always)]
-            || self.run(admitted, cx, when),
-        );
-        Ok(())
+        let _borrowing_scope = if request.stream.is_some() || !request.loans.is_empty() {
+            let attached = self.to_rc().attach(fresh, message);
+            let Ok(scope) = attached.map_err(|offence| self.abort(offence)) else { return };
+            scope
+        } else {
+            None
+        };
+        self.run(runtime, route, request, bytes, Some(cx), is_last);
     }
 
-    /// Starts a request's handler, and answers for it unless it has to wait. This is the one way to a
-    /// handler.
+    /// Starts the handler of a request of this many `bytes`, and answers for it unless it has to wait.
+    /// This is the one way to a handler.
     #[inline(always)]
-    fn run(self: &Rc<Self>, admitted: Admitted<'_>, cx: Option<Rc<Context>>, when: When) {
-        let Admitted { route, job, call, arguments, bytes } = admitted;
-        let serving =
-            Serving { job, call, sample: route.sampler.begin(|| self.io.runtime.clock()) };
-        let mut reply = self.worker.reply.borrow_mut();
-        wire::begin_reply(&mut reply, call);
+    fn run(
+        &self,
+        runtime: &Runtime,
+        route: &Route,
+        request: Request<'_>,
+        bytes: usize,
+        cx: Option<Rc<Context>>,
+        is_last: bool,
+    ) {
+        let (job, call) = (Job::of(&request), request.head.call);
+        let sample =
+            if route.sampler.count() { route.sampler.sample(runtime.clock()) } else { None };
+        let serving = Serving { job, call, sample };
         let outcome = match &cx {
-            None => (route.handler)(None, arguments, &mut reply),
-            Some(cx) => self.worker.before(cx).and_then(|()| {
-                let _restore = route.may_wait.then(|| self.io.runtime.begin(Activity::Task));
-                (route.handler)(Some(cx), arguments, &mut reply)
-            }),
+            None => self.call_handler(route, call, None, request.arguments),
+            Some(cx) => self.worker.before(cx).and_then(
+                #[inline(always)]
+                |()| {
+                    if !route.may_wait {
+                        return self.call_handler(route, call, Some(cx), request.arguments);
+                    }
+                    wire::begin_reply(&mut cx.reply.borrow_mut(), call);
+                    let _restore = runtime.begin(Activity::Task);
+                    (route.handler)(Some(cx), &[], &mut Vec::new())
+                },
+            ),
         };
         match (cx.as_ref().and_then(|cx| cx.handling.take()), cx) {
             (Some(handling), Some(cx)) => {
-                drop(reply);
-                self.keep_running(route, serving, cx, bytes, handling);
+                self.to_rc().keep_running(route, serving, cx, bytes, handling)
             }
             (_, cx) => {
                 if let (Job::Stream(_), Some(cx)) = (job, &cx) {
-                    self.answer_opening(call, cx, outcome.as_ref().err());
+                    self.to_rc().answer_opening(call, cx, outcome.as_ref().err());
                 }
-                self.conclude(route, serving, cx, &mut reply, outcome, when);
-                drop(reply);
+                self.conclude(route, serving, cx, outcome, When::of_answer(runtime, is_last));
             }
         }
-        self.io.runtime.record_runtime(&route.method);
+        runtime.record_runtime(&route.method);
+    }
+
+    #[inline(always)]
+    fn call_handler(
+        &self,
+        route: &Route,
+        call: CallId,
+        cx: Option<&Rc<Context>>,
+        arguments: &[u8],
+    ) -> Result<()> {
+        let reply = &mut self.worker.reply.borrow_mut();
+        wire::begin_reply(reply, call);
+        (route.handler)(cx, arguments, reply)
     }
 
     #[cold]
@@ -234,7 +269,7 @@ impl IncomingHalf {
                 let mut answer = self.io.runtime.buffers.take();
                 *answer = wire::frame(kind::MISMATCH, call, method.schema().as_bytes());
                 answer.truncate(self.io.max_message_bytes());
-                self.answer_later((job.lane(), call), answer, Ok(()));
+                self.answer((job.lane(), call), answer, Ok(()), When::Later);
             }
         }
     }
@@ -275,7 +310,7 @@ impl IncomingHalf {
     ) {
         let mut reply = self.io.runtime.buffers.take();
         wire::begin_reply(&mut reply, call);
-        self.answer_later((job.lane(), call), reply, outcome);
+        self.answer((job.lane(), call), reply, outcome, When::Later);
     }
 
     #[inline]
@@ -284,65 +319,71 @@ impl IncomingHalf {
         if reply.len() <= limit { Ok(()) } else { Err(too_large(reply.len(), limit)) }
     }
 
-    /// Shows a call's outcome to the interceptors, sends it, and keeps the context for the next call.
+    /// Counts a call's outcome, shows it to the interceptors, sends it, and keeps the context for the next
+    /// call.
     #[inline(always)]
     pub(super) fn conclude(
-        self: &Rc<Self>,
+        &self,
         route: &Route,
         Serving { job, call, sample }: Serving,
         cx: Option<Rc<Context>>,
-        reply: &mut Vec<u8>,
         outcome: Result<()>,
         when: When,
     ) {
+        let reply = match &cx {
+            Some(cx) if route.may_wait => &cx.reply,
+            _ => &self.worker.reply,
+        };
         let outcome = outcome
             .and_then(|()| cx.as_ref().map_or(Ok(()), |cx| cx.check_failure()))
-            .and_then(|()| self.check_size(reply));
-        route.sampler.end(|| self.io.runtime.clock(), sample, outcome.is_err());
-        let Some(mut cx) = cx else { return self.answer((job.lane(), call), reply, outcome, when) };
-        self.worker.after(&cx, outcome.as_ref().err());
-        if cx.is_touched.get() {
-            self.answer_with_additions(job, call, &mut cx, reply, outcome);
-        } else {
-            self.answer((job.lane(), call), reply, outcome, when);
+            .and_then(|()| self.check_size(&reply.borrow_mut()));
+        route.sampler.end(self.io.runtime.clock(), sample, outcome.is_err());
+        if let Some(cx) = &cx {
+            self.worker.after(cx, outcome.as_ref().err());
         }
-        if Rc::strong_count(&cx) == 1 {
+        let is_touched = cx.as_ref().is_some_and(|cx| cx.is_touched.get());
+        if outcome.is_err() || is_touched || !self.io.send_small(&reply.borrow_mut(), when) {
+            self.answer_any((job.lane(), call), cx.as_deref(), outcome.map(|()| reply), when);
+        }
+        if let Some(mut cx) = cx
+            && Rc::strong_count(&cx) == 1
+        {
+            if is_touched && let Some(cx) = Rc::get_mut(&mut cx) {
+                cx.clear();
+            }
             self.spare_context.set(Some(cx));
         }
     }
 
-    /// Answers a call whose context has a stream, loans or reply metadata, and clears that context.
+    /// Answers a call that may have failed, or have a stream, loans, reply metadata or a long reply. A
+    /// failure comes without the reply, which a handler that was cancelled may still have.
     #[inline(never)]
-    fn answer_with_additions(
-        self: &Rc<Self>,
-        job: Job,
-        call: CallId,
-        cx: &mut Rc<Context>,
-        bytes: &mut Vec<u8>,
-        outcome: Result<()>,
+    fn answer_any(
+        &self,
+        to: (Lane, CallId),
+        cx: Option<&Context>,
+        made: Result<&RefCell<Vec<u8>>>,
+        when: When,
     ) {
         let mut reply = self.io.runtime.buffers.take();
-        mem::swap(&mut *reply, bytes);
-        let metadata = cx.reply_metadata.borrow();
-        if let Some(Streaming { pipe, .. }) = &cx.streaming {
-            if let Err(error) = outcome.and_then(|()| pipe.end(&metadata)) {
-                pipe.abort(error);
+        let mut outcome = made.map(|made| mem::swap(&mut *reply, &mut made.borrow_mut()));
+        if let Some(cx) = cx {
+            let metadata = cx.reply_metadata.borrow();
+            if let Some(Streaming { pipe, .. }) = &cx.streaming {
+                if let Err(error) = outcome.and_then(|()| pipe.end(&metadata)) {
+                    pipe.abort(error);
+                }
+                return self.io.runtime.buffers.give(reply);
             }
-            self.io.runtime.buffers.give(reply);
-        } else {
             let ran = |error: Error| error.with_may_have_run(true);
-            let outcome = outcome
+            outcome = outcome
                 .and_then(|()| wire::put_metadata(&mut reply, &metadata).map_err(ran))
                 .and_then(|()| self.check_size(&reply));
-            match &cx.borrowing {
-                Some(borrowing) => borrowing.end(reply, outcome),
-                None => self.answer_later((job.lane(), call), reply, outcome),
+            if let Some(borrowing) = &cx.borrowing {
+                return borrowing.end(reply, outcome);
             }
         }
-        drop(metadata);
-        if let Some(cx) = Rc::get_mut(cx) {
-            cx.clear();
-        }
+        self.to_rc().answer(to, reply, outcome, when);
     }
 }
 

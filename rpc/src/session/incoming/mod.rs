@@ -131,6 +131,11 @@ impl IncomingHalf {
         this
     }
 
+    /// Another handle to this, for the rare steps of a path that carries none.
+    fn to_rc(&self) -> Rc<Self> {
+        self.worker.sessions.borrow()[self.index].upgrade().expect("the caller has a handle")
+    }
+
     /// Takes a frame that is no request. Returns whether to pass it on, to a stream or to the other half.
     pub(super) fn take_other(self: &Rc<Self>, frame: &Frame<'_>) -> Result<bool> {
         self.idleness.note_activity();
@@ -170,27 +175,20 @@ impl IncomingHalf {
     }
 
     /// Sends a reply, or a failure in its place.
-    #[inline(always)]
     fn answer(
         self: &Rc<Self>,
         (lane, call): (Lane, CallId),
-        reply: &mut Vec<u8>,
+        mut reply: Buffer,
         outcome: Result<()>,
         when: When,
     ) {
         if let Err(error) = outcome {
-            replace_with_failure(reply, call, error);
+            *reply = wire::failure(kind::FAILURE, call, &error);
         }
         let bytes = reply.len();
-        if let Some(unsent) = self.io.send(lane, reply, when) {
+        if let Some(unsent) = self.io.send(lane, &mut *reply, when) {
             self.note_frame(bytes, unsent);
         }
-    }
-
-    /// As [`answer`](Self::answer), for a reply that has a buffer of its own.
-    #[inline(never)]
-    fn answer_later(self: &Rc<Self>, to: (Lane, CallId), mut reply: Buffer, outcome: Result<()>) {
-        self.answer(to, &mut reply, outcome, When::Later);
         self.io.runtime.buffers.give(reply);
     }
 
@@ -287,11 +285,6 @@ impl IncomingHalf {
         *window = window.minus(bytes);
         self.worker.in_flight.remove(bytes);
     }
-}
-
-#[cold]
-fn replace_with_failure(reply: &mut Vec<u8>, call: CallId, error: Error) {
-    *reply = wire::failure(kind::FAILURE, call, &error);
 }
 
 fn no_hello() -> Error {

@@ -1,7 +1,7 @@
 //! Finds the handler for a method. Each is wrapped so that a panic fails only its own call.
 
 use std::cell::Cell;
-use std::pin::Pin;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{self, Poll, Waker};
 use std::{iter, mem};
@@ -10,7 +10,7 @@ use super::Context;
 use crate::guard::{Guarded, guard};
 use crate::method::{Method, MethodId, Shape};
 use crate::stats::Sampler;
-use crate::wire::{self, Tag};
+use crate::wire::Tag;
 use crate::{Error, ErrorKind, Result};
 
 /// A server stub that [`service`](crate::service) generated. Do not implement it by hand.
@@ -19,11 +19,12 @@ pub trait Service: 'static {
     fn register(self, router: &mut Router);
 }
 
-/// An `async fn` handler that has had to wait. It ends with its reply and its outcome.
-pub(super) type Handling = Guarded<(Vec<u8>, Result<()>)>;
+/// The task of an `async fn` handler that has had to wait. After each poll, look for the handler's
+/// outcome in its context.
+pub(super) type Handling = Guarded<()>;
 
-/// Decodes the arguments, calls the user's method, and appends its result to the reply. If the method
-/// has to wait, this leaves the rest of its work in the context, and takes the reply along.
+/// Decodes the arguments, calls the user's method, and appends its result to the reply. An `async fn` uses
+/// the arguments and the reply in its context instead, and leaves its [`Handling`] there if it has to wait.
 type Handler = dyn Fn(Option<&Rc<Context>>, &[u8], &mut Vec<u8>) -> Result<()>;
 
 const HAS_CONTEXT: &str = "a route that uses a context is given one";
@@ -32,8 +33,8 @@ pub(super) struct Route {
     id: MethodId,
     /// The tag of its requests.
     pub tag: Tag,
-    /// The same, if it is unary and uses no context, and otherwise no tag at all.
-    pub bare_tag: u32,
+    /// The same if it is unary, and otherwise no tag at all.
+    pub unary_tag: u32,
     pub method: &'static Method,
     pub handler: Box<Handler>,
     pub sampler: Sampler,
@@ -63,8 +64,8 @@ impl Router {
         }
         self.routes.push(Route {
             id: method.id(),
-            tag: wire::request_tag(method),
-            bare_tag: u32::MAX,
+            tag: method.tag,
+            unary_tag: if method.shape == Shape::Unary { method.tag.into() } else { u32::MAX },
             next: None,
             method,
             handler,
@@ -92,6 +93,10 @@ impl Router {
     }
 
     /// Adds a method whose answer may have to wait.
+    #[expect(
+        clippy::await_holding_refcell_ref,
+        reason = "the reply is its handler's until that ends"
+    )]
     pub fn add_async<S: 'static>(
         &mut self,
         method: &'static Method,
@@ -99,27 +104,34 @@ impl Router {
         runs_to_completion: bool,
         stub: impl AsyncFn(&S, &Context, &[u8], &mut Vec<u8>) -> Result<()> + Copy + 'static,
     ) {
-        // The place of a future that did not have to wait serves the next.
-        let (service, spare) = (service.clone(), Cell::new(None));
-        let handler = move |cx: Option<&Rc<Context>>, _: &[u8], reply: &mut Vec<u8>| {
-            let cx = cx.expect(HAS_CONTEXT);
-            let (service, ours, mut taken) = (service.clone(), cx.clone(), mem::take(reply));
-            let mut future = pin_in(spare.take(), async move {
-                let outcome =
-                    stub(&service, &ours, ours.arguments.message().bytes, &mut taken).await;
-                (taken, outcome)
-            });
-            match guard(|| future.as_mut().poll(&mut task::Context::from_waker(Waker::noop())))? {
-                Poll::Ready((taken, outcome)) => {
-                    spare.set(Some(future));
-                    *reply = taken;
-                    outcome
+        // One future runs call after call, and pauses between them. So a handler that does not wait costs
+        // no new future. One that does wait takes the future along.
+        let (service, next) = (service.clone(), Rc::new(Cell::new(None::<Rc<Context>>)));
+        let (next_call, spare) = (next.clone(), Cell::new(None));
+        let new_runner = move || {
+            let (service, next) = (service.clone(), next.clone());
+            Box::pin(async move {
+                while let Some(cx) = next.take() {
+                    let (arguments, mut reply) =
+                        (cx.arguments.message().bytes, cx.reply.borrow_mut());
+                    cx.outcome.set(Some(stub(&service, &cx, arguments, &mut reply).await));
+                    drop(reply);
+                    drop(cx);
+                    pause().await;
                 }
-                Poll::Pending => {
-                    cx.handling.set(Some(Guarded::pinned(future)));
-                    Ok(())
-                }
-            }
+            })
+        };
+        let handler = move |cx: Option<&Rc<Context>>, _: &[u8], _: &mut Vec<u8>| {
+            let (cx, mut runner) =
+                (cx.expect(HAS_CONTEXT), spare.take().unwrap_or_else(&new_runner));
+            next_call.set(Some(cx.clone()));
+            let _ = guard(|| runner.as_mut().poll(&mut task::Context::from_waker(Waker::noop())))?;
+            let Some(outcome) = cx.outcome.take() else {
+                cx.handling.set(Some(Guarded::pinned(runner)));
+                return Ok(());
+            };
+            spare.set(Some(runner));
+            outcome
         };
         let route = self.add(method, Box::new(handler));
         (route.may_wait, route.is_protected) = (true, runs_to_completion);
@@ -145,9 +157,6 @@ impl Router {
         let mut routes = Routes([const { None }; BUCKETS]);
         for mut route in self.routes {
             route.uses_context |= is_intercepted;
-            if !route.uses_context && route.method.shape == Shape::Unary {
-                route.bare_tag = route.tag.into();
-            }
             let bucket = &mut routes.0[Routes::bucket(route.id)];
             *bucket = Some(Box::new(Route { next: bucket.take(), ..route }));
         }
@@ -155,15 +164,12 @@ impl Router {
     }
 }
 
-#[inline]
-fn pin_in<F>(place: Option<Pin<Box<F>>>, future: F) -> Pin<Box<F>> {
-    match place {
-        Some(mut place) => {
-            place.set(future);
-            place
-        }
-        None => Box::pin(future),
-    }
+/// Ends the current poll, and goes on in the next.
+fn pause() -> impl Future<Output = ()> {
+    let mut has_paused = false;
+    poll_fn(
+        move |_| if mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending },
+    )
 }
 
 /// Why a request has no route.

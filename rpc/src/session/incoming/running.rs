@@ -1,9 +1,9 @@
 //! The handlers that have had to wait, and how they are cancelled.
 
 use std::future::poll_fn;
-use std::mem;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::task::Poll;
 
 use async_task::Task;
 use spinrpc_transport::engine::{Lane, Time};
@@ -11,7 +11,7 @@ use spinrpc_transport::engine::{Lane, Time};
 use super::router::{Handling, Route};
 use super::{Context, IncomingHalf};
 use crate::method::Shape;
-use crate::runtime::{Activity, Buffer};
+use crate::runtime::Activity;
 use crate::session::When;
 use crate::stats::Sample;
 use crate::wire::{CallId, ONE_WAY_LANE, Request, StreamId, stream_lane};
@@ -57,17 +57,20 @@ pub(super) struct Running {
     task: Task<()>,
     serving: Serving,
     cx: Rc<Context>,
-    /// An empty shell for the reply, whose bytes the task has.
-    reply: Buffer,
     bytes: usize,
     deadline: Time,
     is_protected: bool,
 }
 
 impl IncomingHalf {
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_running(&self, job: Job) -> bool {
-        self.has_running.get() && self.unfinished.borrow().running.contains_key(&job)
+        self.has_running.get() && self.is_among_running(job)
+    }
+
+    #[inline(never)]
+    fn is_among_running(&self, job: Job) -> bool {
+        self.unfinished.borrow().running.contains_key(&job)
     }
 
     /// Makes a task of a handler that has to wait.
@@ -80,16 +83,14 @@ impl IncomingHalf {
         bytes: usize,
         handling: Handling,
     ) {
-        let (job, mut reply) = (serving.job, self.io.runtime.buffers.take());
-        mem::swap(&mut *reply, &mut self.worker.reply.borrow_mut());
+        let job = serving.job;
         let charged = self.charge(job, bytes);
         self.answer_opening(serving.call, &cx, None);
-        let task = self.io.runtime.tasks.spawn(self.clone().finish(job, route.method, handling));
+        let task = self.io.runtime.tasks.spawn(self.clone().finish(job, cx.clone(), handling));
         let running = Running {
             task,
             serving,
             cx: cx.clone(),
-            reply,
             bytes,
             deadline: cx.deadline,
             is_protected: route.is_protected,
@@ -110,43 +111,28 @@ impl IncomingHalf {
         }
     }
 
-    async fn finish(
-        self: Rc<Self>,
-        job: Job,
-        method: &'static crate::Method,
-        mut handling: Handling,
-    ) {
+    async fn finish(self: Rc<Self>, job: Job, cx: Rc<Context>, mut handling: Handling) {
         let runtime = &self.io.runtime;
-        let ended = poll_fn(|task| {
+        let outcome = poll_fn(|task| {
             let polled = Pin::new(&mut handling).poll(task);
-            runtime.record_runtime(method);
-            polled
+            runtime.record_runtime(cx.method);
+            cx.outcome.take().map_or(polled, Poll::Ready)
         })
         .await;
+        drop((handling, cx));
         // Its stream may have been aborted during that last poll.
-        let Some(Running { task, serving, cx, mut reply, .. }) = self.retire(job) else { return };
+        let Some(Running { task, serving, cx, .. }) = self.retire(job) else { return };
         task.detach();
-        let outcome = ended.and_then(|(bytes, outcome)| {
-            *reply = bytes;
-            outcome
-        });
-        self.conclude_late(serving, cx, reply, outcome);
+        self.conclude_late(serving, cx, outcome);
         if job == Job::OneWay {
             let _restore = runtime.begin(Activity::Polling);
             self.resume_one_ways();
         }
     }
 
-    fn conclude_late(
-        self: &Rc<Self>,
-        serving: Serving,
-        cx: Rc<Context>,
-        mut reply: Buffer,
-        outcome: Result<()>,
-    ) {
+    fn conclude_late(self: &Rc<Self>, serving: Serving, cx: Rc<Context>, outcome: Result<()>) {
         let route = self.worker.routes.get(cx.method.id()).expect("the call came by this route");
-        self.conclude(route, serving, Some(cx), &mut reply, outcome, When::Later);
-        self.io.runtime.buffers.give(reply);
+        self.conclude(route, serving, Some(cx), outcome, When::Later);
     }
 
     fn retire(&self, job: Job) -> Option<Running> {
@@ -171,9 +157,9 @@ impl IncomingHalf {
     }
 
     fn drop_handler(self: &Rc<Self>, job: Job, cause: Error) {
-        if let Some(Running { task, serving, cx, reply, .. }) = self.retire(job) {
+        if let Some(Running { task, serving, cx, .. }) = self.retire(job) {
             self.io.runtime.tasks.cancel(task);
-            self.conclude_late(serving, cx, reply, Err(cause.with_may_have_run(true)));
+            self.conclude_late(serving, cx, Err(cause.with_may_have_run(true)));
         }
     }
 

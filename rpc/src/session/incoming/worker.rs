@@ -60,7 +60,7 @@ pub(crate) struct ServerWorker {
     pub config: Arc<ServerConfig>,
     runtime: Rc<Runtime>,
     pub(super) routes: Routes,
-    /// Where each reply is made. Handlers run one at a time, and one that waits takes the buffer along.
+    /// Where plain handlers make their replies, one at a time.
     pub(super) reply: RefCell<Vec<u8>>,
     pub(super) in_flight: InFlight,
     pub(super) backlog: Backlog,

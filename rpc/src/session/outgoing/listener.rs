@@ -1,13 +1,16 @@
 //! Who hears that a call has news.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::task::Waker;
 
 use spinrpc_transport::engine::{Key, wake};
 
-use crate::wire::{CallId, Message};
+use crate::wire::{self, CallId, Message};
 
 /// Is told once, when a call has its outcome or a one-way message has been sent.
 pub(crate) enum Listener {
@@ -59,7 +62,9 @@ pub(crate) struct Waiter<'a> {
     /// may be another's before the turn ends.
     session: Key,
     call: CallId,
-    read: Option<&'a mut dyn FnMut(Message<'_>)>,
+    read: Option<&'a mut dyn FnMut(&[u8])>,
+    /// A panic must not unwind through the poll that lends the reply, so it waits here.
+    panic: ManuallyDrop<Option<Box<dyn Any + Send>>>,
 }
 
 const NOBODY: Key = Key::MAX;
@@ -68,13 +73,14 @@ const SERVED: Key = Key::MAX - 1;
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn nobody() -> Self {
-        Self { session: NOBODY, call: 0, read: None }
+        Self { session: NOBODY, call: 0, read: None, panic: ManuallyDrop::new(None) }
     }
 
-    /// `read` runs inside a poll, so it must not unwind.
+    /// `read` is to be lent the encoded result. Unless the waiter [is served](Self::is_served), its
+    /// owner must call [`resume_panic`](Self::resume_panic).
     #[inline]
-    pub fn new(session: Key, call: CallId, read: &'a mut dyn FnMut(Message<'_>)) -> Self {
-        Self { session, call, read: Some(read) }
+    pub fn new(session: Key, call: CallId, read: &'a mut dyn FnMut(&[u8])) -> Self {
+        Self { session, call, read: Some(read), ..Self::nobody() }
     }
 
     #[inline]
@@ -82,16 +88,44 @@ impl<'a> Waiter<'a> {
         self.session == SERVED
     }
 
+    /// Whether `read` has run, to its end or into a panic.
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.is_served() || self.panic.is_some()
+    }
+
+    pub fn resume_panic(&mut self) {
+        if let Some(panic) = self.panic.take() {
+            resume_unwind(panic);
+        }
+    }
+
     #[inline]
     pub(super) fn awaits(&self, session: Key, call: CallId) -> bool {
         self.call == call && self.session == session
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn serve(&mut self, reply: Message<'_>) {
+        match (wire::bare_result(reply.bytes), reply.owner) {
+            (Some(result), None) => self.lend(result),
+            _ => self.serve_any(reply),
+        }
+    }
+
+    /// Shows the waiter a reply that may be long, or have metadata.
+    #[inline(never)]
+    pub fn serve_any(&mut self, reply: Message<'_>) {
+        reply.share_during(|| self.lend(wire::split_reply(reply.bytes).0));
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, result: &[u8]) {
         self.session = SERVED;
-        if let Some(read) = &mut self.read {
-            read(reply);
+        if let Some(read) = &mut self.read
+            && let Err(panic) = catch_unwind(AssertUnwindSafe(|| read(result)))
+        {
+            (self.session, *self.panic) = (NOBODY, Some(panic));
         }
     }
 }

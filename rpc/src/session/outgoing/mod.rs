@@ -19,7 +19,7 @@ use self::phase::Phase;
 use self::table::Table;
 use super::streams::{Limits, Pipe, Pipes};
 use super::{SessionIo, When};
-use crate::runtime::Buffer;
+use crate::runtime::{Buffer, Runtime};
 use crate::wire::{
     self, CallId, Frame, Message, Part, StreamId, Welcome, kind, malformed, offence,
 };
@@ -57,6 +57,7 @@ impl OutgoingHalf {
     #[inline(always)]
     pub fn start_at_once(
         &self,
+        runtime: &Runtime,
         method: &'static Method,
         mut request: Buffer,
         timeout: Nanos,
@@ -74,8 +75,8 @@ impl OutgoingHalf {
         if !self.io.send_small(&request, when) {
             return Err(request);
         }
-        self.io.runtime.buffers.give(request);
-        state.calls.begin(method, timeout, self.set_deadline(timeout), Some(bytes));
+        runtime.buffers.give(request);
+        state.calls.begin(method, timeout, self.set_deadline(runtime, timeout), Some(bytes));
         Ok(call)
     }
 
@@ -98,7 +99,12 @@ impl OutgoingHalf {
         }
         let is_admitted = state.calls.admits(bytes);
         let is_sent = !has_loans && is_admitted && self.send(call, &mut request, timeout, when);
-        state.calls.begin(method, timeout, self.set_deadline(timeout), is_sent.then_some(bytes));
+        state.calls.begin(
+            method,
+            timeout,
+            self.set_deadline(&self.io.runtime, timeout),
+            is_sent.then_some(bytes),
+        );
         if is_sent {
             self.io.runtime.buffers.give(request);
         } else {
@@ -110,8 +116,8 @@ impl OutgoingHalf {
     }
 
     #[inline(always)]
-    fn set_deadline(&self, timeout: Nanos) -> Time {
-        let deadline = self.io.runtime.clock().deadline(timeout);
+    fn set_deadline(&self, runtime: &Runtime, timeout: Nanos) -> Time {
+        let deadline = runtime.clock().deadline(timeout);
         self.io.wake_by(deadline);
         deadline
     }
@@ -123,7 +129,6 @@ impl OutgoingHalf {
     }
 
     /// Sends the requests that now fit the window, lets go of the state, and tells whoever has news.
-    #[inline(always)]
     fn release(&self, state: RefMut<'_, State>) {
         if state.calls.has_unsent() || !state.calls.to_notify.is_empty() {
             drop(state);
@@ -131,6 +136,16 @@ impl OutgoingHalf {
         }
     }
 
+    /// As [`release`](Self::release), after a change that gave no listener any news.
+    #[inline(always)]
+    fn release_if_queued(&self, state: RefMut<'_, State>) {
+        if state.calls.has_unsent() {
+            drop(state);
+            self.advance();
+        }
+    }
+
+    #[cold]
     #[inline(never)]
     fn advance(&self) {
         self.send_queued(&mut self.state.borrow_mut());
@@ -254,24 +269,36 @@ impl OutgoingHalf {
     #[inline(always)]
     pub(super) fn take_reply(
         &self,
+        runtime: &Runtime,
         call: CallId,
         reply: Message<'_>,
         waiter: &mut Waiter<'_>,
     ) -> Result<()> {
         let mut state = self.state.borrow_mut();
-        if waiter.awaits(self.io.key, call) && state.lendings.is_empty() && state.calls.finish(call)
-        {
-            self.release(state);
-            waiter.serve(reply);
-            return Ok(());
+        if !state.calls.is_plain(call) || !state.lendings.is_empty() {
+            drop(state);
+            return self.take_any_reply(call, reply);
         }
+        if waiter.awaits(self.io.key, call) {
+            state.calls.finish(call);
+            self.release_if_queued(state);
+            waiter.serve(reply);
+        } else {
+            state.calls.keep_reply(call, runtime.buffers.take()).keep(reply);
+            self.release_if_queued(state);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_any_reply(&self, call: CallId, reply: Message<'_>) -> Result<()> {
+        let mut state = self.state.borrow_mut();
         self.settle(&mut state, call, Ok(self.io.runtime.buffers.keep(reply)))?;
         self.release(state);
         Ok(())
     }
 
     /// Gives a call its answer, or holds that back until the call's loans are revoked.
-    #[inline(always)]
     fn settle(&self, state: &mut State, call: CallId, mut answer: Result<Buffer>) -> Result<()> {
         if !state.lendings.is_empty() {
             let Some(settled) = state.lendings.settle(&self.io, call, answer)? else {

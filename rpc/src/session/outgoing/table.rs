@@ -4,6 +4,7 @@
 //! reply never meets another call.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 use std::time::Duration;
 
 use spinrpc_transport::engine::{Nanos, Time};
@@ -31,11 +32,18 @@ pub(super) struct Table {
     pub to_notify: VecDeque<Listener>,
 }
 
-/// It is free once its request is settled and its caller has gone.
+/// It is free once its request is settled and its caller has gone. Its size is a power of two, so one
+/// shift finds it.
+#[repr(align(128))]
 struct CallSlot {
     method: &'static Method,
     request: Request,
+    /// The length of the request, once it is sent.
+    bytes: usize,
     has_caller: bool,
+    /// Whether it is a unary call that has been sent, whose caller wants the reply, and has no outcome and no
+    /// listener. To clear this needlessly is harmless.
+    is_plain: bool,
     /// The first outcome stands.
     outcome: Option<Result<Buffer>>,
     listener: Option<Listener>,
@@ -51,9 +59,7 @@ enum Request {
     Waiting {
         place: u64,
     },
-    Sent {
-        bytes: usize,
-    },
+    Sent,
     /// Answered, or never sent.
     Settled,
 }
@@ -66,18 +72,21 @@ impl Table {
     }
 
     #[cold]
-    fn grow(&mut self, method: &'static Method) {
-        self.slots.push(CallSlot {
+    fn grow<'a>(slots: &'a mut Vec<CallSlot>, method: &'static Method) -> &'a mut CallSlot {
+        slots.push(CallSlot {
             method,
             request: Request::Settled,
+            bytes: 0,
             has_caller: false,
+            is_plain: false,
             outcome: None,
             listener: None,
             deadline: Time::NEVER,
             timeout: Nanos(0),
             epoch: 0,
-            next_free: self.slots.len() as CallId + 1,
+            next_free: slots.len() as CallId + 1,
         });
+        slots.last_mut().expect("it was just added")
     }
 
     /// Whether a new request may be sent now.
@@ -97,10 +106,11 @@ impl Table {
         sent: Option<usize>,
     ) {
         let index = self.first_free as usize;
-        if index >= self.slots.len() {
-            self.grow(method);
-        }
-        let slot = &mut self.slots[index];
+        let slot = if index < self.slots.len() {
+            &mut self.slots[index]
+        } else {
+            Self::grow(&mut self.slots, method)
+        };
         debug_assert!(slot.is_free() && slot.outcome.is_none() && slot.listener.is_none());
         self.first_free = slot.next_free;
         (slot.method, slot.has_caller, slot.timeout, slot.deadline) =
@@ -108,7 +118,9 @@ impl Table {
         if let Some(bytes) = sent {
             slot.charge(&mut self.in_flight, bytes);
         }
+        slot.is_plain = sent.is_some();
         if method.shape != Shape::Unary {
+            slot.is_plain = false;
             slot.epoch = self.lost.epoch();
             if method.shape == Shape::Flush {
                 self.lost.end_epoch();
@@ -149,31 +161,38 @@ impl Table {
         Some((call, request, slot.deadline.nanos_since(now_for(slot.deadline)).min(slot.timeout)))
     }
 
-    /// Ends a unary call that has been sent and has no outcome, for a caller that reads the reply now.
-    /// Returns whether the call was such a one.
+    /// Whether a reply to `call` may go to [`finish`](Self::finish) or [`keep_reply`](Self::keep_reply).
     #[inline(always)]
-    pub fn finish(&mut self, call: CallId) -> bool {
+    pub fn is_plain(&self, call: CallId) -> bool {
+        self.slots.get(call as usize).is_some_and(|slot| slot.is_plain)
+    }
+
+    /// Ends a plain call, for a caller that reads the reply now.
+    #[inline(always)]
+    pub fn finish(&mut self, call: CallId) {
         let slot = &mut self.slots[call as usize];
-        let (Request::Sent { bytes }, None, None) = (slot.request, &slot.outcome, &slot.listener)
-        else {
-            return false;
-        };
-        (slot.request, slot.has_caller) = (Request::Settled, false);
-        self.in_flight = self.in_flight.minus(bytes);
+        debug_assert!(slot.is_plain && slot.is_waiting() && slot.listener.is_none());
+        slot.settle(&mut self.in_flight);
+        slot.has_caller = false;
         slot.free(call, &mut self.first_free);
-        true
+    }
+
+    /// Makes `buffer` the outcome of a plain call, and returns it, for the reply to be put in.
+    #[inline(always)]
+    pub fn keep_reply(&mut self, call: CallId, buffer: Buffer) -> &mut Buffer {
+        let slot = &mut self.slots[call as usize];
+        debug_assert!(slot.is_plain && slot.is_waiting() && slot.listener.is_none());
+        slot.settle(&mut self.in_flight);
+        mem::forget(slot.outcome.replace(Ok(buffer))); // There was none.
+        let Some(Ok(buffer)) = &mut slot.outcome else { unreachable!("it was just set") };
+        buffer
     }
 
     /// Takes the server's answer, and gives its buffer back if nobody wants it.
-    #[inline(always)]
     pub fn answer(&mut self, call: CallId, mut answer: Result<Buffer>) -> Result<Option<Buffer>> {
-        let Some(slot @ &mut CallSlot { request: Request::Sent { bytes }, .. }) =
-            self.slots.get_mut(call as usize)
-        else {
-            return Err(not_made());
-        };
-        self.in_flight = self.in_flight.minus(bytes);
-        slot.request = Request::Settled;
+        let slot = self.slots.get_mut(call as usize).filter(|slot| slot.request == Request::Sent);
+        let slot = slot.ok_or_else(not_made)?;
+        slot.settle(&mut self.in_flight);
         if slot.method.shape != Shape::Unary {
             answer = slot.account(answer, &mut self.lost);
         }
@@ -196,12 +215,12 @@ impl Table {
     #[inline(always)]
     pub fn take(&mut self, call: CallId) -> Option<Result<Buffer>> {
         let slot = &mut self.slots[call as usize];
-        let outcome = slot.outcome.take()?;
+        slot.outcome.as_ref()?;
         slot.has_caller = false;
         if slot.request == Request::Settled {
             slot.free(call, &mut self.first_free);
         }
-        Some(outcome)
+        slot.outcome.take()
     }
 
     pub fn method(&self, call: CallId) -> Result<&'static Method> {
@@ -210,7 +229,7 @@ impl Table {
 
     pub fn is_sent_one_way(&self, call: CallId) -> bool {
         let slot = &self.slots[call as usize];
-        slot.method.shape == Shape::OneWay && matches!(slot.request, Request::Sent { .. })
+        slot.method.shape == Shape::OneWay && matches!(slot.request, Request::Sent)
     }
 
     pub fn lift_deadline(&mut self, call: CallId) {
@@ -218,8 +237,10 @@ impl Table {
     }
 
     pub fn listener(&mut self, call: CallId) -> &mut Option<Listener> {
-        debug_assert!(self.slots[call as usize].is_waiting());
-        &mut self.slots[call as usize].listener
+        let slot = &mut self.slots[call as usize];
+        debug_assert!(slot.is_waiting());
+        slot.is_plain = false;
+        &mut slot.listener
     }
 
     /// Ends the use of an id by a caller that does not want the outcome. Returns whether to tell the
@@ -239,7 +260,7 @@ impl Table {
                 );
             }
         }
-        (slot.has_caller, slot.outcome) = (false, None);
+        (slot.has_caller, slot.is_plain, slot.outcome) = (false, false, None);
         if slot.is_free() {
             slot.free(call, &mut self.first_free);
         }
@@ -276,7 +297,7 @@ impl Table {
 
     fn fail_where(&mut self, mut verdict: impl FnMut(CallId, &CallSlot, bool) -> Option<Error>) {
         for (call, slot) in (0..).zip(&mut self.slots).filter(|(_, slot)| slot.is_waiting()) {
-            let was_sent = matches!(slot.request, Request::Sent { .. });
+            let was_sent = matches!(slot.request, Request::Sent);
             let Some(error) = verdict(call, slot, was_sent) else { continue };
             if let Request::Waiting { place } = slot.request {
                 self.waiting_for_window.remove(&place);
@@ -324,14 +345,22 @@ impl CallSlot {
     /// Counts its request, which is sent, in the window.
     #[inline(always)]
     fn charge(&mut self, in_flight: &mut CallWindow, bytes: usize) {
-        (self.request, *in_flight) = (Request::Sent { bytes }, in_flight.plus(bytes));
+        (self.request, self.bytes, *in_flight) = (Request::Sent, bytes, in_flight.plus(bytes));
+    }
+
+    /// Takes its request, which is answered, out of the window.
+    #[inline(always)]
+    fn settle(&mut self, in_flight: &mut CallWindow) {
+        debug_assert!(self.request == Request::Sent);
+        (self.request, self.is_plain) = (Request::Settled, false);
+        *in_flight = in_flight.minus(self.bytes);
     }
 
     /// Puts the slot, whose id is `call`, at the head of the free list.
     #[inline(always)]
     fn free(&mut self, call: CallId, first_free: &mut CallId) {
         debug_assert!(self.is_free());
-        self.next_free = std::mem::replace(first_free, call);
+        self.next_free = mem::replace(first_free, call);
     }
 
     fn is_free(&self) -> bool {
@@ -345,24 +374,16 @@ impl CallSlot {
 
     /// A stream is aborted through its own id, and a one-way message that was sent stands.
     fn is_cancellable(&self) -> bool {
-        self.method.shape == Shape::Unary && matches!(self.request, Request::Sent { .. })
+        self.method.shape == Shape::Unary && matches!(self.request, Request::Sent)
     }
 
     fn add_to(window: CallWindow, slot: &Self) -> CallWindow {
-        if let Request::Sent { bytes } = slot.request { window.plus(bytes) } else { window }
+        if slot.request == Request::Sent { window.plus(slot.bytes) } else { window }
     }
 
-    #[inline(always)]
     fn resolve(&mut self, outcome: Result<Buffer>, to_notify: &mut VecDeque<Listener>) {
         debug_assert!(self.is_waiting());
-        self.outcome = Some(outcome);
-        if self.listener.is_some() {
-            self.pass_listener(to_notify);
-        }
-    }
-
-    #[inline(never)]
-    fn pass_listener(&mut self, to_notify: &mut VecDeque<Listener>) {
+        (self.outcome, self.is_plain) = (Some(outcome), false);
         to_notify.extend(self.listener.take());
     }
 

@@ -78,7 +78,12 @@ impl Operations {
     /// may carry the remote key of a window that is not bound yet.
     #[inline]
     pub fn overflows(&self) -> bool {
-        self.waiting.len() + self.posted.len() > OPERATION_SLOTS
+        self.are_waiting() && self.waiting.len() + self.posted.len() > OPERATION_SLOTS
+    }
+
+    #[inline]
+    pub fn are_waiting(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     #[inline]

@@ -29,7 +29,7 @@ impl Receiver {
     fn deliver<'a>(
         &mut self,
         mut batch: &'a [WorkCompletion],
-        sink: &mut impl FnMut(Key, Completion<'_>),
+        sink: &mut impl Sink,
     ) -> &'a [WorkCompletion] {
         let mut received = 0;
         while let [WorkCompletion { id, outcome }, ref rest @ ..] = *batch
@@ -44,7 +44,7 @@ impl Receiver {
                     // SAFETY: the completion gave the slot back, and the sink's borrow ends before
                     // the slot goes to the device again.
                     let packet = unsafe { slice::from_raw_parts(slot, len as usize) };
-                    sink(self.key, Completion::Received(packet));
+                    sink.take_packet(self.key, packet);
                 }
                 _ => self.report(id, outcome, sink),
             }
@@ -62,14 +62,14 @@ impl Receiver {
 
     /// Reports a send's completion or a failure, both of which are far rarer than a packet.
     #[cold]
-    fn report(&self, id: WorkId, outcome: Result<u32, u32>, sink: &mut Sink<'_>) {
-        sink(self.key, outcome.map_or_else(describe_failure, |_| Completion::Sent(id.slot())));
+    fn report(&self, id: WorkId, outcome: Result<u32, u32>, sink: &mut impl Sink) {
+        sink.take(self.key, outcome.map_or_else(describe_failure, |_| Completion::Sent(id.slot())));
     }
 
     #[cold]
-    fn report_broken(&self, error: io::Error, sink: &mut Sink<'_>) {
+    fn report_broken(&self, error: io::Error, sink: &mut impl Sink) {
         let cause = Error::lost(format_args!("posting a receive failed: {error}"));
-        sink(self.key, Completion::Broken(cause));
+        sink.take(self.key, Completion::Broken(cause));
     }
 }
 
@@ -88,7 +88,7 @@ struct Queue {
 impl Queue {
     /// Delivers up to `limit` completions, and returns whether there were any.
     #[inline(always)]
-    fn poll(&mut self, limit: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+    fn poll(&mut self, limit: usize, sink: &mut impl Sink) -> bool {
         if !self.batch.is_empty() || !self.draining.is_empty() {
             return self.poll_unsettled(limit, sink);
         }
@@ -105,7 +105,7 @@ impl Queue {
     /// Delivers the batch, as far as the first completion of an unknown link. Control may have put
     /// that link in the mailbox since the worker last looked, so the rest waits for the next poll.
     #[inline(always)]
-    fn deliver(&mut self, sink: &mut impl FnMut(Key, Completion<'_>)) {
+    fn deliver(&mut self, sink: &mut impl Sink) {
         let mut rest = &self.batch[..];
         while let Some(first) = rest.first() {
             match self.receivers.get_mut(first.id.seat()) {
@@ -120,7 +120,7 @@ impl Queue {
 
     /// Polls a queue that has a link draining, or part of a batch left over.
     #[cold]
-    fn poll_unsettled(&mut self, limit: usize, mut sink: &mut Sink<'_>) -> bool {
+    fn poll_unsettled(&mut self, limit: usize, sink: &mut impl Sink) -> bool {
         let is_fresh = self.batch.is_empty();
         let polled = if is_fresh { self.shared.poll(limit, &mut self.batch) } else { Ok(false) };
         let Ok(emptied) = polled else { return self.fail_all(sink) };
@@ -131,25 +131,25 @@ impl Queue {
                 matches!(self.receivers.get(id.seat()), Some(Some(it)) if it.id == id.connection())
             });
         }
-        self.deliver(&mut sink);
+        self.deliver(sink);
         self.report_drained(count - self.batch.len(), emptied && self.batch.is_empty(), sink);
         count > 0
     }
 
-    fn report_drained(&mut self, delivered: usize, emptied: bool, sink: &mut Sink<'_>) {
+    fn report_drained(&mut self, delivered: usize, emptied: bool, sink: &mut impl Sink) {
         for (key, left) in mem::take(&mut self.draining) {
             match left.checked_sub(delivered) {
                 Some(left) if !emptied => _ = self.draining.insert(key, left),
-                _ => sink(key, Completion::Drained),
+                _ => sink.take(key, Completion::Drained),
             }
         }
     }
 
     #[cold]
-    fn fail_all(&mut self, sink: &mut Sink<'_>) -> bool {
+    fn fail_all(&mut self, sink: &mut impl Sink) -> bool {
         for receiver in self.receivers.iter().flatten() {
             let cause = Error::lost("polling the completion queue failed");
-            sink(receiver.key, Completion::Failed(cause));
+            sink.take(receiver.key, Completion::Failed(cause));
         }
         true
     }
@@ -187,7 +187,7 @@ impl QueuePoller {
 
     /// Polls each queue, as [`Pollers::poll`](crate::fabric::Pollers::poll) describes.
     #[inline(always)]
-    pub fn poll(&mut self, budget: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+    pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
         let mut busy = false;
         for queue in &mut self.0 {
             busy |= queue.poll(budget.clamp(1, BATCH), sink);

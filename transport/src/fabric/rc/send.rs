@@ -43,18 +43,38 @@ impl SendQueue {
         }
     }
 
-    /// Queues a request in the next slot. Every half of the queue holds a signalled send, so a full
+    /// Makes a request of the next slot. Every half of the queue holds a signalled send, so a full
     /// queue empties.
     #[inline(always)]
-    fn push(&mut self, len: Option<usize>) {
+    fn take_slot(&mut self, len: Option<usize>) -> SendRequest {
         let (id, depth) = (self.id.send(self.head as u16), self.pool.slots());
         assert!(self.in_use < depth, "the send queue has no room");
         self.head = if self.head + 1 == depth { 0 } else { self.head + 1 };
         self.in_use += 1;
         let signalled = self.unsignalled + 1 == depth / 2;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
-        self.queued.push(SendRequest { id, len, signalled });
-        debug_assert!(self.unsignalled <= self.in_use && self.queued.len() <= self.in_use);
+        debug_assert!(self.unsignalled <= self.in_use && self.queued.len() < self.in_use);
+        SendRequest { id, len, signalled }
+    }
+
+    /// Copies a packet into the next slot, and returns the request that sends it.
+    #[inline(always)]
+    fn fill_slot(&mut self, head: &[u8], body: &[u8]) -> SendRequest {
+        let len = head.len() + body.len();
+        let slot = self.pool.slot(self.head as u16, len);
+        let request = self.take_slot(Some(len));
+        // SAFETY: the slot holds `len` bytes. It was free, and has yet to be posted.
+        unsafe {
+            slot.copy_from_nonoverlapping(head.as_ptr(), head.len());
+            copy(body.as_ptr(), slot.add(head.len()), body.len());
+        }
+        request
+    }
+
+    #[cold]
+    fn flush_behind_others(&mut self, request: SendRequest) -> Result<()> {
+        self.queued.push(request);
+        self.flush()
     }
 }
 
@@ -69,23 +89,27 @@ impl Sender for SendQueue {
         self.in_use < self.pool.slots() && !self.operations.overflows()
     }
 
-    #[inline(always)]
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
-        let len = head.len() + body.len();
-        let slot = self.pool.slot(self.head as u16, len);
-        self.push(Some(len));
-        // SAFETY: the slot holds `len` bytes. It was free, and is not posted before `flush`.
-        unsafe {
-            slot.copy_from_nonoverlapping(head.as_ptr(), head.len());
-            copy(body.as_ptr(), slot.add(head.len()), body.len());
-        }
+        let request = self.fill_slot(head, body);
+        self.queued.push(request);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
+        let request = self.fill_slot(head, body);
+        if !self.queued.is_empty() || self.operations.are_waiting() {
+            return self.flush_behind_others(request);
+        }
+        // SAFETY: `in_use` keeps the slot from `take_slot` until `complete` has covered it.
+        unsafe { self.queue_pair.post_sends(&[request]) }.map_err(post_failed)
     }
 
     fn confirm(&mut self) {
         let completion_is_coming = self.in_use > self.unsignalled;
         if self.queued.is_empty() && !completion_is_coming {
-            self.push(None);
+            let probe = self.take_slot(None);
+            self.queued.push(probe);
         }
         if let Some(last) = self.queued.last_mut() {
             last.signalled = true;
@@ -101,11 +125,10 @@ impl Sender for SendQueue {
         self.in_use == 0
     }
 
-    #[inline(always)]
     fn flush(&mut self) -> Result<()> {
         self.operations.flush().map_err(post_failed)?;
         if !self.queued.is_empty() {
-            // SAFETY: `in_use` keeps these slots from `push` until `complete` has covered them.
+            // SAFETY: `in_use` keeps these slots from `take_slot` until `complete` has covered them.
             let posted = unsafe { self.queue_pair.post_sends(&self.queued) };
             self.queued.clear();
             posted.map_err(post_failed)?;

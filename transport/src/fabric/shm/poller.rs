@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::link::Inlet;
-use super::ring::Corrupt;
+use super::ring::FIRST_LINE_BYTES;
 use super::socket::{self, UnixSocket};
 use super::wake_counter::OwnCounter;
 use crate::Error;
@@ -112,39 +112,33 @@ struct Polled {
 }
 
 impl Polled {
-    /// Delivers packets until the ring is empty or has had its burst, and returns how much of the
-    /// budget is then `left`.
+    /// Delivers the next packet, which states this length.
     #[inline(always)]
-    fn deliver(
-        &mut self,
-        mut left: usize,
-        packet: &mut [u8],
-        sink: &mut impl FnMut(Key, Completion<'_>),
-    ) -> usize {
-        while let Some(read) = self.inlet.reader.read(packet) {
-            match read {
-                Ok(packet) => sink(self.key, Completion::Received(packet)),
-                Err(Corrupt) => return self.fail(left, sink),
-            }
-            self.inlet.reader.post_receives(1);
-            left -= 1;
-            if left.is_multiple_of(BURST) || self.inlet.reader.is_empty() {
-                break;
-            }
+    fn deliver(&mut self, len: usize, buffer: &mut [u8], sink: &mut impl Sink) {
+        if len > FIRST_LINE_BYTES {
+            return self.deliver_long(len, buffer, sink);
         }
-        left
+        let mut line = [0; FIRST_LINE_BYTES]; // A constant length needs no call.
+        self.inlet.reader.read(&mut line);
+        sink.take_packet(self.key, &line[..len]);
+        self.inlet.reader.post_receives(1);
     }
 
-    #[cold]
-    fn fail(&self, left: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> usize {
-        sink(self.key, Completion::Failed(Error::protocol("it corrupted the shared ring")));
-        left - 1
+    #[inline(never)]
+    fn deliver_long(&mut self, len: usize, buffer: &mut [u8], sink: &mut impl Sink) {
+        if len > self.inlet.reader.ring.slot_bytes() {
+            let offence = Error::protocol("it corrupted the shared ring");
+            return sink.take(self.key, Completion::Failed(offence));
+        }
+        self.inlet.reader.read(&mut buffer[..len]);
+        sink.take_packet(self.key, &buffer[..len]);
+        self.inlet.reader.post_receives(1);
     }
 
-    /// Does the ring's rare work, and returns whether it has been empty for long enough to be
-    /// parked.
+    /// Does the ring's rare work, and returns whether it has joined the `idle` ones, which have been
+    /// empty for long enough to be parked.
     #[cold]
-    fn review(&mut self, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+    fn review(&mut self, sink: &mut impl Sink, idle: &mut Vec<Key>) -> bool {
         let reader = &self.inlet.reader;
         let packets_since = |moment: u32| reader.posted().wrapping_sub(moment);
         if self.slept_at.take_if(|moment| packets_since(*moment) >= WAKEFUL_PACKETS).is_some() {
@@ -157,13 +151,15 @@ impl Polled {
                 return false;
             }
             self.draining_from = None;
-            sink(self.key, Completion::Drained);
+            sink.take(self.key, Completion::Drained);
         }
         let was_empty = packets_since(self.reviewed_at) == 0;
         self.empty_polls =
             if was_empty { self.empty_polls.wrapping_add(REVIEW_INTERVAL) } else { 0 };
         (self.until_review, self.reviewed_at) = (REVIEW_INTERVAL, reader.posted());
-        was_empty && self.empty_polls.is_multiple_of(PATIENCE)
+        let is_idle = was_empty && self.empty_polls.is_multiple_of(PATIENCE);
+        idle.extend(is_idle.then_some(self.key));
+        is_idle
     }
 
     /// Asks the writer for a wake-up, and returns whether it is sure to notice. If it is not, it
@@ -200,7 +196,7 @@ impl RingPoller {
     /// A ring that is parked or unparked counts as work, so that no sleep follows this poll: one
     /// that is unparked is no longer armed.
     #[inline(always)]
-    pub fn poll(&mut self, budget: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
+    pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
         if self.is_crowded {
             return self.poll_crowd(budget, sink);
         }
@@ -210,13 +206,13 @@ impl RingPoller {
 
     /// Polls when there are idle or parked rings, or when the last poll ran out of budget.
     #[cold]
-    fn poll_crowd(&mut self, budget: usize, sink: &mut impl FnMut(Key, Completion<'_>)) -> bool {
-        let mut sink: &mut Sink<'_> = sink;
+    #[inline(never)]
+    fn poll_crowd(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
         let has_moved_any = self.park_idle() | self.look_if_due();
         let first = mem::take(&mut self.first).min(self.active.len());
-        let mut left = self.pass(first.., budget, &mut sink);
+        let mut left = self.pass(first.., budget, sink);
         if left > 0 {
-            left = self.pass(..first, left, &mut sink);
+            left = self.pass(..first, left, sink);
         }
         if let Some(parked) = &mut self.parked {
             parked.until_look = parked.until_look.saturating_sub(budget - left);
@@ -231,26 +227,34 @@ impl RingPoller {
         &mut self,
         range: impl SliceIndex<[Polled], Output = [Polled]>,
         mut left: usize,
-        sink: &mut impl FnMut(Key, Completion<'_>),
+        sink: &mut impl Sink,
     ) -> usize {
         for polled in &mut self.active[range] {
             polled.until_review -= 1;
-            if polled.until_review == 0 && polled.review(sink) {
-                self.idle.push(polled.key);
-                self.is_crowded = true;
+            if polled.until_review == 0 {
+                self.is_crowded |= polled.review(sink, &mut self.idle);
             }
-            if polled.inlet.reader.is_empty() {
-                continue;
-            }
-            left = polled.deliver(left, &mut self.packet, sink);
-            if left == 0 {
-                let next = self.places[&polled.key] + 1;
-                self.first = if next == self.places.len() { 0 } else { next };
-                self.is_crowded = true;
-                break;
+            while let Some(len) = polled.inlet.reader.next_len() {
+                polled.deliver(len, &mut self.packet, sink);
+                left -= 1;
+                if left.is_multiple_of(BURST) {
+                    if left == 0 {
+                        let key = polled.key;
+                        return self.stop_after(key);
+                    }
+                    break;
+                }
             }
         }
         left
+    }
+
+    /// Ends a pass that has used up its budget. The next starts with the ring after this one.
+    #[cold]
+    fn stop_after(&mut self, key: Key) -> usize {
+        self.first = (self.places[&key] + 1) % self.places.len();
+        self.is_crowded = true;
+        0
     }
 
     fn activate(&mut self, polled: Polled) {
@@ -407,20 +411,23 @@ mod tests {
         let mut peers: Vec<_> = (0..=FEW_RINGS).map(add).collect();
         while !poller.active.is_empty() {
             let parked = poller.parked_count();
-            assert_eq!(poller.poll(32, &mut |_, _| unreachable!()), poller.parked_count() > parked);
+            assert_eq!(
+                poller.poll(32, &mut |_, _: Completion<'_>| unreachable!()),
+                poller.parked_count() > parked
+            );
         }
 
-        assert!(!poller.poll(32, &mut |_, _| unreachable!()));
+        assert!(!poller.poll(32, &mut |_, _: Completion<'_>| unreachable!()));
         for (key, (writer, socket, own_counter)) in peers.iter_mut().enumerate() {
             // The byte comes without its packet, as a stale one does.
             socket.send(&[0]).unwrap();
             own_counter.counter.increment();
             assert_eq!(
-                (poller.poll(32, &mut |_, _| unreachable!()), poller.active.len()),
+                (poller.poll(32, &mut |_, _: Completion<'_>| unreachable!()), poller.active.len()),
                 (true, key + 1)
             );
             writer.write(b"late", &[]).unwrap();
-            assert!(poller.poll(32, &mut |from, _| assert_eq!(from, key)));
+            assert!(poller.poll(32, &mut |from, _: Completion<'_>| assert_eq!(from, key)));
         }
     }
 }

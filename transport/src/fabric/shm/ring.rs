@@ -11,7 +11,7 @@ use crate::sync::atomic::fence;
 use crate::{Error, Result};
 
 /// How much of a packet fits in the cache line of its slot's word. No slot is shorter.
-const FIRST_LINE_BYTES: usize = 60;
+pub(super) const FIRST_LINE_BYTES: usize = 60;
 /// What one lap adds to a slot's word. Laps count from one, so that a fresh slot, which is zero,
 /// reads as left over from the lap before.
 const LAP: u32 = 1 << 16;
@@ -41,9 +41,11 @@ pub(super) trait Slots {
     fn swap(&self, word: Word, value: u32) -> u32;
     fn copy_out(&self, into: &mut [u8]);
     fn copy_in(&self, offset: usize, from: &[u8]);
-    /// Copies the few bytes that start a packet.
-    fn copy_head_in(&self, from: &[u8]) {
-        self.copy_in(0, from);
+    /// Copies in the start of a packet, which must fit the first line, and then releases `word`.
+    fn publish(&self, head: &[u8], body: &[u8], word: u32) {
+        self.copy_in(head.len(), body);
+        self.copy_in(0, head);
+        self.store(Word::Slot, word, Release);
     }
     /// Says that `len` bytes will be written, so that their lines can be taken from the reader
     /// ahead of time.
@@ -51,10 +53,6 @@ pub(super) trait Slots {
     /// Moves to the next slot, and returns whether that is the first.
     fn advance(&mut self) -> bool;
 }
-
-/// The word of a slot gives a length that no slot has.
-#[derive(Debug)]
-pub(super) struct Corrupt;
 
 pub(super) struct Reader<S> {
     pub slots: S,
@@ -72,34 +70,27 @@ impl<S: Slots> Reader<S> {
         reader
     }
 
-    /// Copies the next packet, if there is one, into `buffer`, which must be as long as a slot.
+    /// The length that the current slot states, unless it is left over from the lap before.
     #[inline(always)]
-    pub fn read<'a>(&mut self, buffer: &'a mut [u8]) -> Option<Result<&'a [u8], Corrupt>> {
-        // In the current lap this is the packet's length, and in any other it is longer than a
-        // slot.
-        let len = self.slots.load(Word::Slot, Acquire).wrapping_sub(self.lap) as usize;
-        let packet = if len <= FIRST_LINE_BYTES {
-            let line = &mut buffer[..FIRST_LINE_BYTES];
-            self.slots.copy_out(line); // A constant length needs no call.
-            &line[..len]
-        } else if len >= LAP.wrapping_neg() as usize {
-            return None;
-        } else if len <= self.ring.slot_bytes() {
-            self.slots.copy_out(&mut buffer[..len]);
-            &buffer[..len]
-        } else {
-            return Some(Err(Corrupt));
-        };
+    pub fn next_len(&self) -> Option<usize> {
+        // In any other lap but the current one, this is longer than a slot.
+        let len = self.slots.load(Word::Slot, Acquire).wrapping_sub(self.lap);
+        (len < LAP.wrapping_neg()).then_some(len as usize)
+    }
+
+    /// Copies out as much of the next packet as `buffer` holds, and moves on. The packet must have
+    /// come, and `buffer` must be no longer than a slot.
+    #[inline(always)]
+    pub fn read(&mut self, buffer: &mut [u8]) {
+        self.slots.copy_out(buffer);
         if self.slots.advance() {
             self.lap = self.lap.wrapping_add(LAP);
         }
-        Some(Ok(packet))
     }
 
-    /// Whether the current slot is left over from the lap before.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.slots.load(Word::Slot, Relaxed).wrapping_sub(self.lap) >= LAP.wrapping_neg()
+        self.next_len().is_none()
     }
 
     /// How many receives have ever been posted. It grows by one for each packet, and wraps.
@@ -153,14 +144,15 @@ impl<S: Slots> Writer<S> {
         if !self.has_receive() {
             return Err(not_ready());
         }
-        let len = head.len() + body.len();
+        let (len, word) = (head.len() + body.len(), self.lap | (head.len() + body.len()) as u32);
         if len <= FIRST_LINE_BYTES {
-            self.slots.copy_in(head.len(), body);
+            self.slots.publish(head, body, word);
         } else {
-            self.copy_long_body(head.len(), body);
+            // The line that the reader is polling comes last, so that it changes hands only once.
+            let (first, rest) = body.split_at(FIRST_LINE_BYTES - head.len());
+            self.slots.copy_in(FIRST_LINE_BYTES, rest);
+            self.slots.publish(head, first, word);
         }
-        self.slots.copy_head_in(head);
-        self.slots.store(Word::Slot, self.lap | len as u32, Release);
         if self.slots.advance() {
             self.lap = self.lap.wrapping_add(LAP);
         }
@@ -170,14 +162,6 @@ impl<S: Slots> Writer<S> {
             self.slots.expect(len);
         }
         Ok(())
-    }
-
-    /// Writes the line that the reader is polling last, so that it changes hands only once.
-    #[inline(never)]
-    fn copy_long_body(&self, offset: usize, body: &[u8]) {
-        let (first, rest) = body.split_at(FIRST_LINE_BYTES - offset);
-        self.slots.copy_in(FIRST_LINE_BYTES, rest);
-        self.slots.copy_in(offset, first);
     }
 
     /// Whether the reader must be woken for what has been written. It says so once for each sleep.
@@ -279,7 +263,7 @@ mod model {
                 loom::thread::spawn(move || writer.write(&[1], &[]).is_ok() && writer.must_wake());
             assert!(reader.ask_to_be_woken());
             fence(SeqCst);
-            assert!(reader.read(&mut [0; 64]).is_some() | writing.join().unwrap());
+            assert!(reader.next_len().is_some() | writing.join().unwrap());
         });
     }
 
@@ -295,8 +279,9 @@ mod model {
             });
             let (mut read, mut buffer) = (0, [0; 64]);
             let mut drain = || {
-                while let Some(packet) = reader.read(&mut buffer) {
-                    assert_eq!(packet.unwrap(), [read]);
+                while let Some(len) = reader.next_len() {
+                    reader.read(&mut buffer);
+                    assert_eq!(buffer[..len], [read]);
                     reader.post_receives(1);
                     read += 1;
                 }

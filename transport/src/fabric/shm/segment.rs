@@ -164,9 +164,15 @@ impl Slots for Segment {
     }
 
     #[inline(always)]
-    fn copy_head_in(&self, from: &[u8]) {
-        // SAFETY: as above. The length is nearly always a constant, so this needs no call.
-        unsafe { self.bytes(0, from.len()).copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+    fn publish(&self, head: &[u8], body: &[u8], word: u32) {
+        let (bytes, slot_word) = (self.bytes(0, head.len() + body.len()), self.word(Word::Slot));
+        // SAFETY: `bytes` checks the target, and the sources are private memory. The head's length is
+        // nearly always a constant, so it needs no call.
+        unsafe {
+            copy(body.as_ptr(), bytes.add(head.len()), body.len());
+            bytes.copy_from_nonoverlapping(head.as_ptr(), head.len());
+        }
+        slot_word.store(word, Ordering::Release);
     }
 
     /// Prefetches the slot, but for the pair of lines that the reader polls.

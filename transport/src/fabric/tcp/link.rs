@@ -152,7 +152,7 @@ impl Reader {
         key: Key,
         limit: usize,
         buffer: &mut [u8],
-        sink: &mut Sink<'_>,
+        sink: &mut impl Sink,
     ) -> Result<(usize, bool)> {
         if let Some(cause) = self.failure.take() {
             return Err(cause);
@@ -181,7 +181,7 @@ impl Reader {
                 self.holds_packet = true;
                 break;
             }
-            sink(key, Completion::Received(packet));
+            sink.take_packet(key, packet);
             (rest, delivered) = (after, delivered + 1);
         }
         self.held.clear();
@@ -199,14 +199,14 @@ impl Reader {
         key: Key,
         limit: usize,
         buffer: &mut [u8],
-        sink: &mut Sink<'_>,
+        sink: &mut impl Sink,
     ) -> (usize, bool) {
         let last = match self.read(key, limit, buffer, sink) {
             Ok((_, false)) if self.is_draining => Completion::Drained,
             Ok(polled) => return polled,
             Err(cause) => Completion::Failed(cause),
         };
-        sink(key, last);
+        sink.take(key, last);
         (1, false)
     }
 }
@@ -246,7 +246,7 @@ impl StreamPoller {
     }
 
     /// Lists the sockets that have news, and returns how many senders it has told of room.
-    fn look(&mut self, sink: &mut Sink<'_>) -> usize {
+    fn look(&mut self, sink: &mut impl Sink) -> usize {
         let (Some(readiness), mut count) = (&self.readiness, 0) else { return 0 };
         readiness.look(|key, events| {
             let key = key as Key;
@@ -256,7 +256,7 @@ impl StreamPoller {
                 reader.join(key, &mut self.listed);
             }
             if events.contains(EventFlags::OUT) && reader.stream.wants_room.swap(false, Relaxed) {
-                sink(key, Completion::Sent(0));
+                sink.take(key, Completion::Sent(0));
                 count += 1;
             }
         });
@@ -276,7 +276,8 @@ impl StreamPoller {
     }
 
     /// Reads the sockets, as [`Pollers::poll`] describes.
-    pub fn poll(&mut self, budget: usize, sink: &mut Sink<'_>) -> bool {
+    #[inline(never)]
+    pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
         let mut count = 0;
         match self.lone_socket() {
             Some(key) => self.list(key),
@@ -304,7 +305,7 @@ impl Poller for StreamPoller {
         // A lone socket's edges are never looked at otherwise. The turn that follows reads it
         // anyway.
         if self.lone_socket().is_some() {
-            self.look(&mut |_, _| {});
+            self.look(&mut |_, _: Completion<'_>| {});
         }
         self.readiness.as_mut().is_none_or(|readiness| readiness.arm(sleep_set, |_| {}))
     }

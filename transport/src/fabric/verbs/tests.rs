@@ -102,7 +102,7 @@ fn complete(sender: &mut dyn Sender, pollers: &mut Pollers) -> Result<()> {
     sender.flush()?;
     let slot = eventually(|| {
         let mut outcome = None;
-        pollers.poll(1, |_, completion| match completion {
+        pollers.poll(1, &mut |_, completion: Completion<'_>| match completion {
             Completion::Sent(slot) => outcome = Some(Ok(slot)),
             Completion::Failed(error) => outcome = Some(Err(error)),
             _ => {}

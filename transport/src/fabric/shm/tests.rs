@@ -66,6 +66,12 @@ fn hello() -> Vec<u8> {
     .encode(Side::Client)
 }
 
+fn read(reader: &mut Reader<Segment>) -> Option<Vec<u8>> {
+    let mut packet = vec![0; reader.next_len()?];
+    reader.read(&mut packet);
+    Some(packet)
+}
+
 #[test]
 fn a_send_with_no_receive_posted_is_an_error() {
     let (segment, file) = Segment::create(RING).unwrap();
@@ -73,7 +79,7 @@ fn a_send_with_no_receive_posted_is_an_error() {
         (Reader::new(segment, RING), Writer::new(Segment::open(&file, RING).unwrap()));
     (0..4).for_each(|number| writer.write(&[number], &[]).unwrap());
     assert!(writer.write(&[4], &[]).unwrap_err().to_string().contains("receiver not ready"));
-    assert_eq!(reader.read(&mut [0; 64]).unwrap(), Some(&[0][..]));
+    assert_eq!(read(&mut reader), Some(vec![0]));
     assert!(writer.write(&[4], &[]).is_err(), "reading a slot does not post it");
     reader.post_receives(1);
     writer.write(&[4], &[]).unwrap();
@@ -85,9 +91,9 @@ fn laps_wrap_around() {
     let (mut reader, mut writer) =
         (Reader::new(segment, RING), Writer::new(Segment::open(&file, RING).unwrap()));
     for number in 0..4 * 66_000_u32 {
-        assert_eq!(reader.read(&mut [0; 64]).unwrap(), None);
+        assert_eq!(read(&mut reader), None);
         writer.write(&[], &number.to_le_bytes()).unwrap();
-        assert_eq!(reader.read(&mut [0; 64]).unwrap().unwrap(), number.to_le_bytes());
+        assert_eq!(read(&mut reader).unwrap(), number.to_le_bytes());
         reader.post_receives(1);
     }
 }

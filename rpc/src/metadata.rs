@@ -21,15 +21,20 @@ const LONG: u16 = u16::MAX;
 /// Takes a field, which comes after its length, off the front of `bytes`.
 #[inline(always)]
 fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let (&len, mut rest) = bytes.split_first_chunk()?;
-    let mut len = usize::from(u16::from_le_bytes(len));
-    if len == usize::from(LONG) {
-        let long;
-        (long, rest) = rest.split_first_chunk()?;
-        len = u64::from_le_bytes(*long) as usize;
-    }
+    let Some(rest) = bytes.strip_prefix(&LONG.to_le_bytes()) else {
+        return take_short_field(bytes);
+    };
+    let (&len, rest) = rest.split_first_chunk()?;
+    *bytes = rest;
+    bytes.split_off(..u64::from_le_bytes(len) as usize)
+}
+
+/// Takes a field that came from a peer. A [`LONG`] one would run past the end of any metadata that was sent.
+#[inline(always)]
+fn take_short_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (&len, rest) = bytes.split_first_chunk()?;
     let field;
-    (field, *bytes) = rest.split_at_checked(len)?;
+    (field, *bytes) = rest.split_at_checked(u16::from_le_bytes(len).into())?;
     Some(field)
 }
 
@@ -129,10 +134,20 @@ impl Metadata {
     }
 
     /// Whether a peer's bytes are whole entries, and few enough, with keys that are text.
-    pub(crate) fn is_well_formed(encoded: &[u8]) -> bool {
+    #[inline]
+    pub(crate) fn is_well_formed(mut encoded: &[u8]) -> bool {
         let is_text = |key: &[u8]| key.is_ascii() || str::from_utf8(key).is_ok();
-        let entries = entries(encoded).take(MAX_ENTRIES).take_while(|(key, _)| is_text(key));
-        entries.map(|(key, value)| 4 + key.len() + value.len()).sum::<usize>() == encoded.len()
+        for _ in 0..MAX_ENTRIES {
+            if encoded.is_empty() {
+                break;
+            }
+            if !take_short_field(&mut encoded).is_some_and(is_text)
+                || take_short_field(&mut encoded).is_none()
+            {
+                return false;
+            }
+        }
+        encoded.is_empty()
     }
 
     /// Takes entries that are well-formed.

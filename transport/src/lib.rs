@@ -29,6 +29,7 @@ mod fabric;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod hint;
 mod host;
 mod memory;
 mod messaging;
@@ -67,6 +68,7 @@ pub mod engine {
     #[doc(hidden)]
     pub use crate::fabric::null::use_null_device;
     pub use crate::fabric::{Completion, Key, Lease, Progress, RemoteKey, Sink, Token};
+    pub use crate::hint::rarely;
     pub use crate::host::Host;
     pub use crate::memory::copy::{append, append_after};
     pub use crate::memory::region::{Loan, Rights, Span};

@@ -130,13 +130,17 @@ impl Clock {
     #[inline(always)]
     pub fn deadline(&self, timeout: Nanos) -> Time {
         if timeout < Self::LONG {
-            self.now() + timeout
-        } else {
-            Time(self.coarse().0 + self.lag.0) + timeout
+            return self.short_deadline(timeout);
         }
+        Time(self.coarse().0 + self.lag.0) + timeout
     }
 
-    #[inline]
+    #[cold]
+    fn short_deadline(&self, timeout: Nanos) -> Time {
+        self.now() + timeout
+    }
+
+    #[inline(always)]
     fn read(&self, id: ClockId) -> Time {
         #[cfg(feature = "sim")]
         if let Some(nanos) = &self.simulated {

@@ -60,6 +60,7 @@ impl LocalHandle {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn start_any(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
         if self.runtime.activity() != Activity::Outside {
@@ -101,23 +102,24 @@ impl LocalHandle {
     /// Turns the loop until a call ends, and lends its encoded result to `read`.
     #[inline(always)]
     fn spin_for(&self, call: CallId, read: &mut dyn FnMut(&[u8])) -> Result<()> {
-        let mut turn = self.event_loop.begin_turns(Waiter::new(self.outgoing.io.key, call, read));
-        self.runtime.reset_stall_clock();
+        let mut turn = self.event_loop.begin_turns(Waiter::new(read));
+        turn.runtime.reset_stall_clock();
         turn.work(BUDGET);
-        if turn.waiter.is_served() { Ok(()) } else { self.spin_on(call, &mut turn) }
+        if turn.waiter.is_waiting() {
+            self.spin_on(call, &mut turn)?;
+        }
+        turn.waiter.resume_panic();
+        Ok(())
     }
 
     #[inline(never)]
     fn spin_on(&self, call: CallId, turn: &mut Turn<'_>) -> Result<()> {
-        turn.spin(self.idle, || self.outgoing.is_ready(call));
-        turn.waiter.resume_panic();
-        if turn.waiter.is_served() {
-            return Ok(());
+        turn.spin(self.idle, |waiter| !waiter.is_waiting() || self.outgoing.is_ready(call));
+        if turn.waiter.is_waiting() {
+            let reply = self.outgoing.take(call).expect("the spin ends with an outcome")?;
+            turn.waiter.serve(reply.message());
+            self.runtime.buffers.give(reply);
         }
-        let reply = self.outgoing.take(call).expect("the spin ends with an outcome")?;
-        turn.waiter.serve_any(reply.message());
-        self.runtime.buffers.give(reply);
-        turn.waiter.resume_panic();
         Ok(())
     }
 
@@ -185,7 +187,7 @@ impl CallTransport for Rc<LocalHandle> {
     ) -> Result<T> {
         let call = ticket as CallId;
         self.check_can_wait().map_err(|error| self.give_up(call, error))?;
-        if let Some(answer) = self.outgoing.take(call) {
+        if let Some(answer) = self.outgoing.take_or_await(call) {
             return self.read_and_recycle(answer?, |result, _| read(result));
         }
         let (mut read, mut output) = (Some(read), None);

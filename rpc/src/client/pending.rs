@@ -51,22 +51,22 @@ impl<T, C: Caller> Pending<T, C> {
         read: impl FnOnce(&[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
         let method = self.method;
-        if method.shape != Shape::Unary || self.options.is_some() {
-            return self.wait_for_frame(|result, _| read(result));
-        }
-        // All that it owns is taken out, and to find nothing left would cost a call.
+        // All that it owns is taken out below, and to find nothing left would cost a call.
         let mut this = ManuallyDrop::new(self);
-        let (transport, ticket) = (this.call.transport.take(), this.call.ticket.take());
-        let (Some(transport), Some(ticket)) = (transport, ticket) else { panic!("{USED_AGAIN}") };
-        let outcome = match ticket {
-            Ok(ticket) => transport.wait(ticket, read),
-            Err(error) => Err(error),
-        };
-        outcome.map_err(|error| error.context(method))
+        if method.shape == Shape::Unary
+            && this.options.is_none()
+            && let Some(Ok(_)) = this.call.ticket
+            && let Some(transport) = this.call.transport.take()
+            && let Some(Ok(ticket)) = this.call.ticket.take()
+        {
+            return transport.wait(ticket, read).map_err(|error| error.context(method));
+        }
+        ManuallyDrop::into_inner(this).wait_for_frame(|result, _| read(result))
     }
 
-    /// Blocks for a call that a parent may cancel, that interceptors must see, that has no reply, or
-    /// whose reply's metadata is wanted.
+    /// Blocks for a call that could not start, that a parent may cancel, that interceptors must see, that
+    /// has no reply, or whose reply's metadata is wanted.
+    #[cold]
     #[inline(never)]
     fn wait_for_frame<R>(
         mut self,

@@ -99,6 +99,7 @@ pub trait CallTransport: Clone + Unpin + 'static {
 }
 
 /// Reads a reply that is long, or has metadata.
+#[cold]
 #[inline(never)]
 fn read_any<T>(reply: Message<'_>, read: impl FnOnce(&[u8], &[u8]) -> T) -> T {
     let (result, metadata) = wire::split_reply(reply.bytes);

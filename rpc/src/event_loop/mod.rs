@@ -49,7 +49,7 @@ pub(crate) struct EventLoop {
 /// A loop, and the caller that is turning it.
 pub(crate) struct Turn<'a> {
     event_loop: &'a EventLoop,
-    runtime: &'a Runtime,
+    pub runtime: &'a Runtime,
     pub waiter: Waiter<'a>,
 }
 
@@ -76,7 +76,7 @@ impl Turn<'_> {
 }
 
 impl Sink for Turn<'_> {
-    #[inline(never)]
+    #[inline(always)]
     fn take_packet(&mut self, key: Key, packet: &[u8]) {
         let linked = self.event_loop.linked.borrow_mut();
         let Some(Some(session)) = linked.get(key) else {
@@ -140,6 +140,7 @@ impl EventLoop {
     }
 
     /// The steps that something has to ask for.
+    #[cold]
     #[inline(never)]
     fn attend(&self, budget: usize) -> bool {
         let runtime = &*self.runtime;
@@ -176,11 +177,11 @@ impl EventLoop {
         if self.runtime.take_attention(attention::DIRTY) {
             // In order, so that the first to be served is the first to be answered.
             let sessions = self.sessions.borrow();
-            for key in self.runtime.dirty.borrow_mut().drain(..) {
-                if let Some(session) = sessions.get(key) {
-                    session.io.flush_listed();
-                }
+            let mut dirty = self.runtime.dirty.borrow_mut();
+            for session in dirty.iter().filter_map(|key| sessions.get(*key)) {
+                session.io.flush_listed();
             }
+            dirty.clear();
         }
     }
 

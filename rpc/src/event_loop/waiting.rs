@@ -14,16 +14,16 @@ use crate::{Idle, Result, threads};
 /// How long a worker sleeps at most while something needs it that cannot wake it.
 const NAP: Duration = Duration::from_millis(1);
 
-/// A loop that is turned until `is_done` says so, or the waiter has its reply.
+/// A loop that is turned until `is_done` says so.
 struct Spinning<'a, 'w, F> {
     turn: &'a mut Turn<'w>,
     is_done: F,
 }
 
-impl<F: FnMut() -> bool> Turns for Spinning<'_, '_, F> {
+impl<F: FnMut(&Waiter<'_>) -> bool> Turns for Spinning<'_, '_, F> {
     #[inline]
     fn is_done(&mut self) -> bool {
-        self.turn.waiter.is_done() || (self.is_done)()
+        (self.is_done)(&self.turn.waiter)
     }
 
     #[inline]
@@ -42,9 +42,9 @@ impl<F: FnMut() -> bool> Turns for Spinning<'_, '_, F> {
 }
 
 impl Turn<'_> {
-    /// Takes turns until `is_done`, or until the waiter has been shown its reply.
+    /// Takes turns until `is_done`.
     #[inline]
-    pub fn spin(&mut self, idle: Idle, is_done: impl FnMut() -> bool) {
+    pub fn spin(&mut self, idle: Idle, is_done: impl FnMut(&Waiter<'_>) -> bool) {
         let (endpoint, mut spinning) = (&self.runtime.endpoint, Spinning { turn: self, is_done });
         if !spinning.is_done() {
             endpoint.wait(idle, &mut spinning);
@@ -54,9 +54,9 @@ impl Turn<'_> {
 
 impl EventLoop {
     /// Turns the loop until `is_done`. Not for use inside a turn.
-    pub fn spin(&self, idle: Idle, is_done: impl FnMut() -> bool) {
+    pub fn spin(&self, idle: Idle, mut is_done: impl FnMut() -> bool) {
         self.runtime.reset_stall_clock();
-        self.begin_turns(Waiter::nobody()).spin(idle, is_done);
+        self.begin_turns(Waiter::nobody()).spin(idle, |_| is_done());
     }
 
     /// Takes a turn after the endpoint is armed, and returns until when the thread may sleep.

@@ -89,6 +89,7 @@ impl SessionIo {
         output
     }
 
+    #[cold]
     #[inline(never)]
     fn list(&self, has_changed: bool) {
         self.will_flush.set(true);
@@ -112,6 +113,7 @@ impl SessionIo {
         frames.unwrap_or_else(|| self.receive_any(packet))
     }
 
+    #[cold]
     #[inline(never)]
     fn receive_any<'a>(&self, packet: &'a [u8]) -> Frames<'a> {
         self.with(|connection| connection.receive(packet))
@@ -137,9 +139,21 @@ impl SessionIo {
                 }
                 has_joined
             }
-            When::Early => connection.post_alone::<true>(frame),
+            When::Early => {
+                connection.post_alone::<true>(frame) || self.post_behind(connection, frame)
+            }
             When::Now => connection.post_alone::<false>(frame),
         }
+    }
+
+    /// Sends a small frame early, in one packet with those that have joined before it.
+    #[cold]
+    fn post_behind(&self, connection: &mut Connection, frame: &[u8]) -> bool {
+        let has_joined = self.will_flush.get() && connection.join(frame);
+        if has_joined {
+            connection.flush(true);
+        }
+        has_joined
     }
 
     #[inline(never)]

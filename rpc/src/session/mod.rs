@@ -74,6 +74,7 @@ impl Session {
         }
     }
 
+    /// Each half takes the run of ordinary frames that the packet starts with. Mostly that is all of it.
     #[inline(always)]
     fn deliver(
         &self,
@@ -81,31 +82,22 @@ impl Session {
         runtime: &Runtime,
         waiter: &mut Waiter<'_>,
     ) -> Result<()> {
-        while let Some(bytes) = frames.next_whole() {
-            if let (Some(call), Some(outgoing)) = (wire::bare_reply(bytes), &self.outgoing) {
-                outgoing.take_reply(runtime, call, Message::lent(bytes), waiter)?;
-            } else if let Some(incoming) = &self.incoming {
-                let is_last = frames.is_empty();
-                if !incoming.take_unary(runtime, bytes, is_last) {
-                    self.take_any(Message::lent(bytes), is_last, waiter)?;
-                }
-            } else {
-                self.take_any(Message::lent(bytes), false, waiter)?;
-            }
-            if frames.is_empty() {
-                return Ok(());
-            }
+        if let Some(incoming) = &self.incoming {
+            frames = incoming.take_requests(runtime, frames);
+        } else if let Some(outgoing) = &self.outgoing {
+            frames = outgoing.take_replies(runtime, frames, waiter);
         }
-        self.deliver_any(frames, waiter)
+        if frames.is_empty() { Ok(()) } else { self.deliver_any(frames, waiter) }
     }
 
-    /// Takes frames that may be fragments.
+    /// Takes frames of any kind, which may be fragments.
+    #[cold]
     #[inline(never)]
     fn deliver_any(&self, mut frames: Frames<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
         while let Some(frame) = frames.next()? {
             match frame {
                 transport::Frame::Whole(bytes) => {
-                    self.take_any(Message::lent(bytes), false, waiter)?
+                    self.take_any(Message::lent(bytes), frames.is_empty(), waiter)?
                 }
                 transport::Frame::Fragment(fragment) => {
                     if let Some(bytes) = self.reassemble(fragment)? {
@@ -122,15 +114,13 @@ impl Session {
     fn take_any(&self, message: Message<'_>, is_last: bool, waiter: &mut Waiter<'_>) -> Result<()> {
         if wire::is_request(message.bytes) {
             let incoming = self.incoming.as_ref().ok_or_else(|| offence("a server sent a request"));
-            return incoming?.take_request(message, is_last);
+            return incoming?.take_request(message, When::of_answer(&self.io.runtime, is_last));
         }
         let frame = Frame::parse(message.bytes).ok_or_else(malformed)?;
         let is_for_stream =
             matches!(frame.kind, kind::ITEM | kind::GRANT | kind::END | kind::ABORT);
         match (frame.kind, &self.outgoing, &self.incoming) {
-            (kind::REPLY, Some(outgoing), _) => {
-                outgoing.take_reply(&self.io.runtime, frame.id, message, waiter)
-            }
+            (kind::REPLY, Some(outgoing), _) => outgoing.take_reply(frame.id, message, waiter),
             (kind::OPTIONAL.., ..) => Ok(()),
             (0 | kind::UNKNOWN.., ..) => Err(malformed()),
             (_, _, Some(incoming)) if !incoming.take_other(&frame)? => Ok(()),

@@ -72,14 +72,24 @@ impl Sampler {
         Self { meter: Arc::new(meter), due: Cell::new(0), last: Cell::default() }
     }
 
-    /// Counts a call, and returns whether it is to be [timed](Self::sample).
+    /// Counts a call, unless it is to be timed, and returns whether it did.
     #[inline(always)]
-    pub fn count(&self) -> bool {
-        self.meter.calls.increment() >= self.due.get()
+    pub fn count_untimed(&self) -> bool {
+        let is_untimed = self.meter.calls.get() + 1 < self.due.get();
+        if is_untimed {
+            self.meter.calls.add(1);
+        }
+        is_untimed
+    }
+
+    /// Counts a call, and starts to time it if its turn has come.
+    #[inline(always)]
+    pub fn begin(&self, clock: &Clock) -> Option<Sample> {
+        if self.meter.calls.increment() >= self.due.get() { self.sample(clock) } else { None }
     }
 
     #[cold]
-    pub fn sample(&self, clock: &Clock) -> Option<Sample> {
+    fn sample(&self, clock: &Clock) -> Option<Sample> {
         let (started, calls) = (clock.now(), self.meter.calls.get());
         let (then, calls_then) = self.last.replace((started, calls));
         let weight = calls - calls_then;

@@ -135,6 +135,11 @@ impl RequestHead {
         };
         Some((head, rest))
     }
+
+    #[inline(always)]
+    pub fn tag_without_metadata(self) -> Tag {
+        self.tag & !Tag::from_le_bytes([0, HAS_METADATA])
+    }
 }
 
 /// Any frame, split into its parts. What the body means is up to the kind.
@@ -179,11 +184,9 @@ pub(crate) type Tag = u16;
 /// Starts a request in an empty frame. Its id and its timeout are filled in when it is sent.
 #[inline(always)]
 pub(crate) fn begin_request(frame: &mut Vec<u8>, method: &Method, id: MethodId) {
-    let mut header = [0; REQUEST_HEADER_BYTES];
-    header[..8].copy_from_slice(&u64::from(method.tag).to_le_bytes());
-    header[HEADER_BYTES..][..8].copy_from_slice(&id.0.to_le_bytes());
+    let start = u128::from(method.tag) | u128::from(id.0) << (8 * HEADER_BYTES);
     frame.clear();
-    append_after(frame, header, &[]);
+    append_after(frame, start.to_le_bytes(), &[0; REQUEST_HEADER_BYTES - size_of::<u128>()]);
 }
 
 /// Starts a reply, in place of whatever the frame held.
@@ -193,11 +196,11 @@ pub(crate) fn begin_reply(frame: &mut Vec<u8>, call: CallId) {
     append_after(frame, [kind::REPLY, 0], &call.to_le_bytes());
 }
 
-/// The call that a frame answers, if it is a reply without metadata.
+/// The call that a frame answers and the encoded result, if it is a reply without metadata.
 #[inline(always)]
-pub(crate) fn bare_reply(frame: &[u8]) -> Option<CallId> {
-    let &[kind, flags, a, b, c, d] = frame.first_chunk()?;
-    ([kind, flags] == [kind::REPLY, 0]).then_some(CallId::from_le_bytes([a, b, c, d]))
+pub(crate) fn bare_reply(frame: &[u8]) -> Option<(CallId, &[u8])> {
+    let (&[kind, flags, a, b, c, d], result) = frame.split_first_chunk()?;
+    ([kind, flags] == [kind::REPLY, 0]).then_some((CallId::from_le_bytes([a, b, c, d]), result))
 }
 
 /// The encoded result in a reply, unless that has metadata.
@@ -238,10 +241,11 @@ pub(crate) fn request_lane(frame: &[u8]) -> Lane {
 }
 
 /// Ends a frame with `metadata`, if there is any.
+#[inline(always)]
 pub(crate) fn put_metadata(frame: &mut Vec<u8>, metadata: &Metadata) -> Result<()> {
     if !metadata.is_empty() {
         let len = metadata.encode(frame)?;
-        frame.extend_from_slice(&len.to_le_bytes());
+        append_after(frame, len.to_le_bytes(), &[]);
         frame[1] |= HAS_METADATA;
     }
     Ok(())
@@ -274,10 +278,12 @@ pub(crate) fn is_request(frame: &[u8]) -> bool {
 }
 
 impl<'a> Request<'a> {
-    /// A unary request that has no trailers.
+    /// The unary request that `head` and the `rest` of its frame make, if it has no loans and is well-formed.
     #[inline(always)]
-    pub fn unary(head: RequestHead, arguments: &'a [u8]) -> Self {
-        Self { head, shape: Shape::Unary, stream: None, arguments, metadata: &[], loans: &[] }
+    pub fn unary(head: RequestHead, rest: &'a [u8]) -> Option<Self> {
+        let (arguments, metadata) = split_metadata(head.tag.to_le_bytes()[1], rest)?;
+        let head = RequestHead { tag: head.tag_without_metadata(), ..head };
+        Some(Self { head, shape: Shape::Unary, stream: None, arguments, metadata, loans: &[] })
     }
 
     /// `None` unless the frame is a well-formed request.

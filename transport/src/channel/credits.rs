@@ -8,10 +8,10 @@ use crate::{Error, Result};
 
 pub(super) struct Credits {
     /// Data packets that we may send.
-    available: u16,
+    available: u32,
     /// How many of the available credits came with the latest packet.
-    latest_grant: u16,
-    peer_window: u16,
+    latest_grant: u32,
+    peer_window: u32,
     /// Data packets that we have received and not yet granted back.
     owed: u16,
     window: u16,
@@ -24,7 +24,7 @@ const WITHHELD: u16 = u16::MAX;
 
 impl Credits {
     pub fn new(window: u16, peer_window: u16) -> Self {
-        let due_from = window.div_ceil(2);
+        let (due_from, peer_window) = (window.div_ceil(2), peer_window.into());
         Self { available: peer_window, latest_grant: 0, peer_window, owed: 0, window, due_from }
     }
 
@@ -56,7 +56,7 @@ impl Credits {
     pub fn send(&mut self, kind: Kind) -> u16 {
         self.debug_assert_sums();
         debug_assert!(kind != Kind::Data || self.can_send_data());
-        self.available -= u16::from(kind == Kind::Data);
+        self.available -= u32::from(kind == Kind::Data);
         if self.due_from == WITHHELD { 0 } else { std::mem::take(&mut self.owed) }
     }
 
@@ -88,8 +88,8 @@ impl Credits {
     #[inline(always)]
     pub fn receive_without_debt(&mut self, granted: u16) -> bool {
         debug_assert!(!self.are_withheld());
-        let owed = self.owed + 1;
-        let is_plain = granted <= self.peer_window - self.available && owed < self.due_from;
+        let (owed, granted) = (self.owed + 1, u32::from(granted));
+        let is_plain = self.available + granted <= self.peer_window && owed < self.due_from;
         if is_plain {
             self.count_received(owed, granted);
         }
@@ -98,7 +98,8 @@ impl Credits {
 
     /// Accounts for any incoming packet.
     pub fn receive(&mut self, kind: Kind, granted: u16) -> Result<()> {
-        if granted > self.peer_window - self.available {
+        let granted = u32::from(granted);
+        if self.available + granted > self.peer_window {
             return Err(Error::protocol("it granted credits that it did not owe"));
         }
         match kind {
@@ -114,7 +115,7 @@ impl Credits {
     }
 
     #[inline(always)]
-    fn count_received(&mut self, owed: u16, granted: u16) {
+    fn count_received(&mut self, owed: u16, granted: u32) {
         (self.owed, self.available, self.latest_grant) = (owed, self.available + granted, granted);
         self.debug_assert_sums();
     }

@@ -23,6 +23,7 @@ use self::packet::{FRAME_PREFIX_BYTES, Fragment, Frames, Header, Kind, whole_pre
 pub use self::reassembly::Assembled;
 use self::reassembly::Reassembly;
 use crate::fabric::Sender;
+use crate::hint::rarely;
 use crate::ring::Ring;
 use crate::{Error, ErrorKind, Result};
 
@@ -130,10 +131,22 @@ impl Channel {
         steady_bytes: usize,
         is_early: bool,
     ) -> Option<Result<()>> {
-        if FRAME_PREFIX_BYTES + message.len() >= steady_bytes || self.outbound.current_bytes() > 0 {
-            return None;
+        let fits = FRAME_PREFIX_BYTES + message.len() < steady_bytes;
+        if !fits || self.outbound.current_bytes() > 0 || !sender.is_clear() {
+            return rarely(None);
         }
         Some(self.depart(sender, is_early)?.seal(&whole_prefix(message.len()), message, true))
+    }
+
+    /// Posts the current packet of a steady channel, and rings the doorbell. It returns `None` if that is empty,
+    /// or may not leave.
+    #[inline(always)]
+    pub fn post_current(&mut self, sender: &mut impl Sender, is_early: bool) -> Option<Result<()>> {
+        if self.outbound.current_bytes() == 0 || !sender.is_clear() {
+            return rarely(None);
+        }
+        let departure = self.depart(sender, is_early)?;
+        Some(self.outbound.pop_current(departure, true))
     }
 
     /// Queues any message.
@@ -188,7 +201,7 @@ impl Channel {
         if self.outbound.bytes() > 0
             && let Some(departure) = self.depart(sender, is_early)
         {
-            self.outbound.pop_current(departure)?;
+            self.outbound.pop_current(departure, false)?;
         }
         if !is_early && (self.credits.grant_is_due() || self.sending == Sending::Closing) {
             return self.transmit_control(sender);
@@ -204,8 +217,8 @@ impl Channel {
         is_early: bool,
     ) -> Option<Departure<'a, S>> {
         debug_assert!(!self.said_goodbye());
-        let credits =
-            if sender.has_room() { self.credits.send_data(is_early)? } else { return None };
+        let credits = if sender.has_room() { self.credits.send_data(is_early) } else { None };
+        let Some(credits) = credits else { return rarely(None) };
         Some(Departure { header: self.stamp(Kind::Data, credits), sender })
     }
 
@@ -270,7 +283,7 @@ impl Channel {
             })
         })?;
         if packet.len() > self.max_message_bytes {
-            self.check_sizes(frames.clone())?;
+            self.check_sizes(frames)?;
         }
         (self.expected_stamp, self.awaits_opening) = (header.stamp.wrapping_add(1), false);
         let kind = header.kind(&frames)?;

@@ -193,9 +193,14 @@ impl Outbound {
     }
 
     /// Sends the current packet, which must have a frame and must not overtake a closed one.
-    pub fn pop_current(&mut self, departure: Departure<'_, impl Sender + ?Sized>) -> Result<()> {
+    #[inline(always)]
+    pub fn pop_current(
+        &mut self,
+        departure: Departure<'_, impl Sender + ?Sized>,
+        is_alone: bool,
+    ) -> Result<()> {
         debug_assert!(!self.current.is_empty() && self.closed.is_empty());
-        let posted = departure.seal(&[], &self.current, false);
+        let posted = departure.seal(&[], &self.current, is_alone);
         self.current.clear();
         posted
     }
@@ -210,7 +215,9 @@ impl Outbound {
                 return self.pop_fragment(departure);
             }
         }
-        let Some(mut packet) = self.closed.pop_front() else { return self.pop_current(departure) };
+        let Some(mut packet) = self.closed.pop_front() else {
+            return self.pop_current(departure, false);
+        };
         self.closed_sent += 1;
         self.backlog_bytes -= packet.bytes();
         let prefix = whole_prefix(packet.body.len());

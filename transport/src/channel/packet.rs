@@ -125,7 +125,7 @@ impl Fragment<'_> {
 }
 
 /// The unread frames of a packet.
-#[derive(Clone, Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Frames<'a>(&'a [u8]);
 
 impl<'a> Frames<'a> {
@@ -135,20 +135,20 @@ impl<'a> Frames<'a> {
         self.0.is_empty()
     }
 
-    /// Reads the next frame if it is a whole message, as nearly all are.
+    /// Splits off the next frame if it is a whole message, as nearly all are.
     #[inline(always)]
-    pub fn next_whole(&mut self) -> Option<&'a [u8]> {
-        let (len, [WHOLE, rest @ ..]) = self.0.split_first_chunk()? else { return None };
-        let message;
-        (message, self.0) = rest.split_at_checked(u16::from_le_bytes(*len).into())?;
-        Some(message)
+    pub fn split_whole(self) -> Option<(&'a [u8], Self)> {
+        let (&[low, high, WHOLE], rest) = self.0.split_first_chunk()? else { return None };
+        let (message, rest) = rest.split_at_checked(u16::from_le_bytes([low, high]).into())?;
+        Some((message, Self(rest)))
     }
 
     /// Reads the next frame.
     #[expect(clippy::should_implement_trait, reason = "an error ends the frames")]
     pub fn next(&mut self) -> Result<Option<Frame<'a>>> {
         while !self.0.is_empty() {
-            if let Some(message) = self.next_whole() {
+            if let Some((message, rest)) = self.split_whole() {
+                *self = rest;
                 return Ok(Some(Frame::Whole(message)));
             }
             let split = self.0.split_first_chunk().and_then(|(&[low, high, kind], rest)| {

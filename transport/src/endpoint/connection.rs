@@ -169,12 +169,10 @@ impl Connection {
     #[inline(never)]
     pub fn post_alone<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
         self.debug_assert_steadiness();
-        // A message that fits a cache line gets a copy of the code that makes no call, and so saves
-        // no registers.
-        if matches!(self.link, Link::Shm(_)) && message.len() <= ONE_LINE_MESSAGE_BYTES {
-            self.post(message, IS_EARLY)
-        } else {
-            self.post_apart::<IS_EARLY>(message)
+        // Each case has a copy of the code. The first then makes no call, and so saves no registers.
+        match self.link {
+            Link::Shm(_) if message.len() <= ONE_LINE_MESSAGE_BYTES => self.post(message, IS_EARLY),
+            _ => self.post_apart::<IS_EARLY>(message),
         }
     }
 
@@ -193,6 +191,11 @@ impl Connection {
             // Beside its system call, a copy is not worth saving.
             Link::Boxed(_) => None,
         };
+        self.has_posted(posted)
+    }
+
+    #[inline(always)]
+    fn has_posted(&mut self, posted: Option<Result<()>>) -> bool {
         posted.is_some_and(|posted| posted.map_err(|cause| self.drain(cause)).is_ok())
     }
 
@@ -214,6 +217,25 @@ impl Connection {
     /// The credits that a poll brings are good only once it has posted their slots again. So inside
     /// a poll this may be called only for the first packet, with `is_early`.
     pub fn flush(&mut self, is_early: bool) {
+        self.debug_assert_steadiness();
+        let posted = match &mut self.link {
+            _ if self.steady_bytes == 0 => None,
+            Link::Shm(outlet) => self.channel.post_current(outlet, is_early),
+            #[cfg(rc)]
+            Link::Rc(queue) => self.channel.post_current(queue, is_early),
+            Link::Boxed(_) => None,
+        };
+        // That packet was all that a steady channel had to send, and it has carried the grant.
+        if self.has_posted(posted) && !self.channel.wants_to_transmit() {
+            self.attention &= if is_early { !FLUSH } else { CHANGED };
+        } else {
+            self.flush_any(is_early);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn flush_any(&mut self, is_early: bool) {
         if self.is_live() {
             let posted = self.channel.transmit(&mut *self.link, is_early);
             if let Err(cause) = posted.and_then(|()| self.link.flush()) {

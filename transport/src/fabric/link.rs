@@ -79,7 +79,12 @@ pub(crate) trait Sender: Send {
     /// Queues the packet `head ++ body`. If the peer has no receive posted, the link fails.
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()>;
 
-    /// [`Sender::post`], and then [`Sender::flush`].
+    /// Whether the link has room for a packet, and holds nothing that would have to go before it.
+    fn is_clear(&self) -> bool {
+        false
+    }
+
+    /// [`Sender::post`] and then [`Sender::flush`], for a link that [is clear](Sender::is_clear).
     #[inline(always)]
     fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         self.post(head, body)?;

@@ -46,6 +46,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// It is marked cold so that its callers save registers only when they call it.
+#[cold]
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     let is_piecewise =

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use spinrpc_transport::engine::{Clock, Time};
 
-use super::router::Handling;
 use super::{Borrowing, IncomingHalf, WorkerInfo};
 use crate::cancellation::Cancellation;
 use crate::guard::guard;
@@ -55,11 +54,10 @@ pub struct Context {
     pub(crate) peer: Rc<Peer>,
     pub(crate) deadline: Time,
     pub(crate) metadata: Metadata,
-    /// The arguments, the reply and the outcome of a handler that may wait, and its task if it has to.
+    /// The arguments, the reply and the outcome of a handler that may wait.
     pub(super) arguments: Buffer,
     pub(super) reply: RefCell<Vec<u8>>,
     pub(super) outcome: Cell<Option<Result<()>>>,
-    pub(super) handling: Cell<Option<Handling>>,
     /// When the first interceptor saw the call, and how many have.
     pub(super) interception: Cell<(Time, usize)>,
     /// Whether any of the fields below may be set. Most calls leave them all alone.
@@ -86,7 +84,6 @@ impl Context {
             arguments: Buffer::default(),
             reply: RefCell::default(),
             outcome: Cell::new(None),
-            handling: Cell::new(None),
             interception: Cell::default(),
             is_touched: Cell::new(false),
             reply_metadata: RefCell::default(),

@@ -1,16 +1,15 @@
 //! From a request to its handler, and from the handler's outcome to the answer.
 //!
-//! A request is first admitted, and then [run](IncomingHalf::run). Every call is run in the same way, and
-//! has a [`Context`] only if something will look at that. Handlers start in the order that their requests
-//! arrive: an `async fn` runs at once, as far as its first wait.
+//! A request is first admitted, and then its handler is run. It has a [`Context`] only if something will
+//! look at that. Handlers start in the order that their requests arrive: an `async fn` runs at once, as far
+//! as its first wait.
 
-use std::cell::RefCell;
 use std::mem;
 use std::rc::Rc;
 
-use spinrpc_transport::engine::{Lane, Time};
+use spinrpc_transport::engine::{Frames, Lane, Time, rarely};
 
-use super::router::{Miss, Route};
+use super::router::{AsyncHandler, Handler, Miss, PlainHandler, Route};
 use super::running::{Job, Serving};
 use super::{Borrowing, Context, IncomingHalf, Phase, Streaming};
 use crate::codec::sharing::Sharing;
@@ -18,6 +17,8 @@ use crate::method::Shape;
 use crate::overload::Need;
 use crate::runtime::{Activity, Runtime};
 use crate::session::When;
+use crate::session::streams::Pipe;
+use crate::stats::Sample;
 use crate::wire::{self, CallId, Message, Request, RequestHead, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
@@ -27,38 +28,53 @@ pub(super) fn reparse(message: Message<'_>) -> Request<'_> {
 }
 
 impl IncomingHalf {
-    /// Takes a unary request without trailers, while the session has nothing to weigh it against, and
-    /// returns whether the frame was one. `is_last` tells whether it ends its packet.
-    #[inline(always)]
-    pub(in crate::session) fn take_unary(
+    /// Takes unary requests without loans, for as long as the session has nothing to weigh them against, and
+    /// returns the rest of the frames.
+    #[inline(never)]
+    pub(in crate::session) fn take_requests<'a>(
         &self,
         runtime: &Runtime,
-        frame: &[u8],
-        is_last: bool,
-    ) -> bool {
-        let Some((head, arguments)) = RequestHead::split(frame) else { return false };
-        let Some(route) = self.worker.routes.get(head.method) else { return false };
-        if u32::from(head.tag) != route.unary_tag
-            || self.phase.get() != Phase::Serving
-            || self.has_running.get()
-            || runtime.lag.may_be_late(head.timeout)
-            || !self.worker.in_flight.admits_replies(runtime.buffered.get())
-        {
-            return false;
-        }
+        mut frames: Frames<'a>,
+    ) -> Frames<'a> {
+        let worker = &*self.worker;
         self.idleness.note_activity();
-        if route.uses_context {
-            self.admit_unary(route, frame, is_last);
-        } else {
-            self.run(runtime, route, Request::unary(head, arguments), frame.len(), None, is_last);
+        while let Some((frame, rest)) = frames.split_whole()
+            && let Some((head, arguments)) = RequestHead::split(frame)
+            && self.phase.get() == Phase::Serving
+            && !self.has_running.get()
+            && !runtime.lag.may_be_late(head.timeout)
+            && worker.in_flight.admits_replies(runtime.buffered.get())
+            && let Some(route) = worker.routes.get(head.method)
+        {
+            let when = When::of_answer(runtime, rest.is_empty());
+            if u32::from(head.tag) == route.bare_tag
+                && let Handler::Plain(handler) = &route.handler
+                && route.sampler.count_untimed()
+            {
+                let serving = Serving { job: Job::Call(head.call), call: head.call, sample: None };
+                self.run(runtime, (route, handler), serving, None, arguments, when);
+            } else if !self.admit_unary(route, frame, when) {
+                break;
+            }
+            if rest.is_empty() {
+                return rest;
+            }
+            frames = rest;
         }
-        true
+        rarely(frames)
     }
 
+    /// Admits a request for `route` if it is unary, well-formed and without loans, and returns whether it was.
     #[inline(never)]
-    fn admit_unary(&self, route: &Route, frame: &[u8], is_last: bool) {
-        let (head, arguments) = RequestHead::split(frame).expect("it has been parsed before");
-        self.admit(route, Request::unary(head, arguments), Message::lent(frame), None, is_last);
+    fn admit_unary(&self, route: &Route, frame: &[u8], when: When) -> bool {
+        let request = RequestHead::split(frame)
+            .filter(|(head, _)| {
+                head.tag_without_metadata() == route.tag && frame[0] == kind::REQUEST
+            })
+            .and_then(|(head, rest)| Request::unary(head, rest));
+        let Some(request) = request else { return rarely(false) };
+        self.admit(route, request, Message::lent(frame), None, when);
+        true
     }
 
     /// Runs, defers or refuses any request.
@@ -66,7 +82,7 @@ impl IncomingHalf {
     pub(in crate::session) fn take_request(
         self: &Rc<Self>,
         message: Message<'_>,
-        is_last: bool,
+        when: When,
     ) -> Result<()> {
         self.idleness.note_activity();
         let request = Request::parse(message.bytes).ok_or_else(malformed)?;
@@ -76,13 +92,14 @@ impl IncomingHalf {
         if self.phase.get() != Phase::Serving || may_be_late {
             return self.defer(message, may_be_late);
         }
-        self.dispatch(request, message, None, is_last)
+        self.dispatch(request, message, None, when)
     }
 
     /// Runs a request that was deferred.
     #[inline(never)]
     pub(super) fn dispatch_deferred(self: &Rc<Self>, message: Message<'_>, deadline: Time) {
-        if let Err(offence) = self.dispatch(reparse(message), message, Some(deadline), false) {
+        if let Err(offence) = self.dispatch(reparse(message), message, Some(deadline), When::Later)
+        {
             self.abort(offence);
         }
     }
@@ -94,14 +111,14 @@ impl IncomingHalf {
         request: Request<'_>,
         message: Message<'_>,
         deadline: Option<Time>,
-        is_last: bool,
+        when: When,
     ) -> Result<()> {
         if self.is_running(Job::of(&request)) {
             return self.queue_one_way(message);
         }
         match self.worker.routes.get(request.head.method) {
             Some(route) if route.tag == request.head.tag => {
-                self.admit(route, request, message, deadline, is_last)
+                self.admit(route, request, message, deadline, when)
             }
             _ => self.answer_without_route(message),
         }
@@ -116,18 +133,26 @@ impl IncomingHalf {
         request: Request<'_>,
         message: Message<'_>,
         deadline: Option<Time>,
-        is_last: bool,
+        when: When,
     ) {
         let (runtime, bytes) = (&*self.io.runtime, message.bytes.len());
-        let need = if route.may_wait { Need::Place(bytes) } else { Need::Reply };
+        let (job, call) = (Job::of(&request), request.head.call);
+        let need = match route.handler {
+            Handler::Plain(_) => Need::Reply,
+            Handler::Async(_) => Need::Place(bytes),
+        };
         if let Err(refusal) =
             self.check_streams(&request, bytes).and_then(|()| self.check_room(need))
         {
-            return self.to_rc().reject(Job::of(&request), request.head.call, refusal);
+            return self.to_rc().reject(job, call, refusal);
         }
         let _sharing = message.owner.map(Sharing::enter);
-        if !route.uses_context && request.loans.is_empty() {
-            return self.run(runtime, route, request, bytes, None, is_last);
+        let has_attachment = request.stream.is_some() || !request.loans.is_empty();
+        let begin = || Serving { job, call, sample: route.sampler.begin(runtime.clock()) };
+        if let (Handler::Plain(handler), false) =
+            (&route.handler, route.uses_context || has_attachment)
+        {
+            return self.run(runtime, (route, handler), begin(), None, request.arguments, when);
         }
 
         let mut cx = self.spare_context.take().unwrap_or_else(|| self.new_context(route));
@@ -139,76 +164,92 @@ impl IncomingHalf {
             (Shape::Unary, None) => runtime.clock().deadline(request.head.timeout.into()),
             _ => Time::NEVER,
         };
-        if route.may_wait {
-            fresh.arguments.clear();
-            fresh.arguments.keep(Message { bytes: request.arguments, ..message });
-            fresh.is_touched.set(message.owner.is_some());
-        }
-        let _borrowing_scope = if request.stream.is_some() || !request.loans.is_empty() {
+        let _borrowing_scope = if has_attachment {
             let attached = self.to_rc().attach(fresh, message);
             let Ok(scope) = attached.map_err(|offence| self.abort(offence)) else { return };
             scope
         } else {
             None
         };
-        self.run(runtime, route, request, bytes, Some(cx), is_last);
+        match &route.handler {
+            Handler::Plain(handler) => {
+                self.run(runtime, (route, handler), begin(), Some(&cx), request.arguments, when);
+                self.keep_context(cx);
+            }
+            Handler::Async(handler) => {
+                fresh.arguments.clear();
+                fresh.arguments.keep(Message { bytes: request.arguments, ..message });
+                if message.owner.is_some() {
+                    fresh.is_touched.set(true);
+                }
+                wire::begin_reply(fresh.reply.get_mut(), call);
+                self.start(runtime, (route, handler), begin(), cx, bytes, when);
+            }
+        }
     }
 
-    /// Starts the handler of a request of this many `bytes`, and answers for it unless it has to wait.
-    /// This is the one way to a handler.
+    /// Runs a plain handler, and answers for it.
     #[inline(always)]
     fn run(
         &self,
         runtime: &Runtime,
-        route: &Route,
-        request: Request<'_>,
-        bytes: usize,
-        cx: Option<Rc<Context>>,
-        is_last: bool,
+        (route, handler): (&Route, &PlainHandler),
+        serving: Serving,
+        cx: Option<&Context>,
+        arguments: &[u8],
+        when: When,
     ) {
-        let (job, call) = (Job::of(&request), request.head.call);
-        let sample =
-            if route.sampler.count() { route.sampler.sample(runtime.clock()) } else { None };
-        let serving = Serving { job, call, sample };
-        let outcome = match &cx {
-            None => self.call_handler(route, call, None, request.arguments),
-            Some(cx) => self.worker.before(cx).and_then(
-                #[inline(always)]
-                |()| {
-                    if !route.may_wait {
-                        return self.call_handler(route, call, Some(cx), request.arguments);
-                    }
-                    wire::begin_reply(&mut cx.reply.borrow_mut(), call);
-                    let _restore = runtime.begin(Activity::Task);
-                    (route.handler)(Some(cx), &[], &mut Vec::new())
-                },
-            ),
+        let mut reply = self.worker.reply.borrow_mut();
+        wire::begin_reply(&mut reply, serving.call);
+        let outcome = match cx.map_or(Ok(()), |cx| self.worker.before(cx)) {
+            Ok(()) => handler(cx, arguments, &mut reply),
+            refusal => refusal,
         };
-        match (cx.as_ref().and_then(|cx| cx.handling.take()), cx) {
-            (Some(handling), Some(cx)) => {
-                self.to_rc().keep_running(route, serving, cx, bytes, handling)
-            }
-            (_, cx) => {
-                if let (Job::Stream(_), Some(cx)) = (job, &cx) {
-                    self.to_rc().answer_opening(call, cx, outcome.as_ref().err());
-                }
-                self.conclude(route, serving, cx, outcome, When::of_answer(runtime, is_last));
-            }
+        self.answer_opening(&serving, cx, outcome.as_ref().err());
+        match outcome {
+            Ok(()) => self.conclude(route, serving, cx, Ok(&mut reply), when),
+            Err(error) => self.conclude(route, serving, cx, Err(error), when),
+        }
+        drop(reply);
+        runtime.record_runtime(&route.method);
+    }
+
+    /// Starts the `async fn` handler of a request of this many `bytes`, and answers for it unless it has to wait.
+    #[inline(always)]
+    fn start(
+        &self,
+        runtime: &Runtime,
+        (route, handler): (&Route, &AsyncHandler),
+        serving: Serving,
+        cx: Rc<Context>,
+        bytes: usize,
+        when: When,
+    ) {
+        let started = self.worker.before(&cx).and_then(|()| {
+            let _restore = runtime.begin(Activity::Task);
+            handler(&cx)
+        });
+        if let Ok(Some(handling)) = started {
+            self.to_rc().keep_running(route, serving, cx, bytes, handling);
+        } else {
+            let outcome = started.map(mem::forget); // There is no task.
+            self.answer_opening(&serving, Some(&cx), outcome.as_ref().err());
+            self.conclude_async(route, serving, cx, outcome, when);
         }
         runtime.record_runtime(&route.method);
     }
 
+    /// Keeps a context for the next call, unless something else holds it.
     #[inline(always)]
-    fn call_handler(
-        &self,
-        route: &Route,
-        call: CallId,
-        cx: Option<&Rc<Context>>,
-        arguments: &[u8],
-    ) -> Result<()> {
-        let reply = &mut self.worker.reply.borrow_mut();
-        wire::begin_reply(reply, call);
-        (route.handler)(cx, arguments, reply)
+    fn keep_context(&self, mut cx: Rc<Context>) {
+        if Rc::strong_count(&cx) == 1 {
+            if cx.is_touched.get()
+                && let Some(cx) = Rc::get_mut(&mut cx)
+            {
+                cx.clear();
+            }
+            self.spare_context.set(Some(cx));
+        }
     }
 
     #[cold]
@@ -281,15 +322,23 @@ impl IncomingHalf {
         self.answer_without_result(job, call, Err(why));
     }
 
-    /// Answers the request that opens a stream, if `cx` is of one. An error that comes after the
+    /// Answers the request that opens a stream, if the call is one. An error that comes after the
     /// handler has begun belongs to the stream.
+    #[inline(always)]
     pub(super) fn answer_opening(
-        self: &Rc<Self>,
-        call: CallId,
-        cx: &Context,
+        &self,
+        serving: &Serving,
+        cx: Option<&Context>,
         error: Option<&Error>,
     ) {
-        let Some(Streaming { pipe, .. }) = &cx.streaming else { return };
+        if let (Job::Stream(_), Some(Context { streaming: Some(streaming), .. })) =
+            (serving.job, cx)
+        {
+            self.to_rc().accept_or_refuse(serving.call, &streaming.pipe, error);
+        }
+    }
+
+    fn accept_or_refuse(self: &Rc<Self>, call: CallId, pipe: &Pipe, error: Option<&Error>) {
         let refusal = error.filter(|error| !error.may_have_run());
         if refusal.is_none() {
             pipe.grant_window();
@@ -319,54 +368,88 @@ impl IncomingHalf {
         if reply.len() <= limit { Ok(()) } else { Err(too_large(reply.len(), limit)) }
     }
 
-    /// Counts a call's outcome, shows it to the interceptors, sends it, and keeps the context for the next
-    /// call.
+    /// Concludes a call whose handler is an `async fn`. A failure goes without the reply, which a handler that
+    /// was cancelled may still have.
     #[inline(always)]
-    pub(super) fn conclude(
+    pub(super) fn conclude_async(
         &self,
         route: &Route,
-        Serving { job, call, sample }: Serving,
-        cx: Option<Rc<Context>>,
+        serving: Serving,
+        cx: Rc<Context>,
         outcome: Result<()>,
         when: When,
     ) {
-        let reply = match &cx {
-            Some(cx) if route.may_wait => &cx.reply,
-            _ => &self.worker.reply,
-        };
-        let outcome = outcome
-            .and_then(|()| cx.as_ref().map_or(Ok(()), |cx| cx.check_failure()))
-            .and_then(|()| self.check_size(&reply.borrow_mut()));
-        route.sampler.end(self.io.runtime.clock(), sample, outcome.is_err());
-        if let Some(cx) = &cx {
-            self.worker.after(cx, outcome.as_ref().err());
-        }
-        let is_touched = cx.as_ref().is_some_and(|cx| cx.is_touched.get());
-        if outcome.is_err() || is_touched || !self.io.send_small(&reply.borrow_mut(), when) {
-            self.answer_any((job.lane(), call), cx.as_deref(), outcome.map(|()| reply), when);
-        }
-        if let Some(mut cx) = cx
-            && Rc::strong_count(&cx) == 1
-        {
-            if is_touched && let Some(cx) = Rc::get_mut(&mut cx) {
-                cx.clear();
+        match outcome {
+            Ok(()) => {
+                self.conclude(route, serving, Some(&cx), Ok(&mut cx.reply.borrow_mut()), when)
             }
-            self.spare_context.set(Some(cx));
+            Err(error) => self.conclude(route, serving, Some(&cx), Err(error), when),
         }
+        self.keep_context(cx);
     }
 
-    /// Answers a call that may have failed, or have a stream, loans, reply metadata or a long reply. A
-    /// failure comes without the reply, which a handler that was cancelled may still have.
+    /// Counts a call's outcome, shows it to the interceptors, and sends it.
+    #[inline(always)]
+    fn conclude(
+        &self,
+        route: &Route,
+        Serving { job, call, sample }: Serving,
+        cx: Option<&Context>,
+        mut made: Result<&mut Vec<u8>>,
+        when: When,
+    ) {
+        let is_touched = || cx.is_some_and(|cx| cx.is_touched.get());
+        let is_watched = sample.is_some() || (cx.is_some() && !self.worker.interceptors.is_empty());
+        if is_watched {
+            made = self.review(route, sample, cx, made);
+        }
+        // A reply that is sent as a small one has nothing to be reviewed for.
+        if let Ok(reply) = &made
+            && !is_touched()
+            && self.io.send_small(reply, when)
+        {
+            return mem::forget(made);
+        }
+        self.answer_any((!is_watched).then_some(route), (job.lane(), call), cx, made, when);
+    }
+
+    /// Settles how a call has ended, and shows that to its meter and the interceptors.
+    #[inline(always)]
+    fn review<'a>(
+        &self,
+        route: &Route,
+        sample: Option<Sample>,
+        cx: Option<&Context>,
+        made: Result<&'a mut Vec<u8>>,
+    ) -> Result<&'a mut Vec<u8>> {
+        let made = made.and_then(|reply| {
+            cx.map_or(Ok(()), Context::check_failure)?;
+            self.check_size(reply).map(|()| reply)
+        });
+        route.sampler.end(self.io.runtime.clock(), sample, made.is_err());
+        if let Some(cx) = cx {
+            self.worker.after(cx, made.as_ref().err());
+        }
+        made
+    }
+
+    /// Answers a call that may have failed, or have a stream, loans, reply metadata or a long reply. It is given
+    /// the route of one that is `unreviewed`.
+    #[cold]
     #[inline(never)]
     fn answer_any(
         &self,
+        unreviewed: Option<&Route>,
         to: (Lane, CallId),
         cx: Option<&Context>,
-        made: Result<&RefCell<Vec<u8>>>,
+        mut made: Result<&mut Vec<u8>>,
         when: When,
     ) {
+        if let Some(route) = unreviewed {
+            made = self.review(route, None, cx, made);
+        }
         let mut reply = self.io.runtime.buffers.take();
-        let mut outcome = made.map(|made| mem::swap(&mut *reply, &mut made.borrow_mut()));
+        let mut outcome = made.map(|made| mem::swap(&mut *reply, made));
         if let Some(cx) = cx {
             let metadata = cx.reply_metadata.borrow();
             if let Some(Streaming { pipe, .. }) = &cx.streaming {

@@ -23,23 +23,26 @@ pub trait Service: 'static {
 /// outcome in its context.
 pub(super) type Handling = Guarded<()>;
 
-/// Decodes the arguments, calls the user's method, and appends its result to the reply. An `async fn` uses
-/// the arguments and the reply in its context instead, and leaves its [`Handling`] there if it has to wait.
-type Handler = dyn Fn(Option<&Rc<Context>>, &[u8], &mut Vec<u8>) -> Result<()>;
+/// Decodes the arguments, calls the user's method, and appends its result to the reply.
+pub(super) enum Handler {
+    /// A plain `fn`, which is given the arguments and the reply.
+    Plain(Box<PlainHandler>),
+    /// An `async fn`, which finds both in its context. It returns its task if it has to wait.
+    Async(Box<AsyncHandler>),
+}
 
-const HAS_CONTEXT: &str = "a route that uses a context is given one";
+pub(super) type PlainHandler = dyn Fn(Option<&Context>, &[u8], &mut Vec<u8>) -> Result<()>;
+pub(super) type AsyncHandler = dyn Fn(&Rc<Context>) -> Result<Option<Handling>>;
 
 pub(super) struct Route {
     id: MethodId,
     /// The tag of its requests.
     pub tag: Tag,
-    /// The same if it is unary, and otherwise no tag at all.
-    pub unary_tag: u32,
+    /// The same if its requests are unary and need no context, and otherwise no tag at all.
+    pub bare_tag: u32,
     pub method: &'static Method,
-    pub handler: Box<Handler>,
+    pub handler: Handler,
     pub sampler: Sampler,
-    /// Whether the handler may outlive its packet.
-    pub may_wait: bool,
     /// Whether the handler or an interceptor needs a context.
     pub uses_context: bool,
     /// Whether the handler runs to completion.
@@ -57,20 +60,19 @@ pub struct Router {
 }
 
 impl Router {
-    fn add(&mut self, method: &'static Method, mut handler: Box<Handler>) -> &mut Route {
+    fn add(&mut self, method: &'static Method, mut handler: Handler) -> &mut Route {
         method.warn_if_uncarried();
         if let Err(refusal) = method.callable_id() {
-            handler = Box::new(move |_, _, _| Err(refusal.clone()));
+            handler = Handler::Plain(Box::new(move |_, _, _| Err(refusal.clone())));
         }
         self.routes.push(Route {
             id: method.id(),
             tag: method.tag,
-            unary_tag: if method.shape == Shape::Unary { method.tag.into() } else { u32::MAX },
+            bare_tag: u32::MAX,
             next: None,
             method,
             handler,
             sampler: Sampler::new(method),
-            may_wait: false,
             uses_context: true,
             is_protected: false,
         });
@@ -86,10 +88,10 @@ impl Router {
         stub: impl Fn(&S, Option<&Context>, &[u8], &mut Vec<u8>) -> Result<()> + 'static,
     ) {
         let service = service.clone();
-        let handler = move |cx: Option<&Rc<Context>>, arguments: &[u8], reply: &mut Vec<u8>| {
-            guard(|| stub(&service, cx.map(|cx| &**cx), arguments, reply))?
+        let handler = move |cx: Option<&Context>, arguments: &[u8], reply: &mut Vec<u8>| {
+            guard(|| stub(&service, cx, arguments, reply))?
         };
-        self.add(method, Box::new(handler)).uses_context = uses_context;
+        self.add(method, Handler::Plain(Box::new(handler))).uses_context = uses_context;
     }
 
     /// Adds a method whose answer may have to wait.
@@ -121,20 +123,15 @@ impl Router {
                 }
             })
         };
-        let handler = move |cx: Option<&Rc<Context>>, _: &[u8], _: &mut Vec<u8>| {
-            let (cx, mut runner) =
-                (cx.expect(HAS_CONTEXT), spare.take().unwrap_or_else(&new_runner));
+        let handler = move |cx: &Rc<Context>| {
+            let mut runner = spare.take().unwrap_or_else(&new_runner);
             next_call.set(Some(cx.clone()));
             let _ = guard(|| runner.as_mut().poll(&mut task::Context::from_waker(Waker::noop())))?;
-            let Some(outcome) = cx.outcome.take() else {
-                cx.handling.set(Some(Guarded::pinned(runner)));
-                return Ok(());
-            };
+            let Some(outcome) = cx.outcome.take() else { return Ok(Some(Guarded::pinned(runner))) };
             spare.set(Some(runner));
-            outcome
+            outcome.map(|()| None)
         };
-        let route = self.add(method, Box::new(handler));
-        (route.may_wait, route.is_protected) = (true, runs_to_completion);
+        self.add(method, Handler::Async(Box::new(handler))).is_protected = runs_to_completion;
     }
 
     /// Fails if two methods would share an id.
@@ -157,6 +154,9 @@ impl Router {
         let mut routes = Routes([const { None }; BUCKETS]);
         for mut route in self.routes {
             route.uses_context |= is_intercepted;
+            if route.method.shape == Shape::Unary && !route.uses_context {
+                route.bare_tag = route.tag.into();
+            }
             let bucket = &mut routes.0[Routes::bucket(route.id)];
             *bucket = Some(Box::new(Route { next: bucket.take(), ..route }));
         }

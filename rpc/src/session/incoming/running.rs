@@ -85,7 +85,7 @@ impl IncomingHalf {
     ) {
         let job = serving.job;
         let charged = self.charge(job, bytes);
-        self.answer_opening(serving.call, &cx, None);
+        self.answer_opening(&serving, Some(&cx), None);
         let task = self.io.runtime.tasks.spawn(self.clone().finish(job, cx.clone(), handling));
         let running = Running {
             task,
@@ -132,7 +132,7 @@ impl IncomingHalf {
 
     fn conclude_late(self: &Rc<Self>, serving: Serving, cx: Rc<Context>, outcome: Result<()>) {
         let route = self.worker.routes.get(cx.method.id()).expect("the call came by this route");
-        self.conclude(route, serving, Some(cx), outcome, When::Later);
+        self.conclude_async(route, serving, cx, outcome, When::Later);
     }
 
     fn retire(&self, job: Job) -> Option<Running> {

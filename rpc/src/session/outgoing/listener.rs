@@ -8,9 +8,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::task::Waker;
 
-use spinrpc_transport::engine::{Key, wake};
+use spinrpc_transport::engine::wake;
 
-use crate::wire::{self, CallId, Message};
+use crate::wire::{self, Message};
 
 /// Is told once, when a call has its outcome or a one-way message has been sent.
 pub(crate) enum Listener {
@@ -58,74 +58,49 @@ impl Progress {
 /// The caller that is turning the loop until its reply comes. It is shown that reply inside the packet,
 /// which saves a buffer and a copy.
 pub(crate) struct Waiter<'a> {
-    /// The session of the call. It is [`NOBODY`] or [`SERVED`] once no reply is wanted, since the call's id
-    /// may be another's before the turn ends.
-    session: Key,
-    call: CallId,
+    /// What is to be lent the encoded result, until that has happened.
     read: Option<&'a mut dyn FnMut(&[u8])>,
     /// A panic must not unwind through the poll that lends the reply, so it waits here.
     panic: ManuallyDrop<Option<Box<dyn Any + Send>>>,
 }
 
-const NOBODY: Key = Key::MAX;
-const SERVED: Key = Key::MAX - 1;
-
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn nobody() -> Self {
-        Self { session: NOBODY, call: 0, read: None, panic: ManuallyDrop::new(None) }
+        Self { read: None, panic: ManuallyDrop::new(None) }
     }
 
-    /// `read` is to be lent the encoded result. Unless the waiter [is served](Self::is_served), its
-    /// owner must call [`resume_panic`](Self::resume_panic).
+    /// Once the waiter is no longer waiting, its owner must call [`resume_panic`](Self::resume_panic).
     #[inline]
-    pub fn new(session: Key, call: CallId, read: &'a mut dyn FnMut(&[u8])) -> Self {
-        Self { session, call, read: Some(read), ..Self::nobody() }
+    pub fn new(read: &'a mut dyn FnMut(&[u8])) -> Self {
+        Self { read: Some(read), ..Self::nobody() }
     }
 
     #[inline]
-    pub fn is_served(&self) -> bool {
-        self.session == SERVED
+    pub fn is_waiting(&self) -> bool {
+        self.read.is_some()
     }
 
-    /// Whether `read` has run, to its end or into a panic.
+    /// Lets a panic of `read` go on.
     #[inline]
-    pub fn is_done(&self) -> bool {
-        self.is_served() || self.panic.is_some()
-    }
-
     pub fn resume_panic(&mut self) {
-        if let Some(panic) = self.panic.take() {
-            resume_unwind(panic);
-        }
-    }
-
-    #[inline]
-    pub(super) fn awaits(&self, session: Key, call: CallId) -> bool {
-        self.call == call && self.session == session
-    }
-
-    #[inline(always)]
-    pub(super) fn serve(&mut self, reply: Message<'_>) {
-        match (wire::bare_result(reply.bytes), reply.owner) {
-            (Some(result), None) => self.lend(result),
-            _ => self.serve_any(reply),
+        if self.panic.is_some() {
+            resume_unwind(self.panic.take().expect("it was just seen"));
         }
     }
 
     /// Shows the waiter a reply that may be long, or have metadata.
-    #[inline(never)]
-    pub fn serve_any(&mut self, reply: Message<'_>) {
+    pub fn serve(&mut self, reply: Message<'_>) {
         reply.share_during(|| self.lend(wire::split_reply(reply.bytes).0));
     }
 
+    /// Shows the waiter its encoded result.
     #[inline(always)]
-    fn lend(&mut self, result: &[u8]) {
-        self.session = SERVED;
-        if let Some(read) = &mut self.read
+    pub(super) fn lend(&mut self, result: &[u8]) {
+        if let Some(read) = self.read.take()
             && let Err(panic) = catch_unwind(AssertUnwindSafe(|| read(result)))
         {
-            (self.session, *self.panic) = (NOBODY, Some(panic));
+            *self.panic = Some(panic);
         }
     }
 }

@@ -10,7 +10,7 @@ use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
-use spinrpc_transport::engine::{Nanos, Refusal, Time, printable};
+use spinrpc_transport::engine::{Frames, Nanos, Refusal, Time, printable, rarely};
 
 use self::lending::Lendings;
 pub(crate) use self::listener::{Listener, Progress, Waiter};
@@ -69,14 +69,15 @@ impl OutgoingHalf {
             || bytes > state.max_request_bytes
             || !state.calls.admits(bytes)
         {
-            return Err(request);
+            return rarely(Err(request));
         }
         wire::address_request(&mut request, call, timeout);
         if !self.io.send_small(&request, when) {
-            return Err(request);
+            return rarely(Err(request));
         }
-        runtime.buffers.give(request);
-        state.calls.begin(method, timeout, self.set_deadline(runtime, timeout), Some(bytes));
+        let slot = state.calls.begin(method, timeout, Some(bytes));
+        slot.keep_room(&runtime.buffers, request);
+        slot.deadline = self.set_deadline(runtime, timeout);
         Ok(call)
     }
 
@@ -99,12 +100,8 @@ impl OutgoingHalf {
         }
         let is_admitted = state.calls.admits(bytes);
         let is_sent = !has_loans && is_admitted && self.send(call, &mut request, timeout, when);
-        state.calls.begin(
-            method,
-            timeout,
-            self.set_deadline(&self.io.runtime, timeout),
-            is_sent.then_some(bytes),
-        );
+        state.calls.begin(method, timeout, is_sent.then_some(bytes)).deadline =
+            self.set_deadline(&self.io.runtime, timeout);
         if is_sent {
             self.io.runtime.buffers.give(request);
         } else {
@@ -208,9 +205,15 @@ impl OutgoingHalf {
     }
 
     /// Takes a call's outcome, if it has one. After that, the id is not the caller's.
-    #[inline(always)]
     pub fn take(&self, call: CallId) -> Option<Result<Buffer>> {
-        self.state.borrow_mut().calls.take(call)
+        self.state.borrow_mut().calls.take(call, false)
+    }
+
+    /// As [`take`](Self::take). A call that has no outcome yet becomes the one whose reply the thread's
+    /// [`Waiter`] is shown, so the caller must wait until it has one.
+    #[inline(always)]
+    pub fn take_or_await(&self, call: CallId) -> Option<Result<Buffer>> {
+        self.state.borrow_mut().calls.take(call, true)
     }
 
     /// Polls for a call's outcome. A one-way message ends once it is sent and `is_flushed`.
@@ -266,35 +269,56 @@ impl OutgoingHalf {
         self.io.send(call, &wire::header(kind::CANCEL, call)[..], When::Later);
     }
 
-    #[inline(always)]
-    pub(super) fn take_reply(
+    /// Takes replies for as long as they have no metadata and answer plain calls, and returns the rest.
+    #[inline(never)]
+    pub(super) fn take_replies<'a>(
         &self,
         runtime: &Runtime,
+        mut frames: Frames<'a>,
+        waiter: &mut Waiter<'_>,
+    ) -> Frames<'a> {
+        let mut state = self.state.borrow_mut();
+        while let Some((frame, rest)) = frames.split_whole()
+            && let Some((call, result)) = wire::bare_reply(frame)
+            && let Some(plain) = state.calls.plain(call)
+        {
+            frames = rest;
+            if plain.is_awaited() && waiter.is_waiting() {
+                plain.finish();
+                self.release_if_queued(state);
+                waiter.lend(result);
+                return if rest.is_empty() { rest } else { self.take_later_replies(runtime, rest) };
+            }
+            plain.keep_reply(&runtime.buffers, frame);
+        }
+        self.release_if_queued(state);
+        rarely(frames)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_later_replies<'a>(&self, runtime: &Runtime, frames: Frames<'a>) -> Frames<'a> {
+        self.take_replies(runtime, frames, &mut Waiter::nobody())
+    }
+
+    /// Takes any reply.
+    pub(super) fn take_reply(
+        &self,
         call: CallId,
         reply: Message<'_>,
         waiter: &mut Waiter<'_>,
     ) -> Result<()> {
         let mut state = self.state.borrow_mut();
-        if !state.calls.is_plain(call) || !state.lendings.is_empty() {
-            drop(state);
-            return self.take_any_reply(call, reply);
-        }
-        if waiter.awaits(self.io.key, call) {
-            state.calls.finish(call);
-            self.release_if_queued(state);
+        if let Some(plain) =
+            state.calls.plain(call).filter(|plain| plain.is_awaited() && waiter.is_waiting())
+        {
+            plain.finish();
+            self.release(state);
             waiter.serve(reply);
         } else {
-            state.calls.keep_reply(call, runtime.buffers.take()).keep(reply);
-            self.release_if_queued(state);
+            self.settle(&mut state, call, Ok(self.io.runtime.buffers.keep(reply)))?;
+            self.release(state);
         }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn take_any_reply(&self, call: CallId, reply: Message<'_>) -> Result<()> {
-        let mut state = self.state.borrow_mut();
-        self.settle(&mut state, call, Ok(self.io.runtime.buffers.keep(reply)))?;
-        self.release(state);
         Ok(())
     }
 

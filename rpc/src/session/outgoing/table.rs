@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use spinrpc_transport::engine::{Nanos, Time};
+use spinrpc_transport::engine::{Nanos, Time, append};
 
 use super::listener::Listener;
 use super::lost::{Epoch, LostMessages};
 use crate::method::Shape;
-use crate::runtime::Buffer;
+use crate::runtime::{Buffer, Buffers};
 use crate::wire::{CallId, CallWindow, offence};
 use crate::{Error, ErrorKind, Method, Result};
 
@@ -23,7 +23,7 @@ pub(super) struct Table {
     /// The first in a list of the free slots, which ends with the id after the last slot.
     first_free: CallId,
     pub limit: CallWindow,
-    in_flight: CallWindow,
+    in_flight: InFlight,
     /// The requests that have not been sent, by their places.
     waiting_for_window: BTreeMap<u64, (CallId, Buffer)>,
     last_place: u64,
@@ -32,36 +32,94 @@ pub(super) struct Table {
     pub to_notify: VecDeque<Listener>,
 }
 
+/// The part of the call window that is in use. Were its fields of one width, the compiler would move
+/// them through a vector register, at twice the cost.
+#[derive(Default)]
+struct InFlight {
+    calls: u32,
+    bytes: usize,
+}
+
+impl InFlight {
+    #[inline(always)]
+    fn get(&self) -> CallWindow {
+        CallWindow { calls: self.calls as usize, bytes: self.bytes }
+    }
+
+    #[inline(always)]
+    fn set(&mut self, window: CallWindow) {
+        (self.calls, self.bytes) = (window.calls as u32, window.bytes);
+    }
+}
+
 /// It is free once its request is settled and its caller has gone. Its size is a power of two, so one
-/// shift finds it.
-#[repr(align(128))]
-struct CallSlot {
-    method: &'static Method,
+/// shift finds it, and its first four fields can be set by one store.
+#[repr(C, align(128))]
+pub(super) struct CallSlot {
     request: Request,
+    /// Whether it is a unary call that was sent at once, whose caller wants the reply, and has no outcome and
+    /// no listener. To clear this needlessly is harmless.
+    is_plain: bool,
+    has_caller: bool,
+    /// Whether its caller is blocked on it. That is so for one call of a thread at most.
+    is_awaited: bool,
+    /// The next free slot, while this one is free.
+    next_free: CallId,
+    method: &'static Method,
     /// The length of the request, once it is sent.
     bytes: usize,
-    has_caller: bool,
-    /// Whether it is a unary call that has been sent, whose caller wants the reply, and has no outcome and no
-    /// listener. To clear this needlessly is harmless.
-    is_plain: bool,
+    /// The request's key in `waiting_for_window`, while it waits.
+    place: u64,
+    /// A buffer for the reply, left by a request.
+    room: Option<Buffer>,
     /// The first outcome stands.
     outcome: Option<Result<Buffer>>,
     listener: Option<Listener>,
-    deadline: Time,
+    pub deadline: Time,
     timeout: Nanos,
     epoch: Epoch,
-    /// The next free slot, while this one is free.
-    next_free: CallId,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Request {
-    Waiting {
-        place: u64,
-    },
-    Sent,
     /// Answered, or never sent.
     Settled,
+    Sent,
+    Waiting,
+}
+
+/// A [plain](CallSlot::is_plain) call whose reply has come. Its request is settled when this is used.
+pub(super) struct PlainCall<'a> {
+    call: CallId,
+    slot: &'a mut CallSlot,
+    in_flight: &'a mut InFlight,
+    first_free: &'a mut CallId,
+}
+
+impl PlainCall<'_> {
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        self.slot.is_awaited
+    }
+
+    /// Ends the call, for a caller that reads the reply now.
+    #[inline(always)]
+    pub fn finish(self) {
+        self.slot.has_caller = false;
+        self.slot.settle(self.in_flight);
+        self.slot.free(self.call, self.first_free);
+    }
+
+    /// Makes a copy of `reply` the call's outcome.
+    #[inline(always)]
+    pub fn keep_reply(self, buffers: &Buffers, reply: &[u8]) {
+        self.slot.settle(self.in_flight);
+        let buffer = self.slot.room.take().unwrap_or_else(|| buffers.take());
+        mem::forget(self.slot.outcome.replace(Ok(buffer))); // There was none.
+        let Some(Ok(buffer)) = &mut self.slot.outcome else { unreachable!("it was just set") };
+        buffer.clear();
+        append(buffer, reply);
+    }
 }
 
 impl Table {
@@ -77,8 +135,11 @@ impl Table {
             method,
             request: Request::Settled,
             bytes: 0,
+            place: 0,
+            room: None,
             has_caller: false,
             is_plain: false,
+            is_awaited: false,
             outcome: None,
             listener: None,
             deadline: Time::NEVER,
@@ -92,19 +153,18 @@ impl Table {
     /// Whether a new request may be sent now.
     #[inline]
     pub fn admits(&self, bytes: usize) -> bool {
-        !self.has_unsent() && self.in_flight.has_room(self.limit, bytes)
+        !self.has_unsent() && self.in_flight.get().has_room(self.limit, bytes)
     }
 
-    /// Fills in the next call's slot. Unless its request has been `sent`, with this many bytes, it
-    /// must then be [queued](Table::queue).
+    /// Fills in the next call's slot, but for its deadline. Unless its request has been `sent`, with this
+    /// many bytes, it must then be [queued](Table::queue).
     #[inline(always)]
     pub fn begin(
         &mut self,
         method: &'static Method,
         timeout: Nanos,
-        deadline: Time,
         sent: Option<usize>,
-    ) {
+    ) -> &mut CallSlot {
         let index = self.first_free as usize;
         let slot = if index < self.slots.len() {
             &mut self.slots[index]
@@ -113,12 +173,11 @@ impl Table {
         };
         debug_assert!(slot.is_free() && slot.outcome.is_none() && slot.listener.is_none());
         self.first_free = slot.next_free;
-        (slot.method, slot.has_caller, slot.timeout, slot.deadline) =
-            (method, true, timeout, deadline);
+        (slot.method, slot.timeout) = (method, timeout);
         if let Some(bytes) = sent {
             slot.charge(&mut self.in_flight, bytes);
         }
-        slot.is_plain = sent.is_some();
+        (slot.is_plain, slot.has_caller, slot.is_awaited) = (sent.is_some(), true, false);
         if method.shape != Shape::Unary {
             slot.is_plain = false;
             slot.epoch = self.lost.epoch();
@@ -126,18 +185,20 @@ impl Table {
                 self.lost.end_epoch();
             }
         }
+        slot
     }
 
     /// Makes a request wait behind the others.
     pub fn queue(&mut self, call: CallId, request: Buffer) {
         self.last_place += 1;
-        self.slots[call as usize].request = Request::Waiting { place: self.last_place };
+        let slot = &mut self.slots[call as usize];
+        (slot.request, slot.place) = (Request::Waiting, self.last_place);
         self.waiting_for_window.insert(self.last_place, (call, request));
     }
 
     #[inline]
     pub fn calls_in_flight(&self) -> usize {
-        self.in_flight.calls
+        self.in_flight.get().calls
     }
 
     #[inline]
@@ -151,7 +212,7 @@ impl Table {
         now_for: impl Fn(Time) -> Time,
     ) -> Option<(CallId, Buffer, Nanos)> {
         let first = self.waiting_for_window.first_entry()?;
-        let fits = self.in_flight.has_room(self.limit, first.get().1.len());
+        let fits = self.in_flight.get().has_room(self.limit, first.get().1.len());
         let (call, request) = fits.then(|| first.remove())?;
         let slot = &mut self.slots[call as usize];
         slot.charge(&mut self.in_flight, request.len());
@@ -161,31 +222,16 @@ impl Table {
         Some((call, request, slot.deadline.nanos_since(now_for(slot.deadline)).min(slot.timeout)))
     }
 
-    /// Whether a reply to `call` may go to [`finish`](Self::finish) or [`keep_reply`](Self::keep_reply).
     #[inline(always)]
-    pub fn is_plain(&self, call: CallId) -> bool {
-        self.slots.get(call as usize).is_some_and(|slot| slot.is_plain)
-    }
-
-    /// Ends a plain call, for a caller that reads the reply now.
-    #[inline(always)]
-    pub fn finish(&mut self, call: CallId) {
-        let slot = &mut self.slots[call as usize];
-        debug_assert!(slot.is_plain && slot.is_waiting() && slot.listener.is_none());
-        slot.settle(&mut self.in_flight);
-        slot.has_caller = false;
-        slot.free(call, &mut self.first_free);
-    }
-
-    /// Makes `buffer` the outcome of a plain call, and returns it, for the reply to be put in.
-    #[inline(always)]
-    pub fn keep_reply(&mut self, call: CallId, buffer: Buffer) -> &mut Buffer {
-        let slot = &mut self.slots[call as usize];
-        debug_assert!(slot.is_plain && slot.is_waiting() && slot.listener.is_none());
-        slot.settle(&mut self.in_flight);
-        mem::forget(slot.outcome.replace(Ok(buffer))); // There was none.
-        let Some(Ok(buffer)) = &mut slot.outcome else { unreachable!("it was just set") };
-        buffer
+    pub fn plain(&mut self, call: CallId) -> Option<PlainCall<'_>> {
+        let slot = self.slots.get_mut(call as usize).filter(|slot| slot.is_plain)?;
+        debug_assert!(slot.is_waiting() && slot.listener.is_none());
+        Some(PlainCall {
+            call,
+            slot,
+            in_flight: &mut self.in_flight,
+            first_free: &mut self.first_free,
+        })
     }
 
     /// Takes the server's answer, and gives its buffer back if nobody wants it.
@@ -213,9 +259,12 @@ impl Table {
 
     /// Takes the outcome, if the call has one. That ends the caller's use of the id.
     #[inline(always)]
-    pub fn take(&mut self, call: CallId) -> Option<Result<Buffer>> {
+    pub fn take(&mut self, call: CallId, is_awaited: bool) -> Option<Result<Buffer>> {
         let slot = &mut self.slots[call as usize];
-        slot.outcome.as_ref()?;
+        if slot.outcome.is_none() {
+            slot.is_awaited = is_awaited;
+            return None;
+        }
         slot.has_caller = false;
         if slot.request == Request::Settled {
             slot.free(call, &mut self.first_free);
@@ -248,8 +297,8 @@ impl Table {
     pub fn abandon(&mut self, call: CallId) -> (bool, Option<Listener>) {
         let slot = &mut self.slots[call as usize];
         let is_cancelled = slot.is_waiting() && slot.is_cancellable();
-        if let Request::Waiting { place } = slot.request {
-            self.waiting_for_window.remove(&place);
+        if slot.request == Request::Waiting {
+            self.waiting_for_window.remove(&slot.place);
             slot.request = Request::Settled;
             if slot.method.shape == Shape::OneWay {
                 let message = "the message was dropped while it waited for room in the call window";
@@ -299,8 +348,8 @@ impl Table {
         for (call, slot) in (0..).zip(&mut self.slots).filter(|(_, slot)| slot.is_waiting()) {
             let was_sent = matches!(slot.request, Request::Sent);
             let Some(error) = verdict(call, slot, was_sent) else { continue };
-            if let Request::Waiting { place } = slot.request {
-                self.waiting_for_window.remove(&place);
+            if slot.request == Request::Waiting {
+                self.waiting_for_window.remove(&slot.place);
                 slot.request = Request::Settled;
             }
             slot.resolve(Err(error), &mut self.to_notify);
@@ -320,7 +369,7 @@ impl Table {
             self.slots.iter().filter(|slot| slot.is_free()).count()
         );
         debug_assert_eq!(
-            self.in_flight,
+            self.in_flight.get(),
             self.slots.iter().fold(CallWindow::default(), CallSlot::add_to)
         );
         let len = self.slots.iter().rposition(|slot| !slot.is_free()).map_or(0, |last| last + 1);
@@ -342,18 +391,28 @@ fn not_made() -> Error {
 }
 
 impl CallSlot {
+    /// Keeps the buffer of a small request that has been sent, unless the slot still has an earlier one.
+    #[inline(always)]
+    pub fn keep_room(&mut self, buffers: &Buffers, request: Buffer) {
+        match self.room {
+            None => mem::forget(self.room.replace(request)),
+            Some(_) => buffers.give(request),
+        }
+    }
+
     /// Counts its request, which is sent, in the window.
     #[inline(always)]
-    fn charge(&mut self, in_flight: &mut CallWindow, bytes: usize) {
-        (self.request, self.bytes, *in_flight) = (Request::Sent, bytes, in_flight.plus(bytes));
+    fn charge(&mut self, in_flight: &mut InFlight, bytes: usize) {
+        (self.request, self.bytes) = (Request::Sent, bytes);
+        in_flight.set(in_flight.get().plus(bytes));
     }
 
     /// Takes its request, which is answered, out of the window.
     #[inline(always)]
-    fn settle(&mut self, in_flight: &mut CallWindow) {
+    fn settle(&mut self, in_flight: &mut InFlight) {
         debug_assert!(self.request == Request::Sent);
         (self.request, self.is_plain) = (Request::Settled, false);
-        *in_flight = in_flight.minus(self.bytes);
+        in_flight.set(in_flight.get().minus(self.bytes));
     }
 
     /// Puts the slot, whose id is `call`, at the head of the free list.

@@ -4,6 +4,7 @@
 //! slot is free, which completion belongs to which connection. A device only moves requests.
 
 mod completions;
+mod handle;
 mod operations;
 mod pool;
 mod receive;
@@ -132,6 +133,7 @@ impl WorkId {
     }
 
     /// Names the same connection's request in a receive slot.
+    #[inline]
     fn receive(self, slot: u16) -> Self {
         debug_assert!(self == self.connection() && slot < Self::SEND);
         Self(self.0 | u64::from(slot))

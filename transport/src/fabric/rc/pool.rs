@@ -41,9 +41,10 @@ impl Pool {
     }
 
     /// Points to the first `len` bytes of a slot. It panics unless the pool has them.
-    #[inline]
+    #[inline(always)]
     pub fn slot(&self, slot: u16, len: usize) -> *mut u8 {
-        assert!(usize::from(slot) < self.slots && len <= self.slot_bytes);
+        assert!(usize::from(slot) < self.slots, "the pool has no such slot");
+        assert!(len <= self.slot_bytes, "a slot is shorter than that");
         self.first.wrapping_add(usize::from(slot) * self.stride)
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::{io, mem, slice};
 
 use super::completions::Shared;
+use super::handle::Handle;
 use super::{BATCH, CompletionQueue, Pool, QueuePair, WorkCompletion, WorkId, describe_failure};
 use crate::Error;
 use crate::fabric::{Completion, Key, Poller, Sink};
@@ -17,7 +18,7 @@ use crate::os::epoll::{SleepSet, Watched};
 struct Receiver {
     key: Key,
     id: WorkId,
-    queue_pair: Arc<dyn QueuePair>,
+    queue_pair: Handle<dyn QueuePair>,
     pool: Pool,
     /// Room for the receives of one run, which are posted again at its end.
     consumed: Box<[WorkId; BATCH]>,
@@ -38,26 +39,35 @@ impl Receiver {
             batch = rest;
             match outcome {
                 Ok(len) if !id.is_send() => {
-                    let slot = self.pool.slot(id.slot(), len as usize);
                     self.consumed[received] = id;
                     received += 1;
-                    // SAFETY: the completion gave the slot back, and the sink's borrow ends before
-                    // the slot goes to the device again.
-                    let packet = unsafe { slice::from_raw_parts(slot, len as usize) };
-                    sink.take_packet(self.key, packet);
+                    self.lend(id, len, sink);
                 }
                 _ => self.report(id, outcome, sink),
             }
         }
         debug_assert!(received <= self.pool.slots());
         if received > 0 {
-            // SAFETY: a slot is read only above, after its completion.
-            if let Err(error) = unsafe { self.queue_pair.post_receives(&self.consumed[..received]) }
-            {
-                self.report_broken(error, sink);
-            }
+            self.post_again(&self.consumed[..received], sink);
         }
         batch
+    }
+
+    /// Lends out the packet of a receive that has completed, and has not been posted again.
+    #[inline(always)]
+    fn lend(&self, id: WorkId, len: u32, sink: &mut impl Sink) {
+        let slot = self.pool.slot(id.slot(), len as usize);
+        // SAFETY: the completion gave the slot back, and the sink's borrow ends before the slot goes to the
+        // device again.
+        sink.take_packet(self.key, unsafe { slice::from_raw_parts(slot, len as usize) });
+    }
+
+    #[inline(always)]
+    fn post_again(&self, receives: &[WorkId], sink: &mut impl Sink) {
+        // SAFETY: a slot is read only by `lend`, after its completion.
+        if let Err(error) = unsafe { self.queue_pair.post_receives(receives) } {
+            self.report_broken(error, sink);
+        }
     }
 
     /// Reports a send's completion or a failure, both of which are far rarer than a packet.
@@ -75,7 +85,7 @@ impl Receiver {
 
 /// One completion queue and the receivers on it.
 struct Queue {
-    shared: Watched<Arc<Shared<dyn CompletionQueue>>>,
+    shared: Watched<Handle<Shared<dyn CompletionQueue>>>,
     /// The receivers, by seat.
     receivers: Vec<Option<Receiver>>,
     /// Completions that are polled and not delivered. Between polls it is almost always empty.
@@ -95,16 +105,27 @@ impl Queue {
         if self.shared.poll(limit, &mut self.batch).is_err() {
             return self.fail_all(sink);
         }
-        let busy = !self.batch.is_empty();
-        if busy {
+        if self.batch.is_empty() {
+            return false;
+        }
+        // A lone packet needs no loop, and so keeps its values in registers.
+        if let [WorkCompletion { id, outcome: Ok(len) }] = &self.batch[..]
+            && let Some(Some(receiver)) = self.receivers.get(id.seat())
+            && receiver.id.receive(id.slot()) == *id
+        {
+            receiver.lend(*id, *len, sink);
+            receiver.post_again(slice::from_ref(id), sink);
+            self.batch.clear();
+        } else {
             self.deliver(sink);
         }
-        busy
+        true
     }
 
     /// Delivers the batch, as far as the first completion of an unknown link. Control may have put
     /// that link in the mailbox since the worker last looked, so the rest waits for the next poll.
-    #[inline(always)]
+    #[cold]
+    #[inline(never)]
     fn deliver(&mut self, sink: &mut impl Sink) {
         let mut rest = &self.batch[..];
         while let Some(first) = rest.first() {
@@ -163,11 +184,11 @@ impl QueuePoller {
     pub(super) fn add(&mut self, key: Key, queue_pair: Arc<impl QueuePair>) {
         let reservation = queue_pair.reservation();
         let shared: Arc<Shared<dyn CompletionQueue>> = reservation.shared.clone();
-        let known = self.0.iter().position(|queue| Arc::ptr_eq(&queue.shared, &shared));
+        let known = self.0.iter().position(|queue| queue.shared.is(&shared));
         let index = known.unwrap_or_else(|| {
             let batch = mem::take(&mut shared.state().undelivered);
             self.0.push(Queue {
-                shared: Watched::new(shared),
+                shared: Watched::new(Handle::new(shared)),
                 receivers: Vec::new(),
                 batch,
                 draining: BTreeMap::new(),
@@ -179,7 +200,8 @@ impl QueuePoller {
         let Queue { receivers, seats, .. } = &mut self.0[index];
         seats.insert(key, id.seat());
         receivers.resize_with(receivers.len().max(id.seat() + 1), || None);
-        let consumed = Box::new([id; BATCH]);
+        let (consumed, queue_pair) =
+            (Box::new([id; BATCH]), Handle::<dyn QueuePair>::new(queue_pair));
         let earlier =
             receivers[id.seat()].replace(Receiver { key, id, queue_pair, pool, consumed });
         debug_assert!(earlier.is_none(), "a seat is free only after its link is released");
@@ -188,11 +210,17 @@ impl QueuePoller {
     /// Polls each queue, as [`Pollers::poll`](crate::fabric::Pollers::poll) describes.
     #[inline(always)]
     pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
-        let mut busy = false;
-        for queue in &mut self.0 {
-            busy |= queue.poll(budget.clamp(1, BATCH), sink);
+        match &mut self.0[..] {
+            [] => false,
+            [only] => only.poll(budget.clamp(1, BATCH), sink),
+            _ => self.poll_each(budget.clamp(1, BATCH), sink),
         }
-        busy
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_each(&mut self, limit: usize, sink: &mut impl Sink) -> bool {
+        self.0.iter_mut().fold(false, |busy, queue| busy | queue.poll(limit, sink))
     }
 }
 

@@ -6,6 +6,7 @@
 use std::io;
 use std::sync::Arc;
 
+use super::handle::Handle;
 use super::operations::{FIRST_SLOT, Operations};
 use super::{Pool, QueuePair, SendRequest, WorkId};
 use crate::fabric::{OneSided, Sender, Token};
@@ -14,7 +15,7 @@ use crate::{Error, Result};
 
 pub(crate) struct SendQueue {
     id: WorkId,
-    queue_pair: Arc<dyn QueuePair>,
+    queue_pair: Handle<dyn QueuePair>,
     /// The send pool, which has a slot for each place in the queue.
     pool: Pool,
     /// The slot of the next request.
@@ -34,7 +35,7 @@ impl SendQueue {
         Self {
             id,
             operations: Operations::new(id, queue_pair.clone()),
-            queue_pair,
+            queue_pair: Handle::new(queue_pair),
             head: 0,
             in_use: 0,
             unsignalled: 0,
@@ -70,12 +71,6 @@ impl SendQueue {
         }
         request
     }
-
-    #[cold]
-    fn flush_behind_others(&mut self, request: SendRequest) -> Result<()> {
-        self.queued.push(request);
-        self.flush()
-    }
 }
 
 #[cold]
@@ -89,6 +84,11 @@ impl Sender for SendQueue {
         self.in_use < self.pool.slots() && !self.operations.overflows()
     }
 
+    #[inline(always)]
+    fn is_clear(&self) -> bool {
+        self.queued.is_empty() && !self.operations.are_waiting() && self.has_room()
+    }
+
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         let request = self.fill_slot(head, body);
         self.queued.push(request);
@@ -97,12 +97,10 @@ impl Sender for SendQueue {
 
     #[inline(always)]
     fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
-        let request = self.fill_slot(head, body);
-        if !self.queued.is_empty() || self.operations.are_waiting() {
-            return self.flush_behind_others(request);
-        }
+        debug_assert!(self.is_clear());
+        let requests = [self.fill_slot(head, body)];
         // SAFETY: `in_use` keeps the slot from `take_slot` until `complete` has covered it.
-        unsafe { self.queue_pair.post_sends(&[request]) }.map_err(post_failed)
+        unsafe { self.queue_pair.post_sends(&requests) }.map_err(post_failed)
     }
 
     fn confirm(&mut self) {

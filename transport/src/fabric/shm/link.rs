@@ -49,6 +49,11 @@ impl Outlet {
 /// A write is the whole transfer, so there is no send queue to fill and nothing to confirm.
 impl Sender for Outlet {
     #[inline(always)]
+    fn is_clear(&self) -> bool {
+        self.writer.knows_of_receive()
+    }
+
+    #[inline(always)]
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         self.writer.write(head, body)
     }

@@ -118,8 +118,7 @@ impl Polled {
         if len > FIRST_LINE_BYTES {
             return self.deliver_long(len, buffer, sink);
         }
-        let mut line = [0; FIRST_LINE_BYTES]; // A constant length needs no call.
-        self.inlet.reader.read(&mut line);
+        let line = self.inlet.reader.read_line();
         sink.take_packet(self.key, &line[..len]);
         self.inlet.reader.post_receives(1);
     }
@@ -133,6 +132,13 @@ impl Polled {
         self.inlet.reader.read(&mut buffer[..len]);
         sink.take_packet(self.key, &buffer[..len]);
         self.inlet.reader.post_receives(1);
+    }
+
+    /// Counts a poll.
+    #[inline(always)]
+    fn is_due_for_review(&mut self) -> bool {
+        self.until_review -= 1;
+        self.until_review == 0
     }
 
     /// Does the ring's rare work, and returns whether it has joined the `idle` ones, which have been
@@ -201,7 +207,22 @@ impl RingPoller {
             return self.poll_crowd(budget, sink);
         }
         debug_assert!(self.idle.is_empty() && self.first == 0 && self.parked.is_none());
-        self.pass(.., budget, sink) < budget
+        match &mut self.active[..] {
+            [] => false,
+            // A poll without a loop keeps its values in registers.
+            [only] => {
+                if only.is_due_for_review() {
+                    self.is_crowded = only.review(sink, &mut self.idle);
+                }
+                let Some(len) = only.inlet.reader.next_len() else { return false };
+                only.deliver(len, &mut self.packet, sink);
+                if !only.inlet.reader.is_empty() && budget > 1 {
+                    self.pass(.., budget - 1, sink);
+                }
+                true
+            }
+            _ => self.pass(.., budget, sink) < budget,
+        }
     }
 
     /// Polls when there are idle or parked rings, or when the last poll ran out of budget.
@@ -222,7 +243,7 @@ impl RingPoller {
     }
 
     /// Polls some of the active rings once, and returns how much of the budget is `left`.
-    #[inline(always)]
+    #[inline(never)]
     fn pass(
         &mut self,
         range: impl SliceIndex<[Polled], Output = [Polled]>,
@@ -230,8 +251,7 @@ impl RingPoller {
         sink: &mut impl Sink,
     ) -> usize {
         for polled in &mut self.active[range] {
-            polled.until_review -= 1;
-            if polled.until_review == 0 {
+            if polled.is_due_for_review() {
                 self.is_crowded |= polled.review(sink, &mut self.idle);
             }
             while let Some(len) = polled.inlet.reader.next_len() {

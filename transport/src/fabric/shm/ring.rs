@@ -6,6 +6,7 @@
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+use crate::hint::rarely;
 use crate::ring::Ring;
 use crate::sync::atomic::fence;
 use crate::{Error, Result};
@@ -40,6 +41,12 @@ pub(super) trait Slots {
     fn store(&self, word: Word, value: u32, order: Ordering);
     fn swap(&self, word: Word, value: u32) -> u32;
     fn copy_out(&self, into: &mut [u8]);
+    /// Copies out the part of the slot that shares a cache line with its word.
+    fn first_line(&self) -> [u8; FIRST_LINE_BYTES] {
+        let mut line = [0; FIRST_LINE_BYTES];
+        self.copy_out(&mut line);
+        line
+    }
     fn copy_in(&self, offset: usize, from: &[u8]);
     /// Copies in the start of a packet, which must fit the first line, and then releases `word`.
     fn publish(&self, head: &[u8], body: &[u8], word: u32) {
@@ -83,6 +90,19 @@ impl<S: Slots> Reader<S> {
     #[inline(always)]
     pub fn read(&mut self, buffer: &mut [u8]) {
         self.slots.copy_out(buffer);
+        self.advance();
+    }
+
+    /// As [`read`](Self::read), for a packet that fits the first line. A constant length needs no call.
+    #[inline(always)]
+    pub fn read_line(&mut self) -> [u8; FIRST_LINE_BYTES] {
+        let line = self.slots.first_line();
+        self.advance();
+        line
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
         if self.slots.advance() {
             self.lap = self.lap.wrapping_add(LAP);
         }
@@ -176,12 +196,18 @@ impl<S: Slots> Writer<S> {
         }
     }
 
+    /// Whether the reader had a receive left over when the writer last looked.
+    #[inline]
+    pub fn knows_of_receive(&self) -> bool {
+        self.sent != self.posted
+    }
+
     #[inline]
     fn has_receive(&mut self) -> bool {
-        if self.sent == self.posted {
-            self.posted = self.slots.load(Word::Posted, Acquire);
+        if !self.knows_of_receive() {
+            self.posted = rarely(self.slots.load(Word::Posted, Acquire));
         }
-        self.sent != self.posted
+        self.knows_of_receive()
     }
 }
 

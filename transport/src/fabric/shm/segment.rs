@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use super::ring::{Slots, Word};
+use super::ring::{FIRST_LINE_BYTES, Slots, Word};
 use crate::memory::Mapping;
 use crate::memory::copy::copy;
 use crate::ring::Ring;
@@ -155,6 +155,12 @@ impl Slots for Segment {
     fn copy_out(&self, into: &mut [u8]) {
         // SAFETY: `bytes` checks the source, and the target is private memory.
         unsafe { copy(self.bytes(0, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+
+    #[inline(always)]
+    fn first_line(&self) -> [u8; FIRST_LINE_BYTES] {
+        // SAFETY: `bytes` checks the source, and an array of bytes needs no alignment.
+        unsafe { self.bytes(0, FIRST_LINE_BYTES).cast::<[u8; FIRST_LINE_BYTES]>().read() }
     }
 
     #[inline(always)]

@@ -158,7 +158,7 @@ impl<T, C: Caller> Call<T, C> {
     /// any call.
     #[inline(always)]
     pub fn start(self) -> Pending<T, C> {
-        self.start_with(C::Transport::start)
+        self.start_with(#[inline(always)] |transport, method, request, timeout| transport.start(method, request, timeout))
     }
 
     #[inline(always)]

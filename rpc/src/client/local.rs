@@ -43,19 +43,31 @@ impl LocalHandle {
     }
 
     /// Starts a call, and returns its id as a whole word, which a `Result` can return in registers.
+    #[inline(always)]
     fn start(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
-        let runtime = &*self.runtime;
-        runtime.endpoint.owned()?;
-        let started = match runtime.activity() {
-            Activity::Outside if runtime.endpoint.has_mail() => Err(request),
-            Activity::Outside => {
-                self.outgoing.start_at_once(runtime, method, request, timeout, When::Now)
+        let endpoint = self.runtime.endpoint.owned()?;
+        match self.runtime.activity() {
+            Activity::Outside if endpoint.has_mail() => self.start_any(method, request, timeout),
+            Activity::Outside => self.start_now(method, request, timeout),
+            _ => self.start_later(method, request, timeout),
+        }
+    }
+
+    #[inline(never)]
+    fn start_now(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
+        match self.outgoing.start_at_once(&self.runtime, method, request, timeout, When::Now) {
+            Ok((call, _)) => Ok(call as usize),
+            Err(request) => self.start_any(method, request, timeout),
+        }
+    }
+
+    #[inline(never)]
+    fn start_later(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
+        match self.outgoing.start_at_once(&self.runtime, method, request, timeout, When::Later) {
+            Ok((call, in_flight)) => {
+                self.send_part_of_batch(in_flight);
+                Ok(call as usize)
             }
-            _ => (self.outgoing.start_at_once(runtime, method, request, timeout, When::Later))
-                .inspect(|_| self.send_part_of_batch()),
-        };
-        match started {
-            Ok(call) => Ok(call as usize),
             Err(request) => self.start_any(method, request, timeout),
         }
     }
@@ -65,7 +77,7 @@ impl LocalHandle {
     fn start_any(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
         if self.runtime.activity() != Activity::Outside {
             let call = self.outgoing.start(method, request, timeout, When::Later)?;
-            self.send_part_of_batch();
+            self.send_part_of_batch(self.outgoing.calls_in_flight());
             return Ok(call as usize);
         }
         // If the connection has ended meanwhile, nothing is sent.
@@ -82,8 +94,7 @@ impl LocalHandle {
     /// the calls under way have doubled, it gives the server one part to work on while this thread makes
     /// the next.
     #[inline(always)]
-    fn send_part_of_batch(&self) {
-        let calls = self.outgoing.calls_in_flight();
+    fn send_part_of_batch(&self, calls: usize) {
         // A power of two, from 8 up.
         if calls & (calls.wrapping_sub(1) | 7) == 0 {
             self.flush_batch();

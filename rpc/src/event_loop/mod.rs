@@ -76,14 +76,15 @@ impl Turn<'_> {
 }
 
 impl Sink for Turn<'_> {
-    #[inline(always)]
+    #[inline(never)]
     fn take_packet(&mut self, key: Key, packet: &[u8]) {
         let linked = self.event_loop.linked.borrow_mut();
         let Some(Some(session)) = linked.get(key) else {
             unreachable!("a poller has only linked keys")
         };
-        session.receive(packet, self.runtime, &mut self.waiter);
-        self.runtime.is_first_packet.set(false);
+        let runtime = self.runtime;
+        session.receive(packet, runtime, &mut self.waiter);
+        runtime.is_first_packet.set(false);
     }
 
     #[inline(never)]

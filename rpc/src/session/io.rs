@@ -169,6 +169,11 @@ impl SessionIo {
         })
     }
 
+    /// Posts what is queued, from the end of a poll's first packet.
+    pub(super) fn flush_early(&self) {
+        self.with(|connection| connection.flush(true));
+    }
+
     /// Flushes a session that the loop has taken off its list.
     pub fn flush_listed(&self) {
         self.will_flush.set(false);

@@ -224,10 +224,10 @@ pub(crate) fn address_stream(frame: &mut [u8], stream: StreamId, window: u32) {
 
 /// Fills in the rest of a request's header.
 #[inline(always)]
-pub(crate) fn address_request(frame: &mut [u8], call: CallId, timeout: Nanos) {
+pub(crate) fn address_request(frame: &mut [u8], call: CallId, timeout: Timeout) {
     let header = &mut frame[..REQUEST_HEADER_BYTES];
     header[2..HEADER_BYTES].copy_from_slice(&call.to_le_bytes());
-    header[HEADER_BYTES + 8..].copy_from_slice(&Timeout::from(timeout).0.to_le_bytes());
+    header[HEADER_BYTES + 8..].copy_from_slice(&timeout.0.to_le_bytes());
 }
 
 /// The lane of a request that has been addressed.

@@ -1,7 +1,8 @@
 //! Credits: the count that keeps every packet from meeting an empty receive ring.
 //!
 //! What a packet brings, a grant or a debt, counts only once its slot is posted again. The endpoint
-//! transmits between polls, when every slot is. The one exception is [`Credits::send_early`].
+//! transmits between polls, when every slot is. The one exception is an [early](Credits::send_granting)
+//! packet.
 
 use super::packet::Kind;
 use crate::{Error, Result};
@@ -60,27 +61,28 @@ impl Credits {
         if self.due_from == WITHHELD { 0 } else { std::mem::take(&mut self.owed) }
     }
 
-    /// Accounts for a data packet that leaves while the latest packet's slot may still be lent out.
-    /// It may neither spend the credits that the latest packet brought, nor grant that slot back.
-    #[inline]
-    fn send_early(&mut self) -> Option<u16> {
-        if self.available <= self.latest_grant || self.due_from == WITHHELD {
-            return None;
+    /// Accounts for a data packet if one may leave, and returns the credits that it carries.
+    pub fn send_data(&mut self, is_early: bool) -> Option<u16> {
+        if self.are_withheld() {
+            return (!is_early && self.can_send_data()).then(|| self.send(Kind::Data));
         }
-        self.debug_assert_sums();
-        let grant = self.owed.saturating_sub(1);
-        (self.available, self.owed) = (self.available - 1, self.owed - grant);
-        Some(grant)
+        self.send_granting(is_early)
     }
 
-    /// Accounts for a data packet if one may leave, and returns the credits that it carries.
-    #[inline]
-    pub fn send_data(&mut self, is_early: bool) -> Option<u16> {
-        if is_early {
-            self.send_early()
-        } else {
-            self.can_send_data().then(|| self.send(Kind::Data))
+    /// As [`send_data`](Self::send_data), while nothing is withheld.
+    ///
+    /// A packet that `is_early` leaves while the latest packet's slot may still be lent out. It may
+    /// neither spend the credits that the latest packet brought, nor grant that slot back.
+    #[inline(always)]
+    pub fn send_granting(&mut self, is_early: bool) -> Option<u16> {
+        debug_assert!(!self.are_withheld());
+        self.debug_assert_sums();
+        if self.available <= if is_early { self.latest_grant } else { 0 } {
+            return None;
         }
+        let grant = self.owed.saturating_sub(is_early.into());
+        (self.available, self.owed) = (self.available - 1, self.owed - grant);
+        Some(grant)
     }
 
     /// Accounts for a data packet that leaves no grant due, and returns whether it was such a one.

@@ -135,7 +135,8 @@ impl Channel {
         if !fits || self.outbound.current_bytes() > 0 || !sender.is_clear() {
             return rarely(None);
         }
-        Some(self.depart(sender, is_early)?.seal(&whole_prefix(message.len()), message, true))
+        let departure = self.depart(sender, |credits| credits.send_granting(is_early))?;
+        Some(departure.seal(&whole_prefix(message.len()), message, true))
     }
 
     /// Posts the current packet of a steady channel, and rings the doorbell. It returns `None` if that is empty,
@@ -145,7 +146,7 @@ impl Channel {
         if self.outbound.current_bytes() == 0 || !sender.is_clear() {
             return rarely(None);
         }
-        let departure = self.depart(sender, is_early)?;
+        let departure = self.depart(sender, |credits| credits.send_granting(is_early))?;
         Some(self.outbound.pop_current(departure, true))
     }
 
@@ -187,19 +188,19 @@ impl Channel {
     /// Posts as much as credits and the send queue allow.
     ///
     /// `is_early` says that the slot of the latest packet may not have been posted again. Then only
-    /// data packets go, under the rule of [`Credits::send_early`].
+    /// data packets go, under the rule of [`Credits::send_granting`].
     pub fn transmit(&mut self, sender: &mut (impl Sender + ?Sized), is_early: bool) -> Result<()> {
         if self.awaits_opening {
             return Ok(());
         }
         while self.outbound.has_backlog()
-            && let Some(departure) = self.depart(sender, is_early)
+            && let Some(departure) = self.depart(sender, |credits| credits.send_data(is_early))
         {
             self.outbound.pop_backlog(departure)?;
         }
         // If a backlog is left, whatever has stopped it stops this packet too.
         if self.outbound.bytes() > 0
-            && let Some(departure) = self.depart(sender, is_early)
+            && let Some(departure) = self.depart(sender, |credits| credits.send_data(is_early))
         {
             self.outbound.pop_current(departure, false)?;
         }
@@ -214,10 +215,10 @@ impl Channel {
     fn depart<'a, S: Sender + ?Sized>(
         &mut self,
         sender: &'a mut S,
-        is_early: bool,
+        spend: impl FnOnce(&mut Credits) -> Option<u16>,
     ) -> Option<Departure<'a, S>> {
         debug_assert!(!self.said_goodbye());
-        let credits = if sender.has_room() { self.credits.send_data(is_early) } else { None };
+        let credits = if sender.has_room() { spend(&mut self.credits) } else { None };
         let Some(credits) = credits else { return rarely(None) };
         Some(Departure { header: self.stamp(Kind::Data, credits), sender })
     }
@@ -263,7 +264,7 @@ impl Channel {
         packet: &'a [u8],
         steady_bytes: usize,
     ) -> Option<Frames<'a>> {
-        if packet.len().wrapping_sub(Header::BYTES) >= steady_bytes {
+        if packet.len().checked_sub(Header::BYTES)? >= steady_bytes {
             return None;
         }
         let (header, frames) = self.open(packet)?;

@@ -172,8 +172,16 @@ impl Connection {
         // Each case has a copy of the code. The first then makes no call, and so saves no registers.
         match self.link {
             Link::Shm(_) if message.len() <= ONE_LINE_MESSAGE_BYTES => self.post(message, IS_EARLY),
+            #[cfg(rc)]
+            Link::Rc(_) => self.post_on_rc::<IS_EARLY>(message),
             _ => self.post_apart::<IS_EARLY>(message),
         }
+    }
+
+    #[cfg(rc)]
+    #[inline(never)]
+    fn post_on_rc<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
+        matches!(self.link, Link::Rc(_)) && self.post(message, IS_EARLY)
     }
 
     #[inline(never)]

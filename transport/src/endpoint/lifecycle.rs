@@ -34,7 +34,7 @@ impl Connection {
         if let Some(mut connect) = self.claim.replace(claim) {
             connect.farewell = None;
         }
-        self.link = link.attach(key, pollers);
+        self.link = pollers.attach(key, link);
         self.channel = Channel::new(terms);
         self.liveness = Liveness::new(&settings, now);
         self.enter(Phase::Live);
@@ -51,8 +51,12 @@ impl Connection {
             Completion::Received(_) => debug_assert!(false, "a packet goes to `receive`"),
             Completion::Sent(slot) => {
                 self.liveness.hear();
-                self.attention |= FLUSH;
-                return self.link.complete(slot);
+                let token = self.link.complete(slot);
+                // Mostly, nothing was waiting for room in the send queue.
+                if self.steady_bytes == 0 || self.channel.wants_to_transmit() || !self.link.is_clear() {
+                    self.attention |= FLUSH;
+                }
+                return token;
             }
             Completion::Failed(cause) => self.drained(Some(cause)),
             Completion::Stopped(symptom) => {

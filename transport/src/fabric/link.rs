@@ -185,6 +185,9 @@ pub(crate) trait Poller {
     /// Asks for [`Completion::Drained`] after all that the link has received so far.
     fn drain(&mut self, key: Key);
 
+    /// Whether it has no link.
+    fn is_unused(&self) -> bool;
+
     /// Lets go of a link. No completion of it is reported afterwards.
     fn release(&mut self, key: Key);
 }
@@ -196,22 +199,55 @@ pub(crate) struct Pollers {
     #[cfg(rc)]
     pub(super) queues: super::rc::QueuePoller,
     pub(super) streams: StreamPoller,
+    in_use: InUse,
+}
+
+/// The pollers that may have links. Most workers use one fabric, and need not ask the others.
+#[derive(Default)]
+enum InUse {
+    Rings,
+    #[cfg(rc)]
+    Queues,
+    #[default]
+    Any,
 }
 
 impl Pollers {
+    /// Starts to poll a link, and returns its sending half.
+    pub fn attach(&mut self, key: Key, link: Box<dyn PendingLink>) -> Link {
+        let link = link.attach(key, self);
+        self.review_use();
+        link
+    }
+
+    fn review_use(&mut self) {
+        self.in_use = match self.each().map(|poller| poller.is_unused()) {
+            [_, others @ ..] if !others.contains(&false) => InUse::Rings,
+            #[cfg(rc)]
+            [true, _, true] => InUse::Queues,
+            _ => InUse::Any,
+        };
+    }
+
     /// Passes about `budget` completions at most from each fabric to `sink`, and returns whether
     /// there was work. Every receive slot is posted again before it returns.
     #[inline(always)]
     pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
-        let mut busy = self.rings.poll(budget, sink);
+        match self.in_use {
+            InUse::Rings => self.rings.poll(budget, sink),
+            #[cfg(rc)]
+            InUse::Queues => self.queues.poll(budget, sink),
+            InUse::Any => self.poll_each(budget, sink),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_each(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
+        let busy = self.rings.poll(budget, sink);
         #[cfg(rc)]
-        if self.queues.poll(budget, sink) {
-            busy = true;
-        }
-        if !self.streams.is_unused() && self.streams.poll(budget, sink) {
-            busy = true;
-        }
-        busy
+        let busy = busy | self.queues.poll(budget, sink);
+        busy | (!self.streams.is_unused() && self.streams.poll(budget, sink))
     }
 
     /// Asks for [`Completion::Drained`] from whichever poller has the link.
@@ -226,15 +262,15 @@ impl Pollers {
         for poller in self.each() {
             poller.release(key);
         }
+        self.review_use();
     }
 
-    pub fn each(&mut self) -> impl Iterator<Item = &mut dyn Poller> {
+    pub fn each(&mut self) -> [&mut dyn Poller; 2 + cfg!(rc) as usize] {
         [
             &mut self.rings as &mut dyn Poller,
             #[cfg(rc)]
             &mut self.queues,
             &mut self.streams,
         ]
-        .into_iter()
     }
 }

@@ -85,9 +85,9 @@ pub fn append_after<const N: usize>(to: &mut Vec<u8>, head: [u8; N], bytes: &[u8
     // No sum of the lengths of two allocations overflows.
     let (start, end) = (to.len(), to.len() + N + bytes.len());
     if end > to.capacity() {
-        super::spares::grow(to, end - start);
+        return grow_and_append(to, head, bytes);
     }
-    // SAFETY: the room was just reserved, and `bytes` cannot lie in a vector that is borrowed
+    // SAFETY: the vector has the room, and `bytes` cannot lie in a vector that is borrowed
     // mutably. Nothing sees the new length before the bytes are there.
     unsafe {
         let target = to.as_mut_ptr().add(start);
@@ -95,6 +95,15 @@ pub fn append_after<const N: usize>(to: &mut Vec<u8>, head: [u8; N], bytes: &[u8
         target.cast::<[u8; N]>().write(head);
         copy(bytes.as_ptr(), target.add(N), bytes.len());
     }
+}
+
+/// It does the whole job, so that its callers have nothing to keep in registers while it runs.
+#[cold]
+#[inline(never)]
+fn grow_and_append<const N: usize>(to: &mut Vec<u8>, head: [u8; N], bytes: &[u8]) {
+    super::spares::grow(to, N + bytes.len());
+    to.extend_from_slice(&head);
+    to.extend_from_slice(bytes);
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Carries out the verdicts of [`overload`](crate::overload): refusing requests, and deferring them.
+//! Carries out the verdicts of [`overload`]: refusing requests, and deferring them.
 //!
 //! A session defers its requests while its client does not take its replies, and while its worker
 //! catches up on the cancellations that may have come behind them. It is then on its worker's

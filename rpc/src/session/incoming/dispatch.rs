@@ -30,38 +30,57 @@ pub(super) fn reparse(message: Message<'_>) -> Request<'_> {
 impl IncomingHalf {
     /// Takes unary requests without loans, for as long as the session has nothing to weigh them against, and
     /// returns the rest of the frames.
-    #[inline(never)]
+    #[inline(always)]
     pub(in crate::session) fn take_requests<'a>(
         &self,
         runtime: &Runtime,
-        mut frames: Frames<'a>,
+        frames: Frames<'a>,
     ) -> Frames<'a> {
-        let worker = &*self.worker;
         self.idleness.note_activity();
+        match frames.split_whole() {
+            Some((frame, rest)) if rest.is_empty() => {
+                let when = When::of_answer(runtime, true);
+ if self.take_unary(runtime, frame, when) { rest } else { rarely(frames) }
+            }
+            _ => self.take_batch(runtime, frames),
+        }
+    }
+
+    #[inline(never)]
+    fn take_batch<'a>(&self, runtime: &Runtime, mut frames: Frames<'a>) -> Frames<'a> {
         while let Some((frame, rest)) = frames.split_whole()
-            && let Some((head, arguments)) = RequestHead::split(frame)
+            && self.take_unary(runtime, frame, When::Later)
+        {
+            frames = rest;
+        }
+        if runtime.is_first_packet.get() {
+            self.io.flush_early();
+        }
+        frames
+    }
+
+    /// Takes one request for [`take_requests`](Self::take_requests), and returns whether it could.
+    #[inline(always)]
+    fn take_unary(&self, runtime: &Runtime, frame: &[u8], when: When) -> bool {
+        let worker = &*self.worker;
+        if let Some((head, arguments)) = RequestHead::split(frame)
             && self.phase.get() == Phase::Serving
             && !self.has_running.get()
             && !runtime.lag.may_be_late(head.timeout)
             && worker.in_flight.admits_replies(runtime.buffered.get())
             && let Some(route) = worker.routes.get(head.method)
         {
-            let when = When::of_answer(runtime, rest.is_empty());
             if u32::from(head.tag) == route.bare_tag
                 && let Handler::Plain(handler) = &route.handler
                 && route.sampler.count_untimed()
             {
                 let serving = Serving { job: Job::Call(head.call), call: head.call, sample: None };
                 self.run(runtime, (route, handler), serving, None, arguments, when);
-            } else if !self.admit_unary(route, frame, when) {
-                break;
+                return true;
             }
-            if rest.is_empty() {
-                return rest;
-            }
-            frames = rest;
+            return self.admit_unary(route, frame, when);
         }
-        rarely(frames)
+        rarely(false)
     }
 
     /// Admits a request for `route` if it is unary, well-formed and without loans, and returns whether it was.

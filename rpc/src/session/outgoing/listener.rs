@@ -55,11 +55,13 @@ impl Progress {
     }
 }
 
+type Read<'a> = &'a mut dyn FnMut(&[u8]);
+
 /// The caller that is turning the loop until its reply comes. It is shown that reply inside the packet,
 /// which saves a buffer and a copy.
 pub(crate) struct Waiter<'a> {
     /// What is to be lent the encoded result, until that has happened.
-    read: Option<&'a mut dyn FnMut(&[u8])>,
+    read: Option<Read<'a>>,
     /// A panic must not unwind through the poll that lends the reply, so it waits here.
     panic: ManuallyDrop<Option<Box<dyn Any + Send>>>,
 }
@@ -72,7 +74,7 @@ impl<'a> Waiter<'a> {
 
     /// Once the waiter is no longer waiting, its owner must call [`resume_panic`](Self::resume_panic).
     #[inline]
-    pub fn new(read: &'a mut dyn FnMut(&[u8])) -> Self {
+    pub fn new(read: Read<'a>) -> Self {
         Self { read: Some(read), ..Self::nobody() }
     }
 

@@ -16,12 +16,12 @@ use self::lending::Lendings;
 pub(crate) use self::listener::{Listener, Progress, Waiter};
 pub(crate) use self::lost::{Epoch, LostMessages};
 use self::phase::Phase;
-use self::table::Table;
+use self::table::{PlainCall, Table};
 use super::streams::{Limits, Pipe, Pipes};
 use super::{SessionIo, When};
 use crate::runtime::{Buffer, Runtime};
 use crate::wire::{
-    self, CallId, Frame, Message, Part, StreamId, Welcome, kind, malformed, offence,
+    self, CallId, Frame, Message, Part, StreamId, Timeout, Welcome, kind, malformed, offence,
 };
 use crate::{Error, ErrorKind, Method, Result, schema};
 
@@ -38,6 +38,8 @@ struct State {
     phase: Phase,
     /// The longest request. It is zero unless the phase takes calls.
     max_request_bytes: usize,
+    /// The latest call's timeout and its form on the wire, which takes a division to find.
+    last_timeout: (Nanos, Timeout),
     welcome: Welcome,
     last_stream: StreamId,
     /// Whoever waits for the next phase.
@@ -53,7 +55,8 @@ impl OutgoingHalf {
     }
 
     /// Sends a request that nothing holds up, or gives it back for [`start`](Self::start). The slot is
-    /// filled in, and the clock is read, while the request travels.
+    /// filled in, and the clock is read, while the request travels. It also returns how many calls are then
+    /// in flight.
     #[inline(always)]
     pub fn start_at_once(
         &self,
@@ -62,7 +65,7 @@ impl OutgoingHalf {
         mut request: Buffer,
         timeout: Nanos,
         when: When,
-    ) -> Result<CallId, Buffer> {
+    ) -> Result<(CallId, usize), Buffer> {
         let state = &mut *self.state.borrow_mut();
         let (call, bytes) = (state.calls.next_id(), request.len());
         if !request.0.loans.is_empty()
@@ -71,14 +74,17 @@ impl OutgoingHalf {
         {
             return rarely(Err(request));
         }
-        wire::address_request(&mut request, call, timeout);
+        if state.last_timeout.0 != timeout {
+            state.last_timeout = rarely((timeout, timeout.into()));
+        }
+        wire::address_request(&mut request, call, state.last_timeout.1);
         if !self.io.send_small(&request, when) {
             return rarely(Err(request));
         }
         let slot = state.calls.begin(method, timeout, Some(bytes));
         slot.keep_room(&runtime.buffers, request);
         slot.deadline = self.set_deadline(runtime, timeout);
-        Ok(call)
+        Ok((call, state.calls.calls_in_flight()))
     }
 
     /// Sends any request, or makes it wait for the call window.
@@ -121,7 +127,7 @@ impl OutgoingHalf {
 
     /// Returns whether the connection took the request.
     fn send(&self, call: CallId, request: &mut Vec<u8>, time_left: Nanos, when: When) -> bool {
-        wire::address_request(request, call, time_left);
+        wire::address_request(request, call, time_left.into());
         self.io.send(wire::request_lane(request), request, when).is_some()
     }
 
@@ -270,35 +276,48 @@ impl OutgoingHalf {
     }
 
     /// Takes replies for as long as they have no metadata and answer plain calls, and returns the rest.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn take_replies<'a>(
         &self,
         runtime: &Runtime,
         mut frames: Frames<'a>,
         waiter: &mut Waiter<'_>,
     ) -> Frames<'a> {
-        let mut state = self.state.borrow_mut();
-        while let Some((frame, rest)) = frames.split_whole()
+        if waiter.is_waiting()
+            && let Some((frame, rest)) = frames.split_whole()
             && let Some((call, result)) = wire::bare_reply(frame)
-            && let Some(plain) = state.calls.plain(call)
+            && self.finish_if_awaited(call)
         {
+            waiter.lend(result);
             frames = rest;
-            if plain.is_awaited() && waiter.is_waiting() {
-                plain.finish();
-                self.release_if_queued(state);
-                waiter.lend(result);
-                return if rest.is_empty() { rest } else { self.take_later_replies(runtime, rest) };
-            }
-            plain.keep_reply(&runtime.buffers, frame);
         }
-        self.release_if_queued(state);
-        rarely(frames)
+        if frames.is_empty() { frames } else { self.keep_replies(runtime, frames) }
     }
 
-    #[cold]
+    /// Ends a call whose reply has come, if its caller is there to read that at once.
+    #[inline(always)]
+    fn finish_if_awaited(&self, call: CallId) -> bool {
+        let mut state = self.state.borrow_mut();
+        let Some(plain) = state.calls.plain(call).filter(PlainCall::is_awaited) else {
+            return rarely(false);
+        };
+        plain.finish();
+        self.release_if_queued(state);
+        true
+    }
+
     #[inline(never)]
-    fn take_later_replies<'a>(&self, runtime: &Runtime, frames: Frames<'a>) -> Frames<'a> {
-        self.take_replies(runtime, frames, &mut Waiter::nobody())
+    fn keep_replies<'a>(&self, runtime: &Runtime, mut frames: Frames<'a>) -> Frames<'a> {
+        let mut state = self.state.borrow_mut();
+        while let Some((frame, rest)) = frames.split_whole()
+            && let Some((call, _)) = wire::bare_reply(frame)
+            && let Some(plain) = state.calls.plain(call)
+        {
+            plain.keep_reply(&runtime.buffers, frame);
+            frames = rest;
+        }
+        self.release_if_queued(state);
+        frames
     }
 
     /// Takes any reply.
@@ -308,14 +327,10 @@ impl OutgoingHalf {
         reply: Message<'_>,
         waiter: &mut Waiter<'_>,
     ) -> Result<()> {
-        let mut state = self.state.borrow_mut();
-        if let Some(plain) =
-            state.calls.plain(call).filter(|plain| plain.is_awaited() && waiter.is_waiting())
-        {
-            plain.finish();
-            self.release(state);
+        if waiter.is_waiting() && self.finish_if_awaited(call) {
             waiter.serve(reply);
         } else {
+            let mut state = self.state.borrow_mut();
             self.settle(&mut state, call, Ok(self.io.runtime.buffers.keep(reply)))?;
             self.release(state);
         }

@@ -177,6 +177,7 @@ impl Table {
         if let Some(bytes) = sent {
             slot.charge(&mut self.in_flight, bytes);
         }
+        slot.request = if sent.is_some() { Request::Sent } else { Request::Settled };
         (slot.is_plain, slot.has_caller, slot.is_awaited) = (sent.is_some(), true, false);
         if method.shape != Shape::Unary {
             slot.is_plain = false;

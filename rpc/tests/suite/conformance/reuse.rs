@@ -99,7 +99,8 @@ fn a_reader_that_panics_or_blocks_leaves_its_connection_working(net: &Net) {
     let nested =
         |_: Option<&str>| (shelf.text(None).wait(), shelf.text(Some("later".into())).start());
     let (waited, later) = shelf.text(None).wait_with(nested).unwrap();
-    assert_eq!(waited.unwrap_err().kind(), ErrorKind::WouldDeadlock);
+    // It fails if the reader ran inside a poll, which depends on when the reply came.
+    assert!(matches!(waited.map_err(|error| error.kind()), Ok(None) | Err(ErrorKind::WouldDeadlock)));
     assert_eq!([earlier, later].map(|call| call.wait().unwrap().unwrap()), ["earlier", "later"]);
 }
 

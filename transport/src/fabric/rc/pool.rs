@@ -42,10 +42,11 @@ impl Pool {
 
     /// Points to the first `len` bytes of a slot. It panics unless the pool has them.
     #[inline(always)]
-    pub fn slot(&self, slot: u16, len: usize) -> *mut u8 {
-        assert!(usize::from(slot) < self.slots, "the pool has no such slot");
+    pub fn slot(&self, slot: impl Into<usize>, len: usize) -> *mut u8 {
+        let slot = slot.into();
+        assert!(slot < self.slots, "the pool has no such slot");
         assert!(len <= self.slot_bytes, "a slot is shorter than that");
-        self.first.wrapping_add(usize::from(slot) * self.stride)
+        self.first.wrapping_add(slot * self.stride)
     }
 }
 

@@ -21,7 +21,7 @@ struct Receiver {
     queue_pair: Handle<dyn QueuePair>,
     pool: Pool,
     /// Room for the receives of one run, which are posted again at its end.
-    consumed: Box<[WorkId; BATCH]>,
+    consumed: [WorkId; BATCH],
 }
 
 impl Receiver {
@@ -41,7 +41,7 @@ impl Receiver {
                 Ok(len) if !id.is_send() => {
                     self.consumed[received] = id;
                     received += 1;
-                    self.lend(id, len, sink);
+                    self.lend(id.slot().into(), len, sink);
                 }
                 _ => self.report(id, outcome, sink),
             }
@@ -53,10 +53,16 @@ impl Receiver {
         batch
     }
 
+    /// The slot that `id` names, if that is one of this queue pair's receives.
+    #[inline(always)]
+    fn slot_of(&self, id: WorkId) -> Option<usize> {
+        usize::try_from(id.0 ^ self.id.0).ok().filter(|slot| *slot < self.pool.slots())
+    }
+
     /// Lends out the packet of a receive that has completed, and has not been posted again.
     #[inline(always)]
-    fn lend(&self, id: WorkId, len: u32, sink: &mut impl Sink) {
-        let slot = self.pool.slot(id.slot(), len as usize);
+    fn lend(&self, slot: usize, len: u32, sink: &mut impl Sink) {
+        let slot = self.pool.slot(slot, len as usize);
         // SAFETY: the completion gave the slot back, and the sink's borrow ends before the slot goes to the
         // device again.
         sink.take_packet(self.key, unsafe { slice::from_raw_parts(slot, len as usize) });
@@ -87,7 +93,7 @@ impl Receiver {
 struct Queue {
     shared: Watched<Handle<Shared<dyn CompletionQueue>>>,
     /// The receivers, by seat.
-    receivers: Vec<Option<Receiver>>,
+    receivers: Vec<Option<Box<Receiver>>>,
     /// Completions that are polled and not delivered. Between polls it is almost always empty.
     batch: Vec<WorkCompletion>,
     /// Links that are draining, and how many more completions can date from before the request.
@@ -99,7 +105,7 @@ impl Queue {
     /// Delivers up to `limit` completions, and returns whether there were any.
     #[inline(always)]
     fn poll(&mut self, limit: usize, sink: &mut impl Sink) -> bool {
-        if !self.batch.is_empty() || !self.draining.is_empty() {
+        if self.batch.len() | self.draining.len() != 0 {
             return self.poll_unsettled(limit, sink);
         }
         if self.shared.poll(limit, &mut self.batch).is_err() {
@@ -111,9 +117,9 @@ impl Queue {
         // A lone packet needs no loop, and so keeps its values in registers.
         if let [WorkCompletion { id, outcome: Ok(len) }] = &self.batch[..]
             && let Some(Some(receiver)) = self.receivers.get(id.seat())
-            && receiver.id.receive(id.slot()) == *id
+            && let Some(slot) = receiver.slot_of(*id)
         {
-            receiver.lend(*id, *len, sink);
+            receiver.lend(slot, *len, sink);
             receiver.post_again(slice::from_ref(id), sink);
             self.batch.clear();
         } else {
@@ -201,9 +207,9 @@ impl QueuePoller {
         seats.insert(key, id.seat());
         receivers.resize_with(receivers.len().max(id.seat() + 1), || None);
         let (consumed, queue_pair) =
-            (Box::new([id; BATCH]), Handle::<dyn QueuePair>::new(queue_pair));
+            ([id; BATCH], Handle::<dyn QueuePair>::new(queue_pair));
         let earlier =
-            receivers[id.seat()].replace(Receiver { key, id, queue_pair, pool, consumed });
+            receivers[id.seat()].replace(Box::new(Receiver { key, id, queue_pair, pool, consumed }));
         debug_assert!(earlier.is_none(), "a seat is free only after its link is released");
     }
 
@@ -211,7 +217,6 @@ impl QueuePoller {
     #[inline(always)]
     pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
         match &mut self.0[..] {
-            [] => false,
             [only] => only.poll(budget.clamp(1, BATCH), sink),
             _ => self.poll_each(budget.clamp(1, BATCH), sink),
         }
@@ -231,6 +236,10 @@ impl Poller for QueuePoller {
                 & shared.arm(sleep_set, |shared| shared.queue.clear())
                 & shared.queue.arm().is_ok()
         })
+    }
+
+    fn is_unused(&self) -> bool {
+        self.0.is_empty()
     }
 
     fn drain(&mut self, key: Key) {

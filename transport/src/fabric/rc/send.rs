@@ -10,6 +10,7 @@ use super::handle::Handle;
 use super::operations::{FIRST_SLOT, Operations};
 use super::{Pool, QueuePair, SendRequest, WorkId};
 use crate::fabric::{OneSided, Sender, Token};
+use crate::hint::rarely;
 use crate::memory::copy::copy;
 use crate::{Error, Result};
 
@@ -20,10 +21,12 @@ pub(crate) struct SendQueue {
     pool: Pool,
     /// The slot of the next request.
     head: usize,
-    /// Slots before `head` that are queued here or posted, and not known to be complete.
-    in_use: usize,
-    /// How many of the slots in use come after the last signalled one.
-    unsignalled: usize,
+    /// The end of the half of the queue that `head` is in.
+    half_end: usize,
+    /// How many slots are free. The others are queued here or posted, and not known to be complete.
+    free: usize,
+    /// The slot of the last signalled request, until it is complete.
+    last_signalled: Option<u16>,
     /// The requests that the next flush posts.
     queued: Vec<SendRequest>,
     operations: Operations,
@@ -37,39 +40,42 @@ impl SendQueue {
             operations: Operations::new(id, queue_pair.clone()),
             queue_pair: Handle::new(queue_pair),
             head: 0,
-            in_use: 0,
-            unsignalled: 0,
+            half_end: pool.slots() / 2,
+            free: pool.slots(),
+            last_signalled: None,
             queued: Vec::with_capacity(pool.slots()),
             pool,
         }
     }
 
-    /// Makes a request of the next slot. Every half of the queue holds a signalled send, so a full
+    /// Makes a request of the next slot. Each half of the queue ends in a signalled send, so a full
     /// queue empties.
     #[inline(always)]
     fn take_slot(&mut self, len: Option<usize>) -> SendRequest {
-        let (id, depth) = (self.id.send(self.head as u16), self.pool.slots());
-        assert!(self.in_use < depth, "the send queue has no room");
-        self.head = if self.head + 1 == depth { 0 } else { self.head + 1 };
-        self.in_use += 1;
-        let signalled = self.unsignalled + 1 == depth / 2;
-        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
-        debug_assert!(self.unsignalled <= self.in_use && self.queued.len() < self.in_use);
-        SendRequest { id, len, signalled }
+        let slot = self.head as u16;
+        self.free = self.free.checked_sub(1).expect("the send queue has room");
+        self.head += 1;
+        let mut request = SendRequest { id: self.id.send(slot), len, signalled: false };
+        if self.head == self.half_end {
+            self.head %= self.pool.slots();
+            self.half_end = self.head + self.pool.slots() / 2;
+            (request.signalled, self.last_signalled) = rarely((true, Some(slot)));
+        }
+        request
     }
 
     /// Copies a packet into the next slot, and returns the request that sends it.
     #[inline(always)]
     fn fill_slot(&mut self, head: &[u8], body: &[u8]) -> SendRequest {
         let len = head.len() + body.len();
-        let slot = self.pool.slot(self.head as u16, len);
-        let request = self.take_slot(Some(len));
-        // SAFETY: the slot holds `len` bytes. It was free, and has yet to be posted.
+        let slot = self.pool.slot(self.head, len);
+        assert!(self.free > 0, "the send queue has no room");
+        // SAFETY: the slot holds `len` bytes, and is free.
         unsafe {
             slot.copy_from_nonoverlapping(head.as_ptr(), head.len());
             copy(body.as_ptr(), slot.add(head.len()), body.len());
         }
-        request
+        self.take_slot(Some(len))
     }
 }
 
@@ -81,7 +87,7 @@ fn post_failed(error: io::Error) -> Error {
 impl Sender for SendQueue {
     #[inline]
     fn has_room(&self) -> bool {
-        self.in_use < self.pool.slots() && !self.operations.overflows()
+        self.free > 0 && !self.operations.overflows()
     }
 
     #[inline(always)]
@@ -99,19 +105,18 @@ impl Sender for SendQueue {
     fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         debug_assert!(self.is_clear());
         let requests = [self.fill_slot(head, body)];
-        // SAFETY: `in_use` keeps the slot from `take_slot` until `complete` has covered it.
+        // SAFETY: `free` keeps the slot from `take_slot` until `complete` has covered it.
         unsafe { self.queue_pair.post_sends(&requests) }.map_err(post_failed)
     }
 
     fn confirm(&mut self) {
-        let completion_is_coming = self.in_use > self.unsignalled;
-        if self.queued.is_empty() && !completion_is_coming {
+        if self.queued.is_empty() && self.last_signalled.is_none() {
             let probe = self.take_slot(None);
             self.queued.push(probe);
         }
         if let Some(last) = self.queued.last_mut() {
             last.signalled = true;
-            self.unsignalled = 0;
+            self.last_signalled = Some(last.id.slot());
         }
     }
 
@@ -120,13 +125,13 @@ impl Sender for SendQueue {
     }
 
     fn is_confirmed(&self) -> bool {
-        self.in_use == 0
+        self.free == self.pool.slots()
     }
 
     fn flush(&mut self) -> Result<()> {
         self.operations.flush().map_err(post_failed)?;
         if !self.queued.is_empty() {
-            // SAFETY: `in_use` keeps these slots from `take_slot` until `complete` has covered them.
+            // SAFETY: `free` keeps these slots from `take_slot` until `complete` has covered them.
             let posted = unsafe { self.queue_pair.post_sends(&self.queued) };
             self.queued.clear();
             posted.map_err(post_failed)?;
@@ -140,8 +145,9 @@ impl Sender for SendQueue {
         }
         let depth = self.pool.slots();
         let after_it = (self.head + depth - 1 - usize::from(slot)) % depth;
-        debug_assert!((self.unsignalled.max(self.queued.len())..self.in_use).contains(&after_it));
-        self.in_use = after_it;
+        debug_assert!((self.queued.len()..depth - self.free).contains(&after_it));
+        self.free = depth - after_it;
+        self.last_signalled.take_if(|last| *last == slot);
         None
     }
 

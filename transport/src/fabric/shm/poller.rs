@@ -208,7 +208,6 @@ impl RingPoller {
         }
         debug_assert!(self.idle.is_empty() && self.first == 0 && self.parked.is_none());
         match &mut self.active[..] {
-            [] => false,
             // A poll without a loop keeps its values in registers.
             [only] => {
                 if only.is_due_for_review() {
@@ -383,6 +382,10 @@ impl Poller for RingPoller {
         }
         fence(Ordering::SeqCst);
         is_sure
+    }
+
+    fn is_unused(&self) -> bool {
+        self.active.is_empty() && self.parked.is_none()
     }
 
     fn drain(&mut self, key: Key) {

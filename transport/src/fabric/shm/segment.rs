@@ -175,8 +175,8 @@ impl Slots for Segment {
         // SAFETY: `bytes` checks the target, and the sources are private memory. The head's length is
         // nearly always a constant, so it needs no call.
         unsafe {
-            copy(body.as_ptr(), bytes.add(head.len()), body.len());
             bytes.copy_from_nonoverlapping(head.as_ptr(), head.len());
+            copy(body.as_ptr(), bytes.add(head.len()), body.len());
         }
         slot_word.store(word, Ordering::Release);
     }

@@ -270,11 +270,6 @@ impl StreamPoller {
         (self.readers.len() == 1 && !reader.stream.wants_room.load(Relaxed)).then_some(key)
     }
 
-    #[inline]
-    pub fn is_unused(&self) -> bool {
-        self.readers.is_empty()
-    }
-
     /// Reads the sockets, as [`Pollers::poll`] describes.
     #[inline(never)]
     pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
@@ -308,6 +303,11 @@ impl Poller for StreamPoller {
             self.look(&mut |_, _: Completion<'_>| {});
         }
         self.readiness.as_mut().is_none_or(|readiness| readiness.arm(sleep_set, |_| {}))
+    }
+
+    #[inline]
+    fn is_unused(&self) -> bool {
+        self.readers.is_empty()
     }
 
     fn drain(&mut self, key: Key) {

@@ -62,7 +62,7 @@ pub mod engine {
     pub use crate::control::{Admission, Adoption, ConnectionId, Gate};
     pub use crate::control::{Mailbox, MailboxSender, Notice, Opened};
     pub use crate::counter::Counter;
-    pub use crate::endpoint::{Connection, Endpoint, Spinner, Standalone, Turns};
+    pub use crate::endpoint::{Connection, Endpoint, Post, Spinner, Standalone, Turns};
     pub use crate::error::printable;
     #[cfg(feature = "null-device")]
     #[doc(hidden)]

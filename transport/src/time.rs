@@ -80,7 +80,7 @@ pub struct Clock {
 
 impl Clock {
     /// From this timeout up, a few ticks of lateness do not matter.
-    const LONG: Nanos = Nanos(250_000_000);
+    pub const LONG: Nanos = Nanos(250_000_000);
 
     pub(crate) fn system() -> Self {
         // Two ticks, since the kernel accumulates time in whole ticks and may be one behind.

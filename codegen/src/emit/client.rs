@@ -63,7 +63,7 @@ fn client_method(service: &Service, method: &Method) -> TokenStream {
         #(#notes)*
         #[inline(always)]
         #vis fn #name #generics(&self, #(#names: #tys),*) -> #call #where_clause {
-            ::spinrpc::__private::#start(&self.0, #descriptor, #may_lend |#request| #encode, #finish)
+            ::spinrpc::__private::#start(&self.0, #descriptor, #may_lend #[inline(always)] |#request| #encode, #finish)
         }
     }
 }

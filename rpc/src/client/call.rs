@@ -158,7 +158,10 @@ impl<T, C: Caller> Call<T, C> {
     /// any call.
     #[inline(always)]
     pub fn start(self) -> Pending<T, C> {
-        self.start_with(#[inline(always)] |transport, method, request, timeout| transport.start(method, request, timeout))
+        self.start_with(
+            #[inline(always)]
+            |transport, method, request, timeout| transport.start(method, request, timeout),
+        )
     }
 
     #[inline(always)]

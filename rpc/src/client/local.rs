@@ -62,7 +62,12 @@ impl LocalHandle {
     }
 
     #[inline(never)]
-    fn start_later(&self, method: &'static Method, request: Buffer, timeout: Nanos) -> Result<usize> {
+    fn start_later(
+        &self,
+        method: &'static Method,
+        request: Buffer,
+        timeout: Nanos,
+    ) -> Result<usize> {
         match self.outgoing.start_at_once(&self.runtime, method, request, timeout, When::Later) {
             Ok((call, in_flight)) => {
                 self.send_part_of_batch(in_flight);

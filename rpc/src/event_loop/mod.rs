@@ -57,6 +57,12 @@ impl Turn<'_> {
     /// Takes one turn, and returns whether there was work.
     #[inline(never)]
     pub fn work(&mut self, budget: usize) -> bool {
+        self.work_in_place(budget)
+    }
+
+    /// [`work`](Self::work) without a call, for the loops that turn all the time.
+    #[inline(always)]
+    fn work_in_place(&mut self, budget: usize) -> bool {
         let runtime = self.runtime;
         let _restore = runtime.begin(Activity::Polling);
         runtime.is_first_packet.set(true);
@@ -123,10 +129,10 @@ impl EventLoop {
     }
 
     /// Runs the loop once, and returns whether there was work.
-    #[inline(always)]
+    #[inline(never)]
     pub fn turn(&self, budget: usize) -> bool {
         self.runtime.lag.note(self.runtime.clock().coarse());
-        self.begin_turns(Waiter::nobody()).work(budget) | self.fire_timers()
+        self.begin_turns(Waiter::nobody()).work_in_place(budget) | self.fire_timers()
     }
 
     #[inline(always)]
@@ -180,7 +186,7 @@ impl EventLoop {
             let sessions = self.sessions.borrow();
             let mut dirty = self.runtime.dirty.borrow_mut();
             for session in dirty.iter().filter_map(|key| sessions.get(*key)) {
-                session.io.flush_listed();
+                session.flush();
             }
             dirty.clear();
         }

@@ -104,6 +104,7 @@ impl Worker {
     ///
     /// `budget` bounds the turn: about that many packets from each fabric, and that many tasks. A
     /// packet may hold several small calls. Inside a handler, a turn does nothing.
+    #[inline]
     pub fn turn(&mut self, budget: usize) -> bool {
         if self.event_loop.runtime.check_can_wait().is_err() {
             return false;

@@ -6,7 +6,9 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use spinrpc_transport::engine::{Connection, Frames, Key, Lane, Payload, ProcessLocal, Time};
+use spinrpc_transport::engine::{
+    Connection, Frames, Key, Lane, Payload, Post, ProcessLocal, Time, rarely,
+};
 
 use crate::overload::BufferedBytes;
 use crate::runtime::{Runtime, attention};
@@ -139,11 +141,26 @@ impl SessionIo {
                 }
                 has_joined
             }
-            When::Early => {
-                connection.post_alone::<true>(frame) || self.post_behind(connection, frame)
-            }
-            When::Now => connection.post_alone::<false>(frame),
+            When::Early => match connection.post_alone::<true>(frame) {
+                Post::Done => true,
+                Post::Declined => self.post_behind(connection, frame),
+                Post::Failed => self.note_failed_post(),
+            },
+            When::Now => match connection.post_alone::<false>(frame) {
+                Post::Done => true,
+                Post::Declined => rarely(false),
+                Post::Failed => self.note_failed_post(),
+            },
         }
+    }
+
+    /// Returns that the frame counts as sent, since a device may have taken it though the post failed.
+    #[cold]
+    fn note_failed_post(&self) -> bool {
+        if !self.will_flush.get() {
+            self.list(true);
+        }
+        true
     }
 
     /// Sends a small frame early, in one packet with those that have joined before it.
@@ -175,7 +192,7 @@ impl SessionIo {
     }
 
     /// Flushes a session that the loop has taken off its list.
-    pub fn flush_listed(&self) {
+    pub(super) fn flush_listed(&self) {
         self.will_flush.set(false);
         self.flush(&mut self.connection.borrow_mut());
     }

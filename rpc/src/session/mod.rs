@@ -165,6 +165,14 @@ impl Session {
         }
     }
 
+    /// Flushes a session that the loop has taken off its list.
+    pub fn flush(&self) {
+        self.io.flush_listed();
+        if let Some(outgoing) = &self.outgoing {
+            outgoing.flushed();
+        }
+    }
+
     /// Takes the session's timer, and returns whether a call's or a client's time was up.
     pub fn expire(&self, now: Time) -> bool {
         if self.io.expire(now) {

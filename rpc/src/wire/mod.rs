@@ -186,7 +186,9 @@ pub(crate) type Tag = u16;
 pub(crate) fn begin_request(frame: &mut Vec<u8>, method: &Method, id: MethodId) {
     let start = u128::from(method.tag) | u128::from(id.0) << (8 * HEADER_BYTES);
     frame.clear();
-    append_after(frame, start.to_le_bytes(), &[0; REQUEST_HEADER_BYTES - size_of::<u128>()]);
+    let mut header = [0; REQUEST_HEADER_BYTES];
+    header[..size_of::<u128>()].copy_from_slice(&start.to_le_bytes());
+    frame.extend_from_slice(&header);
 }
 
 /// Starts a reply, in place of whatever the frame held.

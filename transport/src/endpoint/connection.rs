@@ -6,6 +6,8 @@ use crate::channel::{Assembled, Channel, Lane, Payload};
 use crate::connect::Input;
 use crate::control::{Claim, ConnectionId};
 use crate::fabric::{Event, Link};
+#[cfg(rc)]
+use crate::memory::copy::SHORT_COPY_BYTES;
 use crate::time::Time;
 use crate::{Address, Error, Result};
 
@@ -34,6 +36,17 @@ pub(super) enum Phase {
     Ended,
     /// The link is gone, and the owner has the outcome.
     Released,
+}
+
+/// What came of [`Connection::post_alone`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Post {
+    /// The message is on its way.
+    Done,
+    /// Nothing has happened. Use [`Connection::send`] and [`Connection::flush`].
+    Declined,
+    /// The connection has begun to drain, and needs attention. The message may still arrive.
+    Failed,
 }
 
 /// One connection, which its owner drives with what an [`Endpoint`](super::Endpoint) reports.
@@ -164,12 +177,11 @@ impl Connection {
         has_joined
     }
 
-    /// Posts a message without queueing it, and returns whether it could. If not, use
-    /// [`send`](Self::send) and [`flush`](Self::flush), which has the rule for `IS_EARLY`.
+    /// Posts a message without queueing it. [`flush`](Self::flush) has the rule for `IS_EARLY`.
     #[inline(never)]
-    pub fn post_alone<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
+    pub fn post_alone<const IS_EARLY: bool>(&mut self, message: &[u8]) -> Post {
         self.debug_assert_steadiness();
-        // Each case has a copy of the code. The first then makes no call, and so saves no registers.
+        // Each case has a copy of the code. A short copy makes no call, and so saves no registers.
         match self.link {
             Link::Shm(_) if message.len() <= ONE_LINE_MESSAGE_BYTES => self.post(message, IS_EARLY),
             #[cfg(rc)]
@@ -180,17 +192,20 @@ impl Connection {
 
     #[cfg(rc)]
     #[inline(never)]
-    fn post_on_rc<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
-        matches!(self.link, Link::Rc(_)) && self.post(message, IS_EARLY)
+    fn post_on_rc<const IS_EARLY: bool>(&mut self, message: &[u8]) -> Post {
+        match self.link {
+            Link::Rc(_) if message.len() <= SHORT_COPY_BYTES => self.post(message, IS_EARLY),
+            _ => self.post_apart::<IS_EARLY>(message),
+        }
     }
 
     #[inline(never)]
-    fn post_apart<const IS_EARLY: bool>(&mut self, message: &[u8]) -> bool {
+    fn post_apart<const IS_EARLY: bool>(&mut self, message: &[u8]) -> Post {
         self.post(message, IS_EARLY)
     }
 
     #[inline(always)]
-    fn post(&mut self, message: &[u8], is_early: bool) -> bool {
+    fn post(&mut self, message: &[u8], is_early: bool) -> Post {
         let (channel, steady_bytes) = (&mut self.channel, self.steady_bytes);
         let posted = match &mut self.link {
             Link::Shm(outlet) => channel.post_alone(outlet, message, steady_bytes, is_early),
@@ -199,12 +214,19 @@ impl Connection {
             // Beside its system call, a copy is not worth saving.
             Link::Boxed(_) => None,
         };
-        self.has_posted(posted)
+        self.note_post(posted)
     }
 
     #[inline(always)]
-    fn has_posted(&mut self, posted: Option<Result<()>>) -> bool {
-        posted.is_some_and(|posted| posted.map_err(|cause| self.drain(cause)).is_ok())
+    fn note_post(&mut self, posted: Option<Result<()>>) -> Post {
+        match posted {
+            Some(Ok(())) => Post::Done,
+            None => Post::Declined,
+            Some(Err(cause)) => {
+                self.drain(cause);
+                Post::Failed
+            }
+        }
     }
 
     /// Queues any message for the next flush. A `&mut Vec<u8>` is left with unspecified contents.
@@ -234,7 +256,7 @@ impl Connection {
             Link::Boxed(_) => None,
         };
         // That packet was all that a steady channel had to send, and it has carried the grant.
-        if self.has_posted(posted) && !self.channel.wants_to_transmit() {
+        if self.note_post(posted) == Post::Done && !self.channel.wants_to_transmit() {
             self.attention &= if is_early { !FLUSH } else { CHANGED };
         } else {
             self.flush_any(is_early);

@@ -53,7 +53,10 @@ impl Connection {
                 self.liveness.hear();
                 let token = self.link.complete(slot);
                 // Mostly, nothing was waiting for room in the send queue.
-                if self.steady_bytes == 0 || self.channel.wants_to_transmit() || !self.link.is_clear() {
+                if self.steady_bytes == 0
+                    || self.channel.wants_to_transmit()
+                    || !self.link.is_clear()
+                {
                     self.attention |= FLUSH;
                 }
                 return token;

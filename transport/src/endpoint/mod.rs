@@ -18,7 +18,7 @@ use std::cell::{OnceCell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::connection::Connection;
+pub use self::connection::{Connection, Post};
 pub use self::standalone::Standalone;
 pub use self::wait::{Spinner, Turns};
 use crate::connect::{Input, Protocol};

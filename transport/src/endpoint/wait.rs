@@ -91,7 +91,10 @@ impl Endpoint {
             }
             self.wakeup().arm();
             let mut pollers = self.pollers.borrow_mut();
-            pollers.each().into_iter().fold(true, |is_sure, poller| is_sure & poller.arm(&sleep_set))
+            pollers
+                .each()
+                .into_iter()
+                .fold(true, |is_sure, poller| is_sure & poller.arm(&sleep_set))
         });
         if is_sure { Time::NEVER } else { self.host.clock().now() + NAP }
     }

@@ -10,6 +10,9 @@ const PIECE_BYTES: usize = 2048;
 /// `memcpy`.
 const MAX_PIECEWISE_BYTES: usize = 1 << 16;
 
+/// The longest copy that needs no call.
+pub(crate) const SHORT_COPY_BYTES: usize = 64;
+
 /// Copies `len` bytes, without a call if they are few.
 ///
 /// # Safety
@@ -26,7 +29,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
     };
     if len > 32 {
-        if len <= 64 {
+        if len <= SHORT_COPY_BYTES {
             both_ends(32);
         } else {
             // SAFETY: the caller vouches for it.

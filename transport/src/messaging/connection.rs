@@ -9,7 +9,7 @@ use super::inbox::Inbox;
 use super::listener::Waiting;
 use crate::address::Fallback;
 use crate::connect::Protocol;
-use crate::endpoint::{Standalone, Turns};
+use crate::endpoint::{Post, Standalone, Turns};
 use crate::os::fork::ProcessLocal;
 use crate::time::Time;
 use crate::{Address, Error, ErrorKind, Idle, Result, Settings};
@@ -111,7 +111,9 @@ impl Connection {
     /// Sends a message: [`queue`](Self::queue), and then [`flush`](Self::flush).
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
         self.catch_up()?;
-        if self.transport.with(|connection| connection.post_alone::<false>(message)) == Some(true) {
+        if self.transport.with(|connection| connection.post_alone::<false>(message))
+            == Some(Post::Done)
+        {
             return Ok(());
         }
         self.queue(message)?;

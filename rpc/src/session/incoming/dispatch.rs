@@ -22,6 +22,9 @@ use crate::stats::Sample;
 use crate::wire::{self, CallId, Message, Request, RequestHead, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
+/// How many calls of one method may run in a row before the worker looks at the time they took.
+const CALLS_PER_CLOCK_READ: u32 = 8;
+
 /// Takes apart a message that is known to be a well-formed request.
 pub(super) fn reparse(message: Message<'_>) -> Request<'_> {
     Request::parse(message.bytes).expect("it has been parsed before")
@@ -39,19 +42,42 @@ impl IncomingHalf {
         self.idleness.note_activity();
         match frames.split_whole() {
             Some((frame, rest)) if rest.is_empty() => {
-                let when = When::of_answer(runtime, true);
- if self.take_unary(runtime, frame, when) { rest } else { rarely(frames) }
+                if let Some((head, _)) = RequestHead::split(frame)
+                    && self.may_run_at_once(runtime, &head)
+                    && let Some(route) = self.route_with_room(runtime, &head)
+                    && self.take_unary(route, frame, When::of_answer(runtime, true))
+                {
+                    runtime.record_runtime(&route.method);
+                    return Frames::default();
+                }
+                rarely(frames)
             }
             _ => self.take_batch(runtime, frames),
         }
     }
 
+    /// As [`take_requests`](Self::take_requests), for a packet with several. A run of calls to one method
+    /// shares its route and a reading of the clock.
     #[inline(never)]
     fn take_batch<'a>(&self, runtime: &Runtime, mut frames: Frames<'a>) -> Frames<'a> {
-        while let Some((frame, rest)) = frames.split_whole()
-            && self.take_unary(runtime, frame, When::Later)
+        while let Some((first, _)) = frames.split_whole()
+            && let Some((first, _)) = RequestHead::split(first)
+            && let Some(route) = self.route_with_room(runtime, &first)
         {
-            frames = rest;
+            let mut left = CALLS_PER_CLOCK_READ;
+            while left > 0
+                && let Some((frame, rest)) = frames.split_whole()
+                && let Some((head, _)) = RequestHead::split(frame)
+                && head.method == route.id
+                && self.may_run_at_once(runtime, &head)
+                && self.take_unary(route, frame, When::Later)
+            {
+                (frames, left) = (rest, left - 1);
+            }
+            if left == CALLS_PER_CLOCK_READ {
+                break;
+            }
+            runtime.record_runtime(&route.method);
         }
         if runtime.is_first_packet.get() {
             self.io.flush_early();
@@ -59,28 +85,33 @@ impl IncomingHalf {
         frames
     }
 
-    /// Takes one request for [`take_requests`](Self::take_requests), and returns whether it could.
     #[inline(always)]
-    fn take_unary(&self, runtime: &Runtime, frame: &[u8], when: When) -> bool {
-        let worker = &*self.worker;
-        if let Some((head, arguments)) = RequestHead::split(frame)
-            && self.phase.get() == Phase::Serving
+    fn may_run_at_once(&self, runtime: &Runtime, head: &RequestHead) -> bool {
+        self.phase.get() == Phase::Serving
             && !self.has_running.get()
             && !runtime.lag.may_be_late(head.timeout)
-            && worker.in_flight.admits_replies(runtime.buffered.get())
-            && let Some(route) = worker.routes.get(head.method)
+    }
+
+    /// The route that a request names, if the worker has room for any reply. Only a flush changes that.
+    #[inline(always)]
+    fn route_with_room(&self, runtime: &Runtime, head: &RequestHead) -> Option<&Route> {
+        let has_room = self.worker.in_flight.admits_replies(runtime.buffered.get());
+        if has_room { self.worker.routes.get(head.method) } else { rarely(None) }
+    }
+
+    /// Takes a unary request without loans, and returns whether `frame` was one.
+    #[inline(always)]
+    fn take_unary(&self, route: &Route, frame: &[u8], when: When) -> bool {
+        if let Some((head, arguments)) = RequestHead::split(frame)
+            && u32::from(head.tag) == route.bare_tag
+            && let Handler::Plain(handler) = &route.handler
+            && route.sampler.count_untimed()
         {
-            if u32::from(head.tag) == route.bare_tag
-                && let Handler::Plain(handler) = &route.handler
-                && route.sampler.count_untimed()
-            {
-                let serving = Serving { job: Job::Call(head.call), call: head.call, sample: None };
-                self.run(runtime, (route, handler), serving, None, arguments, when);
-                return true;
-            }
-            return self.admit_unary(route, frame, when);
+            let serving = Serving { job: Job::Call(head.call), call: head.call, sample: None };
+            self.run((route, handler), serving, None, arguments, when);
+            return true;
         }
-        rarely(false)
+        self.admit_unary(route, frame, when)
     }
 
     /// Admits a request for `route` if it is unary, well-formed and without loans, and returns whether it was.
@@ -137,7 +168,8 @@ impl IncomingHalf {
         }
         match self.worker.routes.get(request.head.method) {
             Some(route) if route.tag == request.head.tag => {
-                self.admit(route, request, message, deadline, when)
+                self.admit(route, request, message, deadline, when);
+                self.io.runtime.record_runtime(&route.method);
             }
             _ => self.answer_without_route(message),
         }
@@ -171,13 +203,15 @@ impl IncomingHalf {
         if let (Handler::Plain(handler), false) =
             (&route.handler, route.uses_context || has_attachment)
         {
-            return self.run(runtime, (route, handler), begin(), None, request.arguments, when);
+            return self.run((route, handler), begin(), None, request.arguments, when);
         }
 
         let mut cx = self.spare_context.take().unwrap_or_else(|| self.new_context(route));
         let fresh = Rc::get_mut(&mut cx).expect("nothing else holds a spare context");
         fresh.method = route.method;
-        fresh.metadata.refill(request.metadata);
+        if !(request.metadata.is_empty() && fresh.metadata.is_empty()) {
+            fresh.metadata.refill(request.metadata);
+        }
         fresh.deadline = match (request.shape, deadline) {
             (Shape::Unary, Some(deadline)) => deadline,
             (Shape::Unary, None) => runtime.clock().deadline(request.head.timeout.into()),
@@ -192,7 +226,7 @@ impl IncomingHalf {
         };
         match &route.handler {
             Handler::Plain(handler) => {
-                self.run(runtime, (route, handler), begin(), Some(&cx), request.arguments, when);
+                self.run((route, handler), begin(), Some(&cx), request.arguments, when);
                 self.keep_context(cx);
             }
             Handler::Async(handler) => {
@@ -211,7 +245,6 @@ impl IncomingHalf {
     #[inline(always)]
     fn run(
         &self,
-        runtime: &Runtime,
         (route, handler): (&Route, &PlainHandler),
         serving: Serving,
         cx: Option<&Context>,
@@ -229,8 +262,6 @@ impl IncomingHalf {
             Ok(()) => self.conclude(route, serving, cx, Ok(&mut reply), when),
             Err(error) => self.conclude(route, serving, cx, Err(error), when),
         }
-        drop(reply);
-        runtime.record_runtime(&route.method);
     }
 
     /// Starts the `async fn` handler of a request of this many `bytes`, and answers for it unless it has to wait.
@@ -255,7 +286,6 @@ impl IncomingHalf {
             self.answer_opening(&serving, Some(&cx), outcome.as_ref().err());
             self.conclude_async(route, serving, cx, outcome, when);
         }
-        runtime.record_runtime(&route.method);
     }
 
     /// Keeps a context for the next call, unless something else holds it.

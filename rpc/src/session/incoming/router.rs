@@ -35,7 +35,7 @@ pub(super) type PlainHandler = dyn Fn(Option<&Context>, &[u8], &mut Vec<u8>) -> 
 pub(super) type AsyncHandler = dyn Fn(&Rc<Context>) -> Result<Option<Handling>>;
 
 pub(super) struct Route {
-    id: MethodId,
+    pub id: MethodId,
     /// The tag of its requests.
     pub tag: Tag,
     /// The same if its requests are unary and need no context, and otherwise no tag at all.

@@ -1,5 +1,6 @@
 //! The half of a session that makes calls: it sends requests, and matches the peer's answers to them.
 
+mod deadlines;
 mod lending;
 mod listener;
 mod lost;
@@ -12,6 +13,7 @@ use std::task::{Poll, Waker};
 
 use spinrpc_transport::engine::{Frames, Nanos, Refusal, Time, printable, rarely};
 
+use self::deadlines::Timing;
 use self::lending::Lendings;
 pub(crate) use self::listener::{Listener, Progress, Waiter};
 pub(crate) use self::lost::{Epoch, LostMessages};
@@ -21,7 +23,7 @@ use super::streams::{Limits, Pipe, Pipes};
 use super::{SessionIo, When};
 use crate::runtime::{Buffer, Runtime};
 use crate::wire::{
-    self, CallId, Frame, Message, Part, StreamId, Timeout, Welcome, kind, malformed, offence,
+    self, CallId, Frame, Message, Part, StreamId, Welcome, kind, malformed, offence,
 };
 use crate::{Error, ErrorKind, Method, Result, schema};
 
@@ -38,8 +40,7 @@ struct State {
     phase: Phase,
     /// The longest request. It is zero unless the phase takes calls.
     max_request_bytes: usize,
-    /// The latest call's timeout and its form on the wire, which takes a division to find.
-    last_timeout: (Nanos, Timeout),
+    timing: Timing,
     welcome: Welcome,
     last_stream: StreamId,
     /// Whoever waits for the next phase.
@@ -68,22 +69,23 @@ impl OutgoingHalf {
     ) -> Result<(CallId, usize), Buffer> {
         let state = &mut *self.state.borrow_mut();
         let (call, bytes) = (state.calls.next_id(), request.len());
-        if !request.0.loans.is_empty()
-            || bytes > state.max_request_bytes
-            || !state.calls.admits(bytes)
-        {
+        if !request.0.loans.is_empty() || !state.calls.admits_at_once(bytes) {
             return rarely(Err(request));
         }
-        if state.last_timeout.0 != timeout {
-            state.last_timeout = rarely((timeout, timeout.into()));
+        if state.timing.timeout != timeout {
+            self.change_timeout(state, timeout);
         }
-        wire::address_request(&mut request, call, state.last_timeout.1);
+        wire::address_request(&mut request, call, state.timing.on_wire);
         if !self.io.send_small(&request, when) {
             return rarely(Err(request));
         }
         let slot = state.calls.begin(method, timeout, Some(bytes));
         slot.keep_room(&runtime.buffers, request);
-        slot.deadline = self.set_deadline(runtime, timeout);
+        slot.deadline = match (when, state.timing.shared_deadline) {
+            (When::Later, Some(shared)) => shared,
+            (When::Later, None) => self.share_deadline(&mut state.timing),
+            _ => self.set_deadline(runtime, timeout),
+        };
         Ok((call, state.calls.calls_in_flight()))
     }
 
@@ -104,6 +106,7 @@ impl OutgoingHalf {
         if bytes > state.max_request_bytes {
             return Err(state.refusal(bytes));
         }
+        state.calls.allow_at_once(true);
         let is_admitted = state.calls.admits(bytes);
         let is_sent = !has_loans && is_admitted && self.send(call, &mut request, timeout, when);
         state.calls.begin(method, timeout, is_sent.then_some(bytes)).deadline =
@@ -116,13 +119,6 @@ impl OutgoingHalf {
             self.release(state);
         }
         Ok(call)
-    }
-
-    #[inline(always)]
-    fn set_deadline(&self, runtime: &Runtime, timeout: Nanos) -> Time {
-        let deadline = runtime.clock().deadline(timeout);
-        self.io.wake_by(deadline);
-        deadline
     }
 
     /// Returns whether the connection took the request.
@@ -283,9 +279,9 @@ impl OutgoingHalf {
         mut frames: Frames<'a>,
         waiter: &mut Waiter<'_>,
     ) -> Frames<'a> {
-        if waiter.is_waiting()
-            && let Some((frame, rest)) = frames.split_whole()
+        if let Some((frame, rest)) = frames.split_whole()
             && let Some((call, result)) = wire::bare_reply(frame)
+            && waiter.is_waiting()
             && self.finish_if_awaited(call)
         {
             waiter.lend(result);

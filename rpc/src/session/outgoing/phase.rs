@@ -59,6 +59,7 @@ impl OutgoingHalf {
     pub(super) fn enter(&self, state: &mut State, phase: Phase) {
         let is_open = matches!(phase, Phase::Open);
         state.max_request_bytes = if is_open { self.io.max_message_bytes() } else { 0 };
+        state.calls.allow_at_once(is_open);
         state.phase = phase;
         state.calls.to_notify.extend(state.watcher.take().map(Listener::Waker));
     }

@@ -24,6 +24,8 @@ pub(super) struct Table {
     first_free: CallId,
     pub limit: CallWindow,
     in_flight: InFlight,
+    /// The limit on calls for [`Table::admits_at_once`]. To clear it needlessly is harmless.
+    calls_at_once: u32,
     /// The requests that have not been sent, by their places.
     waiting_for_window: BTreeMap<u64, (CallId, Buffer)>,
     last_place: u64,
@@ -117,8 +119,9 @@ impl PlainCall<'_> {
         let buffer = self.slot.room.take().unwrap_or_else(|| buffers.take());
         mem::forget(self.slot.outcome.replace(Ok(buffer))); // There was none.
         let Some(Ok(buffer)) = &mut self.slot.outcome else { unreachable!("it was just set") };
-        buffer.clear();
-        append(buffer, reply);
+        let bytes = &mut **buffer;
+        bytes.clear();
+        append(bytes, reply);
     }
 }
 
@@ -156,6 +159,20 @@ impl Table {
         !self.has_unsent() && self.in_flight.get().has_room(self.limit, bytes)
     }
 
+    /// As [`admits`](Self::admits), in fewer steps. It declines every request until it is
+    /// [allowed](Self::allow_at_once), and again once a request has had to wait.
+    #[inline(always)]
+    pub fn admits_at_once(&self, bytes: usize) -> bool {
+        debug_assert!(self.calls_at_once == 0 || !self.has_unsent());
+        self.in_flight.calls < self.calls_at_once
+            && self.in_flight.bytes + bytes <= self.limit.bytes
+    }
+
+    pub fn allow_at_once(&mut self, is_open: bool) {
+        let calls = if is_open && !self.has_unsent() { self.limit.calls } else { 0 };
+        self.calls_at_once = calls.try_into().unwrap_or(u32::MAX);
+    }
+
     /// Fills in the next call's slot, but for its deadline. Unless its request has been `sent`, with this
     /// many bytes, it must then be [queued](Table::queue).
     #[inline(always)]
@@ -175,7 +192,8 @@ impl Table {
         self.first_free = slot.next_free;
         (slot.method, slot.timeout) = (method, timeout);
         if let Some(bytes) = sent {
-            slot.charge(&mut self.in_flight, bytes);
+            slot.bytes = bytes;
+            self.in_flight.set(self.in_flight.get().plus(bytes));
         }
         slot.request = if sent.is_some() { Request::Sent } else { Request::Settled };
         (slot.is_plain, slot.has_caller, slot.is_awaited) = (sent.is_some(), true, false);
@@ -192,6 +210,7 @@ impl Table {
     /// Makes a request wait behind the others.
     pub fn queue(&mut self, call: CallId, request: Buffer) {
         self.last_place += 1;
+        self.calls_at_once = 0;
         let slot = &mut self.slots[call as usize];
         (slot.request, slot.place) = (Request::Waiting, self.last_place);
         self.waiting_for_window.insert(self.last_place, (call, request));
@@ -216,7 +235,8 @@ impl Table {
         let fits = self.in_flight.get().has_room(self.limit, first.get().1.len());
         let (call, request) = fits.then(|| first.remove())?;
         let slot = &mut self.slots[call as usize];
-        slot.charge(&mut self.in_flight, request.len());
+        (slot.request, slot.bytes) = (Request::Sent, request.len());
+        self.in_flight.set(self.in_flight.get().plus(request.len()));
         if slot.method.shape == Shape::OneWay {
             self.to_notify.extend(slot.listener.take());
         }
@@ -284,6 +304,12 @@ impl Table {
 
     pub fn lift_deadline(&mut self, call: CallId) {
         self.slots[call as usize].deadline = Time::NEVER;
+    }
+
+    pub fn move_deadlines(&mut self, from: Time, to: Time) {
+        for slot in self.slots.iter_mut().filter(|slot| slot.deadline == from) {
+            slot.deadline = to;
+        }
     }
 
     pub fn listener(&mut self, call: CallId) -> &mut Option<Listener> {
@@ -399,13 +425,6 @@ impl CallSlot {
             None => mem::forget(self.room.replace(request)),
             Some(_) => buffers.give(request),
         }
-    }
-
-    /// Counts its request, which is sent, in the window.
-    #[inline(always)]
-    fn charge(&mut self, in_flight: &mut InFlight, bytes: usize) {
-        (self.request, self.bytes) = (Request::Sent, bytes);
-        in_flight.set(in_flight.get().plus(bytes));
     }
 
     /// Takes its request, which is answered, out of the window.

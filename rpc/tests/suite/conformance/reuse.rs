@@ -100,7 +100,10 @@ fn a_reader_that_panics_or_blocks_leaves_its_connection_working(net: &Net) {
         |_: Option<&str>| (shelf.text(None).wait(), shelf.text(Some("later".into())).start());
     let (waited, later) = shelf.text(None).wait_with(nested).unwrap();
     // It fails if the reader ran inside a poll, which depends on when the reply came.
-    assert!(matches!(waited.map_err(|error| error.kind()), Ok(None) | Err(ErrorKind::WouldDeadlock)));
+    assert!(matches!(
+        waited.map_err(|error| error.kind()),
+        Ok(None) | Err(ErrorKind::WouldDeadlock)
+    ));
     assert_eq!([earlier, later].map(|call| call.wait().unwrap().unwrap()), ["earlier", "later"]);
 }
 

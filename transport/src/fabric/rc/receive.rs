@@ -206,10 +206,14 @@ impl QueuePoller {
         let Queue { receivers, seats, .. } = &mut self.0[index];
         seats.insert(key, id.seat());
         receivers.resize_with(receivers.len().max(id.seat() + 1), || None);
-        let (consumed, queue_pair) =
-            ([id; BATCH], Handle::<dyn QueuePair>::new(queue_pair));
-        let earlier =
-            receivers[id.seat()].replace(Box::new(Receiver { key, id, queue_pair, pool, consumed }));
+        let (consumed, queue_pair) = ([id; BATCH], Handle::<dyn QueuePair>::new(queue_pair));
+        let earlier = receivers[id.seat()].replace(Box::new(Receiver {
+            key,
+            id,
+            queue_pair,
+            pool,
+            consumed,
+        }));
         debug_assert!(earlier.is_none(), "a seat is free only after its link is released");
     }
 

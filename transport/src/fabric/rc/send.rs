@@ -92,7 +92,10 @@ impl Sender for SendQueue {
 
     #[inline(always)]
     fn is_clear(&self) -> bool {
-        self.queued.is_empty() && !self.operations.are_waiting() && self.has_room()
+        if self.free == 0 {
+            return rarely(false);
+        }
+        self.queued.is_empty() && !self.operations.are_waiting()
     }
 
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {

@@ -248,10 +248,8 @@ fn audit(ledger: &Ledger, tallies: &[Arc<Tally>]) {
     assert_eq!(distinct.len(), ran.len(), "a handler ran twice");
     assert_eq!(ledger.ended, (0..ledger.started).collect(), "a call never ended");
     assert!(ledger.answered.is_subset(&distinct), "a call was answered, and did not run");
-    assert!(
-        ledger.not_run.is_disjoint(&distinct),
-        "a call ran, and its error said that it had not"
-    );
+    let denied: Vec<_> = ledger.not_run.intersection(&distinct).collect();
+    assert!(denied.is_empty(), "calls {denied:?} ran, and their errors said that they had not");
     for ids in ledger
         .ordered_by_connection
         .iter()

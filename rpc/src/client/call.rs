@@ -7,7 +7,7 @@ use spinrpc_transport::engine::Nanos;
 
 use super::options::CallOptions;
 use super::pending::CancelOnDrop;
-use super::transport::CallTransport;
+use super::transport::{CallTransport, Defaults};
 use super::{Borrowable, Caller, Pending};
 use crate::codec::{self, Codec, CodecError, Decode};
 use crate::method::Shape;
@@ -42,9 +42,7 @@ pub fn call<T, C: Caller>(
 ) -> Call<T, C> {
     let transport = caller.transport();
     let request = encode_request(&transport, method, may_lend, encode);
-    let options =
-        transport.defaults().interceptors.as_ref().and_then(|_| CallOptions::intercepted(method));
-    Call { transport, method, decode, request, timeout: None, options }
+    Call { transport, method, decode, request, timeout: None, options: None }
 }
 
 #[inline(always)]
@@ -66,11 +64,39 @@ fn encode_request(
     Ok(request)
 }
 
-/// Moves a request's metadata to the end of its frame.
-fn attach_metadata(Contents { bytes, metadata, .. }: &mut Contents) -> Result<()> {
-    wire::put_metadata(bytes, metadata)?;
-    metadata.refill(&[]);
-    Ok(())
+/// Runs a call's interceptors, and takes in its parent's deadline. Returns its request, timeout and options.
+#[cold]
+#[inline(never)]
+fn prepare(
+    defaults: &Defaults,
+    method: &'static Method,
+    request: Result<Buffer>,
+    mut timeout: Option<Nanos>,
+    options: Option<Box<CallOptions>>,
+) -> (Result<Buffer>, Nanos, Option<Box<CallOptions>>) {
+    // Interceptors do not see a flush.
+    let mut options = options.or_else(|| (method.shape != Shape::Flush).then(Box::default));
+    let request = request.and_then(|mut request| {
+        if let Some(options) = &mut options {
+            let time_left = options.begin(defaults, method, &mut request.0.metadata)?;
+            timeout = timeout.into_iter().chain(time_left).min();
+        }
+        attach_metadata(request)
+    });
+    (request, timeout.unwrap_or(defaults.timeout), options)
+}
+
+/// Moves a request's metadata, if it has any, to the end of its frame.
+#[inline(always)]
+fn attach_metadata(request: Buffer) -> Result<Buffer> {
+    #[inline(never)]
+    fn attach(mut request: Buffer) -> Result<Buffer> {
+        let Contents { bytes, metadata, .. } = &mut *request.0;
+        wire::put_metadata(bytes, metadata)?;
+        metadata.refill(&[]);
+        Ok(request)
+    }
+    if request.0.metadata.is_empty() { Ok(request) } else { attach(request) }
 }
 
 #[cold]
@@ -174,21 +200,18 @@ impl<T, C: Caller> Call<T, C> {
             Nanos,
         ) -> Result<<C::Transport as CallTransport>::Ticket>,
     ) -> Pending<T, C> {
-        let Self { transport, method, decode, request, mut timeout, mut options } = self;
-        let ticket = request.and_then(
-            #[inline(always)]
-            |mut request| {
-                if let Some(options) = &mut options {
-                    let time_left =
-                        options.begin(transport.defaults(), method, &mut request.0.metadata)?;
-                    timeout = timeout.into_iter().chain(time_left).min();
-                }
-                if !request.0.metadata.is_empty() {
-                    attach_metadata(&mut request.0)?;
-                }
-                send(&transport, method, request, timeout.unwrap_or(transport.defaults().timeout))
-            },
-        );
+        let Self { transport, method, decode, request, timeout, options } = self;
+        let defaults = transport.defaults();
+        let (request, timeout, options) = match request {
+            Ok(request) if options.is_none() && defaults.interceptors.is_none() => {
+                (attach_metadata(request), timeout.unwrap_or(defaults.timeout), None)
+            }
+            request => prepare(defaults, method, request, timeout, options),
+        };
+        let ticket = match request {
+            Ok(request) => send(&transport, method, request, timeout),
+            Err(error) => Err(error),
+        };
         let call = CancelOnDrop { transport: Some(transport), ticket: Some(ticket) };
         Pending { call, method, decode, options }
     }

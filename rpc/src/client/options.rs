@@ -8,7 +8,6 @@ use spinrpc_transport::engine::{Clock, Nanos, Time};
 
 use super::transport::Defaults;
 use crate::cancellation::Cancellation;
-use crate::method::Shape;
 use crate::{ClientInterceptor, Context, Error, ErrorKind, Metadata, Method, Outcome, Result};
 
 #[derive(Default)]
@@ -31,12 +30,6 @@ pub(super) fn parent_cancelled() -> Error {
 }
 
 impl CallOptions {
-    /// The options of a call on a connection that has interceptors. They do not see a flush.
-    #[cold]
-    pub fn intercepted(method: &Method) -> Option<Box<Self>> {
-        (method.shape != Shape::Flush).then(Box::default)
-    }
-
     /// Makes the call of `cx` the parent.
     pub fn adopt(&mut self, cx: &Context) {
         self.parent = Some(cx.cancellation().clone());

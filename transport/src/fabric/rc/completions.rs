@@ -49,8 +49,13 @@ impl<C: CompletionQueue + ?Sized> Shared<C> {
         self.capacity
     }
 
-    /// Appends up to `limit` completions, and returns whether that emptied the queue.
+    /// How many entries of destroyed queue pairs wait for a [`poll`](Self::poll) to free them.
     #[inline(always)]
+    pub(super) fn retired(&self) -> usize {
+        self.retired.load(Ordering::Relaxed)
+    }
+
+    /// Appends up to `limit` completions, and returns whether that emptied the queue.
     pub(super) fn poll(&self, limit: usize, into: &mut Vec<WorkCompletion>) -> io::Result<bool> {
         let (retired, before) = (self.retired.load(Ordering::Acquire), into.len());
         self.queue.poll(limit, into)?;

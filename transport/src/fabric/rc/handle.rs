@@ -5,32 +5,39 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-/// An [`Arc`] that remembers where its value lies. An `Arc<dyn Trait>` works that out from the value's
-/// alignment at each use, and the data path has several uses for each packet.
-pub(super) struct Handle<T: ?Sized> {
+/// An [`Arc`] that remembers where its value, or a part of that, lies. An `Arc<dyn Trait>` works that out
+/// from the value's alignment at each use, and the data path has several uses for each packet.
+pub(super) struct Handle<O: ?Sized, T: ?Sized = O> {
     value: NonNull<T>,
-    owner: Arc<T>,
+    owner: Arc<O>,
 }
 
-// SAFETY: it gives out nothing but what its `Arc` does.
-unsafe impl<T: ?Sized + Send + Sync> Send for Handle<T> {}
+// SAFETY: it gives out nothing but shared references, and may drop its `Arc`.
+unsafe impl<O: ?Sized + Send + Sync, T: ?Sized + Sync> Send for Handle<O, T> {}
 
-impl<T: ?Sized> Handle<T> {
-    pub fn new(owner: Arc<T>) -> Self {
-        Self { value: NonNull::from(&*owner), owner }
+impl<O: ?Sized> Handle<O> {
+    pub fn new(owner: Arc<O>) -> Self {
+        Self::to_part(owner, |whole| whole)
+    }
+}
+
+impl<O: ?Sized, T: ?Sized> Handle<O, T> {
+    pub fn to_part(owner: Arc<O>, part: fn(&O) -> &T) -> Self {
+        Self { value: NonNull::from(part(&owner)), owner }
     }
 
-    pub fn is(&self, other: &Arc<T>) -> bool {
+    pub fn is(&self, other: &Arc<O>) -> bool {
         Arc::ptr_eq(&self.owner, other)
     }
 }
 
-impl<T: ?Sized> Deref for Handle<T> {
+impl<O: ?Sized, T: ?Sized> Deref for Handle<O, T> {
     type Target = T;
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: `owner` keeps the value alive and in place, and nothing borrows it mutably while it is shared.
+        // SAFETY: the reference that `value` was made of is good for as long as the owner's value is shared,
+        // and `owner` keeps that alive, in place and shared.
         unsafe { self.value.as_ref() }
     }
 }

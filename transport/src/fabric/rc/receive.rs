@@ -92,6 +92,7 @@ impl Receiver {
 /// One completion queue and the receivers on it.
 struct Queue {
     shared: Watched<Handle<Shared<dyn CompletionQueue>>>,
+    device: Handle<Shared<dyn CompletionQueue>, dyn CompletionQueue>,
     /// The receivers, by seat.
     receivers: Vec<Option<Box<Receiver>>>,
     /// Completions that are polled and not delivered. Between polls it is almost always empty.
@@ -105,14 +106,11 @@ impl Queue {
     /// Delivers up to `limit` completions, and returns whether there were any.
     #[inline(always)]
     fn poll(&mut self, limit: usize, sink: &mut impl Sink) -> bool {
-        if self.batch.len() | self.draining.len() != 0 {
+        if self.batch.len() | self.draining.len() | self.shared.retired() != 0 {
             return self.poll_unsettled(limit, sink);
         }
-        if self.shared.poll(limit, &mut self.batch).is_err() {
+        if self.device.poll(limit, &mut self.batch).is_err() {
             return self.fail_all(sink);
-        }
-        if self.batch.is_empty() {
-            return false;
         }
         // A lone packet needs no loop, and so keeps its values in registers.
         if let [WorkCompletion { id, outcome: Ok(len) }] = &self.batch[..]
@@ -122,6 +120,8 @@ impl Queue {
             receiver.lend(slot, *len, sink);
             receiver.post_again(slice::from_ref(id), sink);
             self.batch.clear();
+        } else if self.batch.is_empty() {
+            return false;
         } else {
             self.deliver(sink);
         }
@@ -145,7 +145,7 @@ impl Queue {
         self.batch.clear();
     }
 
-    /// Polls a queue that has a link draining, or part of a batch left over.
+    /// Polls a queue that has a link draining, entries to free, or part of a batch left over.
     #[cold]
     fn poll_unsettled(&mut self, limit: usize, sink: &mut impl Sink) -> bool {
         let is_fresh = self.batch.is_empty();
@@ -194,6 +194,7 @@ impl QueuePoller {
         let index = known.unwrap_or_else(|| {
             let batch = mem::take(&mut shared.state().undelivered);
             self.0.push(Queue {
+                device: Handle::to_part(shared.clone(), |shared| &shared.queue),
                 shared: Watched::new(Handle::new(shared)),
                 receivers: Vec::new(),
                 batch,

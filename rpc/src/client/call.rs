@@ -12,7 +12,7 @@ use super::{Borrowable, Caller, Pending};
 use crate::codec::{self, Codec, CodecError, Decode};
 use crate::method::Shape;
 use crate::runtime::{Buffer, Contents};
-use crate::{Connection, Context, Error, ErrorKind, Method, Result, wire};
+use crate::{Connection, Context, Error, ErrorKind, Metadata, Method, Result, wire};
 
 /// A call whose arguments are encoded, and which has not been sent.
 ///
@@ -64,39 +64,39 @@ fn encode_request(
     Ok(request)
 }
 
-/// Runs a call's interceptors, and takes in its parent's deadline. Returns its request, timeout and options.
+/// Runs a call's interceptors, takes in its parent's deadline, and sends it. Returns its options too.
 #[cold]
 #[inline(never)]
-fn prepare(
+fn start_with_options<T>(
     defaults: &Defaults,
     method: &'static Method,
     request: Result<Buffer>,
     mut timeout: Option<Nanos>,
     options: Option<Box<CallOptions>>,
-) -> (Result<Buffer>, Nanos, Option<Box<CallOptions>>) {
+    send: impl FnOnce(Buffer, Nanos) -> Result<T>,
+) -> (Result<T>, Option<Box<CallOptions>>) {
     // Interceptors do not see a flush.
     let mut options = options.or_else(|| (method.shape != Shape::Flush).then(Box::default));
-    let request = request.and_then(|mut request| {
+    let ticket = request.and_then(|mut request| {
         if let Some(options) = &mut options {
             let time_left = options.begin(defaults, method, &mut request.0.metadata)?;
             timeout = timeout.into_iter().chain(time_left).min();
         }
-        attach_metadata(request)
+        attach_metadata(&mut request.0)?;
+        send(request, timeout.unwrap_or(defaults.timeout))
     });
-    (request, timeout.unwrap_or(defaults.timeout), options)
+    (ticket, options)
 }
 
 /// Moves a request's metadata, if it has any, to the end of its frame.
 #[inline(always)]
-fn attach_metadata(request: Buffer) -> Result<Buffer> {
-    #[inline(never)]
-    fn attach(mut request: Buffer) -> Result<Buffer> {
-        let Contents { bytes, metadata, .. } = &mut *request.0;
+fn attach_metadata(Contents { bytes, metadata, .. }: &mut Contents) -> Result<()> {
+    fn attach(bytes: &mut Vec<u8>, metadata: &mut Metadata) -> Result<()> {
         wire::put_metadata(bytes, metadata)?;
         metadata.refill(&[]);
-        Ok(request)
+        Ok(())
     }
-    if request.0.metadata.is_empty() { Ok(request) } else { attach(request) }
+    if metadata.is_empty() { Ok(()) } else { attach(bytes, metadata) }
 }
 
 #[cold]
@@ -113,7 +113,7 @@ impl<T, C: Caller> Call<T, C> {
         self
     }
 
-    /// Sets an entry of the request's [`Metadata`](crate::Metadata).
+    /// Sets an entry of the request's [`Metadata`].
     #[inline(always)]
     pub fn metadata(mut self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
         if let Ok(request) = &mut self.request {
@@ -202,15 +202,22 @@ impl<T, C: Caller> Call<T, C> {
     ) -> Pending<T, C> {
         let Self { transport, method, decode, request, timeout, options } = self;
         let defaults = transport.defaults();
-        let (request, timeout, options) = match request {
-            Ok(request) if options.is_none() && defaults.interceptors.is_none() => {
-                (attach_metadata(request), timeout.unwrap_or(defaults.timeout), None)
+        let (ticket, options) = match request {
+            Ok(mut request) if options.is_none() && defaults.interceptors.is_none() => {
+                let timeout = timeout.unwrap_or(defaults.timeout);
+                match attach_metadata(&mut request.0) {
+                    Ok(()) => (send(&transport, method, request, timeout), None),
+                    Err(error) => (Err(error), None),
+                }
             }
-            request => prepare(defaults, method, request, timeout, options),
-        };
-        let ticket = match request {
-            Ok(request) => send(&transport, method, request, timeout),
-            Err(error) => Err(error),
+            request => start_with_options(
+                defaults,
+                method,
+                request,
+                timeout,
+                options,
+                |request, timeout| send(&transport, method, request, timeout),
+            ),
         };
         let call = CancelOnDrop { transport: Some(transport), ticket: Some(ticket) };
         Pending { call, method, decode, options }

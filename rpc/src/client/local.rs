@@ -100,8 +100,8 @@ impl LocalHandle {
     /// the next.
     #[inline(always)]
     fn send_part_of_batch(&self, calls: usize) {
-        // A power of two, from 8 up.
-        if calls & (calls.wrapping_sub(1) | 7) == 0 {
+        // A power of two, from 16 up.
+        if calls & (calls.wrapping_sub(1) | 15) == 0 {
             self.flush_batch();
         }
     }

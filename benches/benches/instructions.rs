@@ -1,6 +1,8 @@
 //! The instructions of one 32-byte call, counted by callgrind. It fails if a count is over its limit.
 //!
-//! The client and the server take turns, so no idle poll is counted and the figures repeat.
+//! The client and the server take turns, so no idle poll is counted and the figures repeat, but for a
+//! few instructions: the server's counters time more calls on a slower machine.
+//! `SPINRPC_BENCH_ALLOWANCE` raises the limits by that many percent, for a build without LTO.
 //! `SPINRPC_BENCH_PROFILES` names a folder in which to keep the profiles, for `callgrind_annotate`.
 
 use std::path::PathBuf;
@@ -149,7 +151,10 @@ fn spent_in_null_device(profile: &str) -> usize {
 
 fn main() -> ExitCode {
     let mut outcome = ExitCode::SUCCESS;
+    let allowance =
+        env::var("SPINRPC_BENCH_ALLOWANCE").map_or(0, |percent| percent.parse().unwrap());
     for (name, case, limit) in CASES {
+        let limit = limit * (100 + allowance) / 100;
         if is_bench() {
             let [start, serve, finish] = ["start", "serve", "finish"].map(|step| count(name, step));
             let total = start + serve + finish;

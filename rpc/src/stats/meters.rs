@@ -11,7 +11,7 @@ use crate::Method;
 /// Four buckets for each power of two, up to 2⁴⁰ ns: 18 minutes.
 const BUCKETS: usize = 4 * 39;
 /// How often a method's calls are timed, as far as [`MAX_GAP`] allows.
-const SAMPLE_INTERVAL: Nanos = Nanos(1_000_000);
+const SAMPLE_INTERVAL: Nanos = Nanos(4_000_000);
 /// A prime, so that samples do not keep in step with a pipeline.
 const MAX_GAP: u64 = 251;
 

@@ -2,7 +2,7 @@
 
 use spinrpc::ErrorKind::*;
 use spinrpc::{Server, Settings};
-use spinrpc_transport::sim::{Bill, Trouble};
+use spinrpc_transport::sim::{Bill, Operation, Trouble};
 
 use super::scene;
 use crate::support::{fails, millis, pattern};
@@ -20,6 +20,39 @@ fn a_lone_message_is_one_work_request_and_one_in_sixteen_is_signalled() {
         let calls = probe.as_ref().batch(|| [(); 32].map(|()| probe.echo(&[7; 32]).start()));
         calls.into_iter().for_each(|call| assert_eq!(call.wait().unwrap(), [7; 32]));
         assert!(scene.sim.take_bill().requests <= 6, "a batch shares packets");
+    });
+}
+
+#[test]
+fn a_call_whose_post_fails_may_have_run() {
+    scene(|scene| {
+        let served = scene.serve();
+        let probe = served.client();
+        assert_eq!(probe.add(0, 0).wait().unwrap(), 0);
+        scene.sim.set_faults(|faults| faults.fail_after = vec![(Operation::PostSend, 0)]);
+        assert!(fails(probe.add(1, 2).wait(), ConnectionLost, "posting a send").may_have_run());
+    });
+}
+
+#[test]
+fn a_slow_batch_neither_shortens_a_timeout_nor_lengthens_it_without_end() {
+    scene(|scene| {
+        let served = scene.serve();
+        let probe = served.client();
+        let hold = |id| probe.hold(id).timeout(millis(1000)).start();
+        let (first, second) = probe.as_ref().batch(|| {
+            let first = hold(1);
+            scene.sim.run_for(millis(5000));
+            (first, hold(2))
+        });
+        let sent = scene.now();
+        let others = [3, 4, 5]
+            .map(|id| probe.as_ref().batch(|| (hold(id), scene.sim.run_for(millis(100))).0));
+        fails(second.wait(), TimedOut, "after 1s");
+        assert!((millis(1000)..millis(1050)).contains(&scene.now().since(sent)));
+        for call in others.into_iter().chain([first]) {
+            fails(call.wait(), TimedOut, "after 1s");
+        }
     });
 }
 

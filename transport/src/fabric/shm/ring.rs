@@ -282,7 +282,7 @@ mod model {
     fn a_reader_that_falls_asleep_sees_the_packet_or_is_woken() {
         loom::model(|| {
             let memory = Arc::<Memory>::default();
-            let mut reader = Reader::new(Modelled(memory.clone(), 0), RING);
+            let reader = Reader::new(Modelled(memory.clone(), 0), RING);
             reader.may_sleep();
             let mut writer = Writer::new(Modelled(memory, 0));
             let writing =

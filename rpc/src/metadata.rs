@@ -30,7 +30,7 @@ fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
 }
 
 /// Takes a field that came from a peer. A [`LONG`] one would run past the end of any metadata that was sent.
-#[inline(always)]
+#[inline]
 fn take_short_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let (&len, rest) = bytes.split_first_chunk()?;
     let field;

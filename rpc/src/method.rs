@@ -146,7 +146,7 @@ impl Method {
     }
 
     /// Its id. It fails if the codec can carry no value of the result, so that a call would be in vain.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn callable_id(&self) -> Result<MethodId> {
         match self.callable_id.load(Relaxed) {
             0 => self.find_callable_id(),

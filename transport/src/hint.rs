@@ -5,7 +5,7 @@
 /// Without a hint the compiler takes each branch to go either way. After a dozen checks it then believes that
 /// the usual path is never reached, and neither inlines there nor keeps values in registers.
 #[cold]
-#[inline(always)]
+#[inline]
 pub fn rarely<T>(value: T) -> T {
     value
 }

@@ -114,7 +114,7 @@ impl<T, C: Caller> Call<T, C> {
     }
 
     /// Sets an entry of the request's [`Metadata`].
-    #[inline(always)]
+    #[inline]
     pub fn metadata(mut self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
         if let Ok(request) = &mut self.request {
             request.0.metadata.insert(key, value);

@@ -98,7 +98,7 @@ impl LocalHandle {
     /// Sends part of a batch. If a batch left whole, the two sides would take turns. Sent each time that
     /// the calls under way have doubled, it gives the server one part to work on while this thread makes
     /// the next.
-    #[inline(always)]
+    #[inline]
     fn send_part_of_batch(&self, calls: usize) {
         // A power of two, from 16 up.
         if calls & (calls.wrapping_sub(1) | 15) == 0 {
@@ -162,12 +162,12 @@ impl CallTransport for Rc<LocalHandle> {
         &self.defaults
     }
 
-    #[inline(always)]
+    #[inline]
     fn buffer(&self) -> Buffer {
         self.runtime.buffers.take()
     }
 
-    #[inline(always)]
+    #[inline]
     fn recycle(&self, buffer: Buffer) {
         self.runtime.buffers.give(buffer);
     }
@@ -218,7 +218,7 @@ impl CallTransport for Rc<LocalHandle> {
         LocalHandle::abandon(self, ticket as CallId);
     }
 
-    #[inline(always)]
+    #[inline]
     fn check_can_wait(&self) -> Result<()> {
         self.runtime.check_can_wait()
     }

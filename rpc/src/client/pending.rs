@@ -38,7 +38,7 @@ const USED_AGAIN: &str = "a call was used again after it ended";
 impl<T, C: Caller> Pending<T, C> {
     /// Blocks until the call ends. Inside a handler it fails with
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
-    #[inline(always)]
+    #[inline]
     pub fn wait(self) -> Result<T> {
         let decode = self.decode;
         self.wait_and_read(decode)

@@ -161,7 +161,7 @@ impl<'de> Deserialize<'de> for BorrowedBytes<'de> {
                 f.write_str("a borrowed byte array")
             }
 
-            #[inline(always)]
+            #[inline]
             fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<&'de [u8], E> {
                 Ok(bytes)
             }
@@ -185,7 +185,7 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> 
 
 /// Decodes a request that has one argument. bincode writes nothing around a tuple's elements, and
 /// serde's code for reading one is too long to be inlined.
-#[inline(always)]
+#[inline]
 pub fn decode_one<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T,), CodecError> {
     decode(bytes).map(|value| (value,))
 }

@@ -100,7 +100,7 @@ impl Buffers {
     }
 
     /// A buffer that keeps `message` beyond its packet.
-    #[inline(always)]
+    #[inline]
     pub fn keep(&self, message: Message<'_>) -> Buffer {
         let mut buffer = self.take();
         buffer.keep(message);

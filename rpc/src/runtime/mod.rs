@@ -117,7 +117,7 @@ impl Runtime {
     }
 
     /// Whether this thread or another has asked for more than a poll.
-    #[inline(always)]
+    #[inline]
     pub fn needs_attention(&self) -> bool {
         self.attention.get() != 0
             || self.endpoint.wakeup().news() & (Wakeup::MAIL | Wakeup::TASKS) != 0
@@ -167,7 +167,7 @@ impl Runtime {
     }
 
     /// Puts the time since the last reading on the account of `culprit`, which has just run.
-    #[inline(always)]
+    #[inline]
     pub fn record_runtime(&self, culprit: &impl Display) {
         let now = self.clock().coarse();
         if now != self.lag.last_reading() {

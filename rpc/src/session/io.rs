@@ -28,7 +28,7 @@ pub(crate) enum When {
 
 impl When {
     /// For the answer to a request that `is_last` in its packet, or is not.
-    #[inline(always)]
+    #[inline]
     pub fn of_answer(runtime: &Runtime, is_last: bool) -> Self {
         if is_last && runtime.is_first_packet.get() { When::Early } else { When::Later }
     }
@@ -109,7 +109,7 @@ impl SessionIo {
     }
 
     /// Takes a packet, and returns the frames that are to be delivered.
-    #[inline(always)]
+    #[inline]
     pub(super) fn receive<'a>(&self, packet: &'a [u8]) -> Frames<'a> {
         let frames = self.connection.borrow_mut().receive_steadily(packet);
         frames.unwrap_or_else(|| self.receive_any(packet))

@@ -83,7 +83,7 @@ impl Sampler {
     }
 
     /// Counts a call, and starts to time it if its turn has come.
-    #[inline(always)]
+    #[inline]
     pub fn begin(&self, clock: &Clock) -> Option<Sample> {
         if self.meter.calls.increment() >= self.due.get() { self.sample(clock) } else { None }
     }

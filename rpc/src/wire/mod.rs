@@ -136,7 +136,7 @@ impl RequestHead {
         Some((head, rest))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn tag_without_metadata(self) -> Tag {
         self.tag & !Tag::from_le_bytes([0, HAS_METADATA])
     }
@@ -199,7 +199,7 @@ pub(crate) fn begin_reply(frame: &mut Vec<u8>, call: CallId) {
 }
 
 /// The call that a frame answers and the encoded result, if it is a reply without metadata.
-#[inline(always)]
+#[inline]
 pub(crate) fn bare_reply(frame: &[u8]) -> Option<(CallId, &[u8])> {
     let (&[kind, flags, a, b, c, d], result) = frame.split_first_chunk()?;
     ([kind, flags] == [kind::REPLY, 0]).then_some((CallId::from_le_bytes([a, b, c, d]), result))
@@ -274,14 +274,14 @@ impl<'a> Frame<'a> {
 }
 
 /// Whether a frame is of a kind that starts a call.
-#[inline(always)]
+#[inline]
 pub(crate) fn is_request(frame: &[u8]) -> bool {
     matches!(frame, [kind::REQUEST | kind::ONE_WAY | kind::FLUSH | kind::OPEN, ..])
 }
 
 impl<'a> Request<'a> {
     /// The unary request that `head` and the `rest` of its frame make, if it has no loans and is well-formed.
-    #[inline(always)]
+    #[inline]
     pub fn unary(head: RequestHead, rest: &'a [u8]) -> Option<Self> {
         let (arguments, metadata) = split_metadata(head.tag.to_le_bytes()[1], rest)?;
         let head = RequestHead { tag: head.tag_without_metadata(), ..head };

@@ -116,7 +116,7 @@ impl Credits {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn count_received(&mut self, owed: u16, granted: u32) {
         (self.owed, self.available, self.latest_grant) = (owed, self.available + granted, granted);
         self.debug_assert_sums();

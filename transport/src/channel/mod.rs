@@ -251,7 +251,7 @@ impl Channel {
 
     /// Splits a packet, if it is the peer's next. This is the one place where a packet is opened, as
     /// [`Departure::seal`] is the one where it is sealed.
-    #[inline(always)]
+    #[inline]
     fn open<'a>(&self, packet: &'a [u8]) -> Option<(Header, Frames<'a>)> {
         Header::parse(packet).filter(|(header, _)| header.stamp == self.expected_stamp)
     }

@@ -37,7 +37,7 @@ impl Header {
         [a, b, c, d, e, f]
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn parse(packet: &[u8]) -> Option<(Header, Frames<'_>)> {
         let (word, rest) = packet.split_first_chunk()?;
         let (stamp, frames) = rest.split_first_chunk()?;

@@ -100,7 +100,7 @@ impl Connection {
 
     /// Takes a data packet that leaves the connection in no need of attention, and returns its
     /// frames. It leaves any other packet for [`receive`](Self::receive).
-    #[inline(always)]
+    #[inline]
     pub fn receive_steadily<'a>(&mut self, packet: &'a [u8]) -> Option<Frames<'a>> {
         self.debug_assert_steadiness();
         self.liveness.hear();
@@ -147,7 +147,7 @@ impl Connection {
         self.is_live() && self.due != Time::NEVER && !is_blocked
     }
 
-    #[inline(always)]
+    #[inline]
     fn debug_assert_steadiness(&self) {
         debug_assert!(
             self.steady_bytes == 0

@@ -170,7 +170,7 @@ pub trait Sink {
 }
 
 impl<F: FnMut(Key, Completion<'_>)> Sink for F {
-    #[inline(always)]
+    #[inline]
     fn take(&mut self, key: Key, completion: Completion<'_>) {
         self(key, completion);
     }

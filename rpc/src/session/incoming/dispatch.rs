@@ -85,7 +85,7 @@ impl IncomingHalf {
         frames
     }
 
-    #[inline(always)]
+    #[inline]
     fn may_run_at_once(&self, runtime: &Runtime, head: &RequestHead) -> bool {
         self.phase.get() == Phase::Serving
             && !self.has_running.get()
@@ -93,7 +93,7 @@ impl IncomingHalf {
     }
 
     /// The route that a request names, if the worker has room for any reply. Only a flush changes that.
-    #[inline(always)]
+    #[inline]
     fn route_with_room(&self, runtime: &Runtime, head: &RequestHead) -> Option<&Route> {
         let has_room = self.worker.in_flight.admits_replies(runtime.buffered.get());
         if has_room { self.worker.routes.get(head.method) } else { rarely(None) }

@@ -186,7 +186,7 @@ const BUCKETS: usize = 256;
 pub(super) struct Routes([Option<Box<Route>>; BUCKETS]);
 
 impl Routes {
-    #[inline(always)]
+    #[inline]
     fn bucket(method: MethodId) -> usize {
         method.names() as usize % BUCKETS
     }

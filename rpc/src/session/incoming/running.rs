@@ -63,7 +63,7 @@ pub(super) struct Running {
 }
 
 impl IncomingHalf {
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_running(&self, job: Job) -> bool {
         self.has_running.get() && self.is_among_running(job)
     }

@@ -20,7 +20,7 @@ pub(super) struct Timing {
 }
 
 impl OutgoingHalf {
-    #[inline(always)]
+    #[inline]
     pub(super) fn set_deadline(&self, runtime: &Runtime, timeout: Nanos) -> Time {
         let deadline = runtime.clock().deadline(timeout);
         self.io.wake_by(deadline);

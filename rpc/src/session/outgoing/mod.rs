@@ -136,7 +136,7 @@ impl OutgoingHalf {
     }
 
     /// As [`release`](Self::release), after a change that gave no listener any news.
-    #[inline(always)]
+    #[inline]
     fn release_if_queued(&self, state: RefMut<'_, State>) {
         if state.calls.has_unsent() {
             drop(state);
@@ -213,7 +213,7 @@ impl OutgoingHalf {
 
     /// As [`take`](Self::take). A call that has no outcome yet becomes the one whose reply the thread's
     /// [`Waiter`] is shown, so the caller must wait until it has one.
-    #[inline(always)]
+    #[inline]
     pub fn take_or_await(&self, call: CallId) -> Option<Result<Buffer>> {
         self.state.borrow_mut().calls.take(call, true)
     }

@@ -43,12 +43,12 @@ struct InFlight {
 }
 
 impl InFlight {
-    #[inline(always)]
+    #[inline]
     fn get(&self) -> CallWindow {
         CallWindow { calls: self.calls as usize, bytes: self.bytes }
     }
 
-    #[inline(always)]
+    #[inline]
     fn set(&mut self, window: CallWindow) {
         (self.calls, self.bytes) = (window.calls as u32, window.bytes);
     }
@@ -99,13 +99,13 @@ pub(super) struct PlainCall<'a> {
 }
 
 impl PlainCall<'_> {
-    #[inline(always)]
+    #[inline]
     pub fn is_awaited(&self) -> bool {
         self.slot.is_awaited
     }
 
     /// Ends the call, for a caller that reads the reply now.
-    #[inline(always)]
+    #[inline]
     pub fn finish(self) {
         self.slot.has_caller = false;
         self.slot.settle(self.in_flight);
@@ -161,7 +161,7 @@ impl Table {
 
     /// As [`admits`](Self::admits), in fewer steps. It declines every request until it is
     /// [allowed](Self::allow_at_once), and again once a request has had to wait.
-    #[inline(always)]
+    #[inline]
     pub fn admits_at_once(&self, bytes: usize) -> bool {
         debug_assert!(self.calls_at_once == 0 || !self.has_unsent());
         self.in_flight.calls < self.calls_at_once
@@ -419,7 +419,7 @@ fn not_made() -> Error {
 
 impl CallSlot {
     /// Keeps the buffer of a small request that has been sent, unless the slot still has an earlier one.
-    #[inline(always)]
+    #[inline]
     pub fn keep_room(&mut self, buffers: &Buffers, request: Buffer) {
         match self.room {
             None => mem::forget(self.room.replace(request)),
@@ -428,7 +428,7 @@ impl CallSlot {
     }
 
     /// Takes its request, which is answered, out of the window.
-    #[inline(always)]
+    #[inline]
     fn settle(&mut self, in_flight: &mut InFlight) {
         debug_assert!(self.request == Request::Sent);
         (self.request, self.is_plain) = (Request::Settled, false);
@@ -436,7 +436,7 @@ impl CallSlot {
     }
 
     /// Puts the slot, whose id is `call`, at the head of the free list.
-    #[inline(always)]
+    #[inline]
     fn free(&mut self, call: CallId, first_free: &mut CallId) {
         debug_assert!(self.is_free());
         self.next_free = mem::replace(first_free, call);

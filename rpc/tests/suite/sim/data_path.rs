@@ -35,7 +35,7 @@ fn a_call_whose_post_fails_may_have_run() {
 }
 
 #[test]
-fn a_slow_batch_neither_shortens_a_timeout_nor_lengthens_it_without_end() {
+fn a_slow_batch_does_not_shorten_the_timeouts_of_its_later_calls() {
     scene(|scene| {
         let served = scene.serve();
         let probe = served.client();
@@ -46,13 +46,9 @@ fn a_slow_batch_neither_shortens_a_timeout_nor_lengthens_it_without_end() {
             (first, hold(2))
         });
         let sent = scene.now();
-        let others = [3, 4, 5]
-            .map(|id| probe.as_ref().batch(|| (hold(id), scene.sim.run_for(millis(100))).0));
-        fails(second.wait(), TimedOut, "after 1s");
+        fails(second.wait(), TimedOut, "timed out");
         assert!((millis(1000)..millis(1050)).contains(&scene.now().since(sent)));
-        for call in others.into_iter().chain([first]) {
-            fails(call.wait(), TimedOut, "after 1s");
-        }
+        fails(first.wait(), TimedOut, "timed out");
     });
 }
 

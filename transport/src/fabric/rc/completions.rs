@@ -50,7 +50,7 @@ impl<C: CompletionQueue + ?Sized> Shared<C> {
     }
 
     /// How many entries of destroyed queue pairs wait for a [`poll`](Self::poll) to free them.
-    #[inline(always)]
+    #[inline]
     pub(super) fn retired(&self) -> usize {
         self.retired.load(Ordering::Relaxed)
     }

@@ -34,7 +34,7 @@ impl<O: ?Sized, T: ?Sized> Handle<O, T> {
 impl<O: ?Sized, T: ?Sized> Deref for Handle<O, T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: the reference that `value` was made of is good for as long as the owner's value is shared,
         // and `owner` keeps that alive, in place and shared.

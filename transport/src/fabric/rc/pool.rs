@@ -41,7 +41,7 @@ impl Pool {
     }
 
     /// Points to the first `len` bytes of a slot. It panics unless the pool has them.
-    #[inline(always)]
+    #[inline]
     pub fn slot(&self, slot: impl Into<usize>, len: usize) -> *mut u8 {
         let slot = slot.into();
         assert!(slot < self.slots, "the pool has no such slot");

@@ -54,7 +54,7 @@ impl Receiver {
     }
 
     /// The slot that `id` names, if that is one of this queue pair's receives.
-    #[inline(always)]
+    #[inline]
     fn slot_of(&self, id: WorkId) -> Option<usize> {
         usize::try_from(id.0 ^ self.id.0).ok().filter(|slot| *slot < self.pool.slots())
     }

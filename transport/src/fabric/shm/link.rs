@@ -48,7 +48,7 @@ impl Outlet {
 
 /// A write is the whole transfer, so there is no send queue to fill and nothing to confirm.
 impl Sender for Outlet {
-    #[inline(always)]
+    #[inline]
     fn is_clear(&self) -> bool {
         self.writer.knows_of_receive()
     }

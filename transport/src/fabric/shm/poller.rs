@@ -135,7 +135,7 @@ impl Polled {
     }
 
     /// Counts a poll.
-    #[inline(always)]
+    #[inline]
     fn is_due_for_review(&mut self) -> bool {
         self.until_review -= 1;
         self.until_review == 0

@@ -78,7 +78,7 @@ impl<S: Slots> Reader<S> {
     }
 
     /// The length that the current slot states, unless it is left over from the lap before.
-    #[inline(always)]
+    #[inline]
     pub fn next_len(&self) -> Option<usize> {
         // In any other lap but the current one, this is longer than a slot.
         let len = self.slots.load(Word::Slot, Acquire).wrapping_sub(self.lap);
@@ -94,14 +94,14 @@ impl<S: Slots> Reader<S> {
     }
 
     /// As [`read`](Self::read), for a packet that fits the first line. A constant length needs no call.
-    #[inline(always)]
+    #[inline]
     pub fn read_line(&mut self) -> [u8; FIRST_LINE_BYTES] {
         let line = self.slots.first_line();
         self.advance();
         line
     }
 
-    #[inline(always)]
+    #[inline]
     fn advance(&mut self) {
         if self.slots.advance() {
             self.lap = self.lap.wrapping_add(LAP);

@@ -157,7 +157,7 @@ impl Slots for Segment {
         unsafe { copy(self.bytes(0, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn first_line(&self) -> [u8; FIRST_LINE_BYTES] {
         // SAFETY: `bytes` checks the source, and an array of bytes needs no alignment.
         unsafe { self.bytes(0, FIRST_LINE_BYTES).cast::<[u8; FIRST_LINE_BYTES]>().read() }

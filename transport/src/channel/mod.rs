@@ -113,8 +113,9 @@ impl Channel {
     #[inline(always)]
     pub fn join(&mut self, message: &[u8], steady_bytes: usize) -> bool {
         // Twice the length, since a message that fills most of a packet is not to be copied.
-        let fits =
-            self.outbound.current_bytes() + FRAME_PREFIX_BYTES + 2 * message.len() < steady_bytes;
+        let fits = self.outbound.current_bytes() + FRAME_PREFIX_BYTES + 2 * message.len()
+            < steady_bytes
+            && self.outbound.has_room(message);
         if fits {
             self.outbound.join(message);
         }

@@ -147,6 +147,10 @@ impl Outbound {
             self.close_current();
         }
         if !is_large {
+            // Two sizes only, so that a steady load soon allocates no more.
+            let is_short = self.current.len() + frame_bytes <= IDLE_PACKET_BYTES;
+            let room = if is_short { IDLE_PACKET_BYTES } else { self.max_frame_bytes };
+            self.current.reserve_exact(room - self.current.len());
             self.join(message.as_ref());
         } else if frame_bytes <= self.max_frame_bytes {
             let mut body = self.spare.pop().unwrap_or_default();
@@ -157,6 +161,12 @@ impl Outbound {
             self.backlog_bytes += frame_bytes;
             self.start_lane(lane, message.into_vec());
         }
+    }
+
+    /// Whether the current packet's buffer would take a message without growing.
+    #[inline]
+    pub fn has_room(&self, message: &[u8]) -> bool {
+        self.current.len() + FRAME_PREFIX_BYTES + message.len() <= self.current.capacity()
     }
 
     /// Adds a message to the current packet. It must fit, and nothing of its lane may be waiting.

@@ -164,7 +164,10 @@ fn a_small_shared_call_allocates_on_neither_of_its_threads(net: &Net) {
     // A queue still grows when a batch is longer than any before it, and a timer is moved now and then.
     let rounds: Vec<u64> =
         std::iter::repeat_with(&mut round).take(100_000).flatten().take(300).collect();
-    assert!(rounds.len() == 300 && rounds[100..].iter().sum::<u64>() < 40, "{rounds:?}");
+    assert!(
+        rounds.len() == 300 && rounds.iter().filter(|count| **count > 0).count() < 20,
+        "{rounds:?}"
+    );
 }
 
 fn large_bytes_share_their_buffers_and_take_no_page_faults(net: &Net) {

@@ -2,11 +2,15 @@
 //! comes out; the sessions carry it out.
 //!
 //! - **Memory.** Each worker has an equal share of `max_in_flight`, so no counter is shared between
-//!   cores. [`InFlight`] refuses a request that does not fit it.
+//!   cores. [`InFlight`] refuses a message that does not fit it. If that would fall on a connection that
+//!   holds little, [`choose_hoarder`] names another to be closed.
 //! - **A client that does not read.** [`Congestion`] defers its requests while its replies pile up.
+//! - **Long turns.** Once a turn has used its [`TimeSlice`], the rest of its requests are deferred, and
+//!   their connections take turns.
 //! - **Lateness.** The two sides' clocks are not compared, so a server cannot know how long a request
-//!   lay unread. [`LagMonitor`] knows a bound. A request that may be late is deferred until the worker
-//!   has read what came behind it, which includes its cancellation, and then meets [`check_age`].
+//!   lay unread. [`LagMonitor`] knows a bound. Once that is a good part of some request's timeout, the worker
+//!   reads all that is waiting without running any of it, which takes microseconds. From then on it knows
+//!   each request's age and has seen its cancellation, and [`check_age`] judges it by those.
 
 use std::cell::Cell;
 
@@ -18,19 +22,41 @@ use crate::{Error, ErrorKind, Result};
 /// While more than this of a client's replies is unsent, its requests and streams wait.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 
+/// What any connection may hold, however full its worker is. So nobody's load fails a lone small call.
+const ALLOWANCE_BYTES: usize = 16 << 10;
+
+/// A connection whose buffers have not moved for this long is closed when another needs the room.
+const STALL: Nanos = Nanos(1_000_000_000);
+
+/// How long a worker runs handlers before it reads from its other connections.
+pub(crate) const SLICE: Nanos = Nanos(200_000);
+
+/// The same for a worker with one connection, whose only rivals are timers and newcomers.
+pub(crate) const LONE_SLICE: Nanos = Nanos(10_000_000);
+
+/// About what it costs to defer a request. Handlers that are quicker than that use none of a slice.
+const DEFERRAL_COST: Nanos = Nanos(250);
+
 /// A worker that is behind reads for this long, at most, before it runs what it has deferred.
-pub(crate) const CATCH_UP: Nanos = Nanos(4_000_000);
+const MAX_CATCH_UP: Nanos = Nanos(4_000_000);
 
 /// The memory that messages hold on their way.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct BufferedBytes {
-    /// What flushes have had to leave in the queues.
+    /// What waits in the queues.
     pub unsent: usize,
     /// The whole length of the long messages that have begun to arrive.
     pub arriving: usize,
 }
 
-/// What a request needs room for.
+impl BufferedBytes {
+    #[inline]
+    pub fn sum(self) -> usize {
+        self.unsent + self.arriving
+    }
+}
+
+/// What a message needs room for.
 #[derive(Clone, Copy)]
 pub(crate) enum Need {
     /// Nothing but its reply, since its handler ends at once.
@@ -39,14 +65,32 @@ pub(crate) enum Need {
     Place(usize),
     /// This many bytes, which are yet to come.
     Arrival(usize),
+    /// This many bytes of a reply or an item, which are already there. To refuse them fails a call that has run.
+    Keep(usize),
 }
 
-/// The requests that one worker holds, over all of its connections.
+impl Need {
+    #[inline]
+    pub fn bytes(self) -> usize {
+        match self {
+            Need::Reply => 0,
+            Need::Place(bytes) | Need::Arrival(bytes) | Need::Keep(bytes) => bytes,
+        }
+    }
+}
+
+/// What one worker holds, over all of its connections.
+///
+/// The bytes stay within the limit, plus one message, plus each connection's allowance. That one message
+/// lets a call of any size through a worker that has room for some of it.
 pub(crate) struct InFlight {
+    /// The requests that wait or run, and the items that handlers have yet to read.
     held: Cell<CallWindow>,
     limit: CallWindow,
-    /// The limit for a connection that already holds something. The rest is kept for those that do not.
+    /// The limit for a connection that already holds much. The rest is kept for those that do not.
     busy_limit: CallWindow,
+    /// The last message that took the bytes past `busy_limit`. It takes nothing from that rest.
+    overshoot: Cell<usize>,
     pub refusal: Error,
 }
 
@@ -62,48 +106,89 @@ impl InFlight {
             held: Cell::default(),
             limit,
             busy_limit: CallWindow { calls: less_reserve(calls), bytes: less_reserve(bytes) },
+            overshoot: Cell::new(0),
             refusal: Error::new(ErrorKind::Overloaded, message),
         }
     }
 
-    pub fn add(&self, bytes: usize) {
-        self.held.set(self.held.get().plus(bytes));
+    /// Takes the news that a connection, or a stream, which held `before` now holds `after`.
+    pub fn change(&self, before: CallWindow, after: CallWindow) {
+        self.held.update(|CallWindow { calls, bytes }| CallWindow {
+            calls: calls + after.calls - before.calls,
+            bytes: bytes + after.bytes - before.bytes,
+        });
     }
 
-    pub fn remove(&self, bytes: usize) {
-        self.held.set(self.held.get().minus(bytes));
+    /// All that counts against the limit on bytes.
+    #[inline]
+    pub fn bytes(&self, buffered: BufferedBytes) -> usize {
+        self.held.get().bytes + buffered.sum()
     }
 
     /// Whether any connection may have a request that needs nothing but its reply.
     #[inline]
     pub fn admits_replies(&self, buffered: BufferedBytes) -> bool {
-        self.fits(Need::Reply, buffered, self.busy_limit)
+        buffered.unsent <= self.busy_limit.bytes
     }
 
-    /// `is_quiet` tells whether the request's connection holds nothing.
+    /// Whether there is room for `need`, whichever connection has it.
     #[inline]
-    pub fn admits(&self, need: Need, buffered: BufferedBytes, is_quiet: impl Fn() -> bool) -> bool {
-        self.fits(need, buffered, self.busy_limit)
-            || (self.fits(need, buffered, self.limit) && is_quiet())
-    }
-
-    /// A call that is larger than the limit fits a worker that holds nothing.
-    #[inline]
-    fn fits(&self, need: Need, buffered: BufferedBytes, limit: CallWindow) -> bool {
-        let (held, takes) = (self.held.get(), |held, more| held == 0 || held + more <= limit.bytes);
+    pub fn admits_anyone(&self, need: Need, buffered: BufferedBytes) -> bool {
         match need {
-            Need::Reply => buffered.unsent <= limit.bytes,
-            Need::Place(bytes) => {
-                held.calls < limit.calls && takes(held.bytes + buffered.unsent, bytes)
-            }
-            // A length is only a claim, so it keeps out nothing but other long messages.
-            Need::Arrival(bytes) => takes(held.bytes + buffered.unsent + buffered.arriving, bytes),
+            Need::Reply => self.admits_replies(buffered),
+            Need::Place(_) if self.held.get().calls >= self.busy_limit.calls => false,
+            _ => self.bytes(buffered) + need.bytes() <= self.busy_limit.bytes,
+        }
+    }
+
+    /// Judges a need that [not anyone](Self::admits_anyone) may have, on a connection that holds `own`.
+    pub fn judge(&self, need: Need, buffered: BufferedBytes, own: CallWindow) -> Verdict {
+        let calls_limit = if own.calls == 0 { self.limit.calls } else { self.busy_limit.calls };
+        if matches!(need, Need::Place(_)) && self.held.get().calls >= calls_limit {
+            return Verdict::Refuse;
+        }
+        let (total, bytes) = (self.bytes(buffered), need.bytes());
+        let is_modest = own.bytes <= ALLOWANCE_BYTES.max(self.limit.bytes / 64);
+        if own.bytes + bytes <= ALLOWANCE_BYTES || total + bytes <= self.busy_limit.bytes {
+            Verdict::Admit
+        } else if total <= self.busy_limit.bytes && (is_modest || matches!(need, Need::Keep(_))) {
+            self.overshoot.set(bytes);
+            Verdict::Admit
+        } else if is_modest && total + bytes <= self.limit.bytes + self.overshoot.get() {
+            Verdict::Admit
+        } else {
+            // Equals do not close each other's connections.
+            let outweighed_from = if is_modest { 2 * (own.bytes + bytes) } else { usize::MAX };
+            Verdict::MakeRoom { outweighed_from }
         }
     }
 }
 
+#[derive(Debug, PartialEq)]
+pub(crate) enum Verdict {
+    Admit,
+    Refuse,
+    /// It is refused, unless there is a [hoarder](choose_hoarder) to close.
+    MakeRoom {
+        outweighed_from: usize,
+    },
+}
+
+/// Chooses the connection with the most bytes buffered, among those that have stalled and those that have
+/// more than `outweighed_from`. Each candidate comes with its bytes, and when they last moved.
+pub(crate) fn choose_hoarder<T>(
+    candidates: impl Iterator<Item = (T, usize, Time)>,
+    outweighed_from: usize,
+    now: Time,
+) -> Option<T> {
+    let is_guilty = |(_, bytes, moved_at): &(T, usize, Time)| {
+        *bytes > ALLOWANCE_BYTES && (*bytes > outweighed_from || now >= *moved_at + STALL)
+    };
+    candidates.filter(is_guilty).max_by_key(|(_, bytes, _)| *bytes).map(|(hoarder, ..)| hoarder)
+}
+
 /// Whether one client's unsent replies are over their cap. The largest reply does not count, so that one
-/// long transfer holds up no small call.
+/// long transfer holds up no small call. On a worker that `is_full`, the cap is the allowance.
 #[derive(Default)]
 pub(crate) struct Congestion {
     /// The largest reply since the unsent ones were last under their cap.
@@ -112,21 +197,46 @@ pub(crate) struct Congestion {
 
 impl Congestion {
     /// Takes the news that a frame of `bytes` has left `unsent` in all, and returns the verdict.
-    #[inline]
-    pub fn note_frame(&self, bytes: usize, unsent: usize) -> bool {
-        unsent > MAX_UNSENT_BYTES && {
-            let was_piling_up = unsent.saturating_sub(bytes) > MAX_UNSENT_BYTES;
-            self.largest_reply.update(|largest| bytes.max(if was_piling_up { largest } else { 0 }));
-            self.is_over_cap(unsent)
-        }
+    pub fn note_frame(&self, bytes: usize, unsent: usize, is_full: bool) -> bool {
+        let was_piling_up = unsent.saturating_sub(bytes) > Self::cap(is_full);
+        self.largest_reply.update(|largest| {
+            let earlier = if was_piling_up { largest } else { 0 };
+            if unsent > Self::cap(is_full) { bytes.max(earlier) } else { largest }
+        });
+        self.is_over_cap(unsent, is_full)
     }
 
-    pub fn is_over_cap(&self, unsent: usize) -> bool {
-        unsent > MAX_UNSENT_BYTES + self.largest_reply.get()
+    pub fn is_over_cap(&self, unsent: usize, is_full: bool) -> bool {
+        unsent > Self::cap(is_full) + self.largest_reply.get()
+    }
+
+    fn cap(is_full: bool) -> usize {
+        if is_full { ALLOWANCE_BYTES } else { MAX_UNSENT_BYTES }
     }
 }
 
-/// Bounds how long a request may have lain unread, by the time since a poll last found nothing.
+/// How long the handlers of one turn have run.
+#[derive(Default)]
+pub(crate) struct TimeSlice {
+    turn: Cell<Option<u64>>,
+    end: Cell<Time>,
+}
+
+impl TimeSlice {
+    /// Takes the news that `calls` more handlers have run in this `turn`, and returns whether its slice is
+    /// used up. The slice starts after the first of them, so that a turn with one call reads no clock.
+    #[inline]
+    pub fn is_used_up(&self, turn: u64, calls: u32, now: Time, length: Nanos) -> bool {
+        if self.turn.replace(Some(turn)) == Some(turn) {
+            self.end.update(|end| end + Nanos(u64::from(calls) * DEFERRAL_COST.0));
+        } else {
+            self.end.set(now + length);
+        }
+        now >= self.end.get()
+    }
+}
+
+/// Bounds how long a request may have lain unread, by the time since the worker last had read everything.
 #[derive(Default)]
 pub(crate) struct LagMonitor {
     last_reading: Cell<Time>,
@@ -136,8 +246,13 @@ pub(crate) struct LagMonitor {
 }
 
 impl LagMonitor {
-    pub fn is_behind(&self) -> bool {
-        self.lag.get() > Nanos(0)
+    /// Has every request deferred, until the worker has [caught up](Self::caught_up).
+    pub fn hold_all(&self) {
+        self.set_lag(Nanos(u64::MAX));
+    }
+
+    pub fn holds_all(&self) -> bool {
+        self.lag.get() == Nanos(u64::MAX)
     }
 
     /// Whether a request with this timeout may have spent a quarter of it unread.
@@ -166,10 +281,19 @@ impl LagMonitor {
     #[cold]
     fn note_tick(&self, now: Time) -> Nanos {
         let took = now.nanos_since(self.last_reading.replace(now));
-        self.lag.update(|lag| Nanos(lag.0.saturating_add(took.0)));
-        self.at_risk.set(Nanos(self.lag.get().0.saturating_mul(4)).into());
+        self.set_lag(Nanos(self.lag.get().0.saturating_add(took.0)));
         took
     }
+
+    fn set_lag(&self, lag: Nanos) {
+        self.lag.set(lag);
+        self.at_risk.set(Nanos(lag.0.saturating_mul(4)).into());
+    }
+}
+
+/// How long a worker may read ahead before it runs a request with this timeout.
+pub(crate) fn catch_up_limit(timeout: Nanos) -> Nanos {
+    MAX_CATCH_UP.min(Nanos(timeout.0 / 16))
 }
 
 /// Decides whether a deferred request still runs. `youngest` is the deadline of the last one behind it,

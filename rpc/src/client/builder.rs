@@ -11,6 +11,7 @@ use spinrpc_transport::engine::Fallback;
 
 use super::transport::Defaults;
 use crate::event_loop::EventLoop;
+use crate::wire::CallWindow;
 use crate::{ClientInterceptor, Connection, Idle, Pool, Result, Settings, SharedConnection};
 
 /// The options of a [`Connection`], a [`SharedConnection`] or a [`Pool`].
@@ -21,12 +22,14 @@ pub struct ConnectionBuilder {
     pub(super) defaults: Defaults,
     pub(super) hello: Vec<u8>,
     pub(super) core: Option<usize>,
+    pub(super) max_queued: CallWindow,
 }
 
 impl Default for ConnectionBuilder {
     fn default() -> Self {
         let defaults = Defaults { timeout: Duration::from_secs(10).into(), interceptors: None };
-        Self { settings: Settings::default(), defaults, hello: Vec::new(), core: None }
+        let max_queued = CallWindow { calls: 1 << 18, bytes: 1 << 30 };
+        Self { settings: Settings::default(), defaults, hello: Vec::new(), core: None, max_queued }
     }
 }
 
@@ -61,6 +64,15 @@ impl ConnectionBuilder {
     /// Gives a [`SharedConnection`] or a [`Pool`] a worker of its own, pinned to this core.
     pub fn core(mut self, core: usize) -> Self {
         self.core = Some(core);
+        self
+    }
+
+    /// The most unfinished calls, and bytes of their requests, that the worker of a [`SharedConnection`] or a
+    /// [`Pool`] takes on. Further calls wait in order, under their timeouts, and hold only their own requests.
+    ///
+    /// One call always fits. The default is 262,144 calls and 1 GiB.
+    pub fn max_queued(mut self, calls: usize, bytes: usize) -> Self {
+        self.max_queued = CallWindow { calls, bytes };
         self
     }
 

@@ -248,6 +248,13 @@ pub struct LocalStream {
     handle: Rc<LocalHandle>,
 }
 
+impl LocalStream {
+    /// Polls for an item that nobody is waiting for yet. It is for a task, whose loop turns by itself.
+    pub(super) fn poll_read_ahead(&self, waker: &Waker) -> Poll<Result<Read>> {
+        self.pipe.poll_read_ahead(waker)
+    }
+}
+
 impl StreamTransport for LocalStream {
     fn poll_read(&self, waker: &Waker) -> Poll<Result<Read>> {
         let read = self.handle.event_loop.drive(waker, || self.pipe.poll_read(waker));

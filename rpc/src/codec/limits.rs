@@ -192,7 +192,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, 'de, D> {
 
 impl<'b, 'de, V, const IS_COLLECTION: bool> LimitedVisitor<'b, 'de, V, IS_COLLECTION> {
     #[inline]
-    fn elements<A, E: Error>(
+    fn elements<T, A, E: Error>(
         &self,
         len: Option<usize>,
         inner: A,
@@ -203,12 +203,31 @@ impl<'b, 'de, V, const IS_COLLECTION: bool> LimitedVisitor<'b, 'de, V, IS_COLLEC
             let why = "it claims more elements than it can hold";
             spend(elements, count, message_bytes + EXTRA_ELEMENTS, why)?;
         }
+        let slots = slots_for::<T>(count);
         Ok(Elements {
             inner,
             scope: self.scope.deeper()?,
-            unpaid_keys: count,
-            unpaid_values: count,
+            unpaid_keys: slots,
+            unpaid_values: slots,
         })
+    }
+}
+
+/// How many elements a collection of type `T` has room for when it holds `count`. serde does not say what a
+/// visitor builds, so the standard maps and sets are known by their names.
+#[inline]
+fn slots_for<T>(count: usize) -> usize {
+    let name = std::any::type_name::<T>();
+    if count == 0 {
+        0
+    } else if name.starts_with("alloc::collections::btree") {
+        // A node has room for 11, is at least about half full, and has a header.
+        count.saturating_mul(2).max(12)
+    } else if name.starts_with("std::collections::hash") {
+        // A table is a power of two, at most seven eighths full, with a control byte for each slot.
+        (count + count / 7 + 1).next_power_of_two().max(4) * 9 / 8 + 1
+    } else {
+        count
     }
 }
 
@@ -252,7 +271,7 @@ impl<'de, V: Visitor<'de>, const C: bool> Visitor<'de> for LimitedVisitor<'_, 'd
 
     #[inline]
     fn visit_seq<A: SeqAccess<'de>>(self, seq: A) -> Result<V::Value, A::Error> {
-        let mut elements = self.elements(seq.size_hint(), seq)?;
+        let mut elements = self.elements::<V::Value, _, _>(seq.size_hint(), seq)?;
         if let Some((size, build)) = slices::builder::<V>()
             && let Some(count) = elements.inner.size_hint().filter(|_| is_bincode::<A::Error>())
         {
@@ -265,7 +284,7 @@ impl<'de, V: Visitor<'de>, const C: bool> Visitor<'de> for LimitedVisitor<'_, 'd
 
     #[inline]
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<V::Value, A::Error> {
-        let entries = self.elements(map.size_hint(), map)?;
+        let entries = self.elements::<V::Value, _, _>(map.size_hint(), map)?;
         self.inner.visit_map(entries)
     }
 

@@ -7,7 +7,7 @@
 mod lifecycle;
 mod waiting;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
 
@@ -15,6 +15,7 @@ use slab::Slab;
 use spinrpc_transport::engine::{Completion, Host, Key, Sink, Spinner, Time, wake};
 
 pub(crate) use self::waiting::block_anywhere;
+use crate::overload::SLICE;
 use crate::runtime::{Activity, Due, Runtime, attention};
 use crate::session::{ServerWorker, Session, Waiter};
 
@@ -174,7 +175,12 @@ impl EventLoop {
         let any = self.runtime.tasks.any_ready();
         if any {
             let _restore = self.runtime.begin(Activity::Task);
-            self.runtime.tasks.run(budget);
+            // The slice starts after the first task, so that a turn with one reads no clock.
+            let (clock, end) = (self.runtime.clock(), OnceCell::new());
+            self.runtime.tasks.run(budget, || {
+                let now = clock.now();
+                budget < usize::MAX && now >= *end.get_or_init(|| now + SLICE)
+            });
         }
         any
     }

@@ -14,7 +14,7 @@ pub(crate) const MAX_SPARE: usize = 1024;
 /// What is left of those after a burst.
 const KEPT_SPARE: usize = 32;
 /// A buffer with more room than this belongs to a message that is longer than a packet.
-const MAX_SPARE_BYTES: usize = 16 << 10;
+pub(crate) const MAX_SPARE_BYTES: usize = 16 << 10;
 
 /// Room for any small frame, so that a buffer which has held a reply need not grow for a request.
 const FIRST_BYTES: usize = 128;

@@ -14,7 +14,7 @@ use std::time::Duration;
 use spinrpc_transport::engine::{Clock, Endpoint, Key, Nanos, ProcessLocal, Time, Wakeup, log};
 
 pub use self::buffers::Buffer;
-pub(crate) use self::buffers::{Buffers, Contents, MAX_SPARE};
+pub(crate) use self::buffers::{Buffers, Contents, MAX_SPARE, MAX_SPARE_BYTES};
 pub(crate) use self::tasks::DetachedTask;
 use self::tasks::Tasks;
 pub(crate) use self::timers::{Alarm, Due, TimerQueue};

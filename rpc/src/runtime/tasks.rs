@@ -88,16 +88,21 @@ impl Tasks {
         self.wakeup.news() & Wakeup::TASKS != 0
     }
 
-    /// Runs up to `budget` of the tasks that are ready now. One that wakes itself waits a turn.
-    pub fn run(&self, budget: usize) {
+    /// Runs up to `budget` of the tasks that are ready now, or fewer if it `is_time_up`. One that wakes itself
+    /// waits a turn.
+    pub fn run(&self, budget: usize, is_time_up: impl Fn() -> bool) {
         self.wakeup.take(Wakeup::TASKS);
-        let (ready, budget) =
-            (lock_briefly(&self.ready).len(), budget.saturating_add(self.owed.take()));
-        if ready > budget {
-            self.wakeup.ring(Wakeup::TASKS);
-        }
-        for runnable in self.drain().take(ready.min(budget)) {
+        let (mut ready, mut owed) = (lock_briefly(&self.ready).len(), self.owed.take());
+        for runnable in self.drain().take(ready.min(budget.saturating_add(owed))) {
             runnable.run();
+            (ready, owed) = (ready - 1, owed.saturating_sub(1));
+            if ready > 0 && is_time_up() {
+                self.owed.update(|more| more + owed);
+                break;
+            }
+        }
+        if ready > 0 {
+            self.wakeup.ring(Wakeup::TASKS);
         }
     }
 

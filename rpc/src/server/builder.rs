@@ -196,11 +196,13 @@ impl ServerBuilder {
         self
     }
 
-    /// The most calls and streams that may wait or run, and the most bytes of requests and unsent replies,
-    /// over all connections. Further calls fail with [`Overloaded`](ErrorKind::Overloaded), and have not run.
+    /// The most calls and streams that may wait or run, and the most bytes of requests, replies and stream
+    /// items, over all connections. Further calls fail with [`Overloaded`](ErrorKind::Overloaded), and have
+    /// not run. So does a call whose reply or item has no room, though that one has run.
     ///
     /// Each worker has an equal share, and keeps the last eighth of it for connections that hold
-    /// nothing. A plain `fn` ends at once, so it takes no place among the calls. The default is 65,536
+    /// little. If that is not enough for one of those, it closes the connection with the most bytes
+    /// waiting. A plain `fn` ends at once, so it takes no place among the calls. The default is 65,536
     /// calls and 1 GiB for each worker.
     pub fn max_in_flight(mut self, calls: usize, bytes: usize) -> Self {
         self.config.max_in_flight = Some(CallWindow { calls, bytes });

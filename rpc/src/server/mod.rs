@@ -59,8 +59,9 @@ impl Server {
     /// Stops accepting, tells clients to start no more calls, and lets running calls finish. What
     /// is left after `grace` is dropped, whatever the peers do.
     ///
-    /// It waits for the server's own threads. An embedded [`Worker`] is instead to be turned until
-    /// it [is finished](Worker::is_finished).
+    /// No handler starts after `grace`. It waits for the server's own threads, unless it is called from one
+    /// of them, as in a handler: then it returns at once. An embedded [`Worker`] is instead to be turned
+    /// until it [is finished](Worker::is_finished).
     pub fn shutdown(mut self, grace: Duration) {
         self.stop(grace);
     }

@@ -8,9 +8,12 @@ use std::task::{self, Poll, ready};
 
 use futures_core::Stream;
 use futures_lite::future::yield_now;
+use spinrpc_transport::engine::spares;
 
 use super::stub::{cannot_decode, cannot_encode};
 use crate::codec::{CodecError, Decode};
+use crate::overload::Need;
+use crate::runtime::MAX_SPARE_BYTES;
 use crate::session::Streaming;
 use crate::session::streams::{Pipe, Read};
 use crate::wire::{HEADER_BYTES, Message};
@@ -143,9 +146,16 @@ fn write(
     let Streaming { pipe, session } = streaming(cx);
     cx.check_failure()?;
     frame.resize(HEADER_BYTES, 0);
-    let written =
-        encode(frame).map_err(cannot_encode).and_then(|()| Ok((frame.len(), pipe.write(frame)?)));
+    let session = session.upgrade();
+    let written = encode(frame).map_err(cannot_encode).and_then(|()| {
+        session.as_ref().map_or(Ok(()), |session| session.check_room(Need::Keep(frame.len())))?;
+        Ok((frame.len(), pipe.write(frame)?))
+    });
     frame.clear();
+    // A stream that waits keeps no large buffer, which nothing would count.
+    if frame.capacity() > MAX_SPARE_BYTES {
+        spares::give(std::mem::take(frame));
+    }
     let (bytes, unsent) = written.map_err(|error| error.with_may_have_run(true))?;
-    Ok(session.upgrade().is_some_and(|session| session.note_frame(bytes, unsent)))
+    Ok(session.is_some_and(|session| session.note_frame(bytes, unsent)))
 }

@@ -90,8 +90,12 @@ impl Threads {
         reports.into_iter().collect()
     }
 
-    /// Waits for the threads, but not for one that a handler has blocked.
+    /// Waits for the threads, but not for one that a handler has blocked. Called from one of them, it waits
+    /// for none, since its own calls could not finish meanwhile.
     pub fn join_within(&mut self, limit: Duration) {
+        if self.handles.iter().any(|worker| worker.thread().id() == thread::current().id()) {
+            return;
+        }
         let Some(Ok(ended)) = self.running.take().map(Mutex::into_inner) else { return };
         match ended.recv_timeout(limit.saturating_add(EXIT_MARGIN)) {
             Err(RecvTimeoutError::Disconnected) => {

@@ -147,6 +147,12 @@ impl Worker {
                 && !self.event_loop.runtime.endpoint.has_mail())
     }
 
+    /// Adds up, from the connections' own queues, the bytes that count against `max_in_flight`. It is for tests.
+    #[doc(hidden)]
+    pub fn count_bytes_held(&self) -> usize {
+        self.worker.count_bytes_held()
+    }
+
     pub(super) fn run(&mut self) {
         self.event_loop.spin(self.worker.config.idle, || {
             self.wind_down_if_stopped();

@@ -44,8 +44,10 @@ pub(crate) struct SessionIo {
     will_flush: Cell<bool>,
     /// When the session's timer is due. After the close, that is too early to be moved.
     due: Cell<Time>,
-    /// This connection's part of the thread's sum, as of its last flush or fragment.
+    /// This connection's part of the thread's sum, but for the small frames that have joined its open packet.
     buffered: Cell<BufferedBytes>,
+    /// When some of those bytes last left or came, or the first were queued.
+    moved_at: Cell<Time>,
     /// Whether it had run out of credits at its last flush.
     is_stalled: Cell<bool>,
     registered_bytes: Cell<u64>,
@@ -61,6 +63,7 @@ impl SessionIo {
             will_flush: Cell::new(false),
             due: Cell::new(Time::NEVER),
             buffered: Cell::default(),
+            moved_at: Cell::default(),
             is_stalled: Cell::new(false),
             registered_bytes: Cell::new(0),
         });
@@ -182,6 +185,7 @@ impl SessionIo {
                 When::Early => connection.flush(true),
                 When::Now => self.flush(connection),
             }
+            self.count_unsent(connection);
             is_taken.then(|| connection.unsent_bytes())
         })
     }
@@ -208,7 +212,7 @@ impl SessionIo {
 
     #[cold]
     fn note_flushed(&self, connection: &Connection) {
-        self.count(BufferedBytes { unsent: connection.unsent_bytes(), ..self.buffered.get() });
+        self.count_unsent(connection);
         if !self.is_stalled.replace(connection.lacks_credits()) && self.is_stalled.get() {
             self.runtime.meters.credit_stalls.add(1);
         }
@@ -217,7 +221,16 @@ impl SessionIo {
         }
     }
 
+    fn count_unsent(&self, connection: &Connection) {
+        let (before, unsent) = (self.buffered.get(), connection.unsent_bytes());
+        if unsent < before.unsent || (before.sum() == 0 && unsent > 0) {
+            self.moved_at.set(self.runtime.lag.last_reading());
+        }
+        self.count(BufferedBytes { unsent, ..before });
+    }
+
     pub(super) fn note_fragment(&self) {
+        self.moved_at.set(self.runtime.lag.last_reading());
         let arriving = self.with(|connection| connection.arriving_bytes());
         self.count(BufferedBytes { arriving, ..self.buffered.get() });
     }
@@ -233,12 +246,23 @@ impl SessionIo {
         });
     }
 
+    /// How much the connection has buffered, and when that last moved.
+    pub(super) fn buffered(&self) -> (usize, Time) {
+        (self.buffered.get().sum(), self.moved_at.get())
+    }
+
+    /// Frees the buffers of a connection that has been aborted. Not for one whose packet is being taken.
+    pub(super) fn shed(&self) {
+        self.with(Connection::shed);
+        self.count(BufferedBytes::default());
+    }
+
     /// Roughly how much is queued and not yet posted. It is zero only when nothing is.
     pub fn unsent_bytes(&self) -> usize {
         self.connection.borrow().unsent_bytes()
     }
 
-    /// Whether the last flush had to leave something behind.
+    /// Whether something that is more than a small frame is unsent, or the last flush had to leave one.
     #[inline]
     pub fn is_backed_up(&self) -> bool {
         self.buffered.get().unsent > 0

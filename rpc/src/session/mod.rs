@@ -37,7 +37,7 @@ pub(crate) struct Session {
 impl Session {
     /// A client's session, which is still connecting.
     pub fn calling(io: Rc<SessionIo>, hello: Vec<u8>) -> (Self, Rc<OutgoingHalf>) {
-        let streams = Pipes::new(&io, false);
+        let streams = Pipes::new(&io, None);
         let outgoing = Rc::new(OutgoingHalf::new(&io, &streams, hello));
         (Self { io, streams, outgoing: Some(outgoing.clone()), incoming: None }, outgoing)
     }
@@ -45,7 +45,7 @@ impl Session {
     /// A server's session. Without a worker, it only waits for its connection's end.
     pub fn serving(io: Rc<SessionIo>, worker: Option<Rc<ServerWorker>>, opened: Opened) -> Self {
         io.opened(opened.max_message_bytes);
-        let streams = Pipes::new(&io, true);
+        let streams = Pipes::new(&io, worker.as_ref().map(|worker| worker.in_flight.clone()));
         let incoming = worker.map(|worker| IncomingHalf::open(worker, &io, &streams, opened));
         Self { io, streams, outgoing: None, incoming }
     }

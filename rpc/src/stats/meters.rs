@@ -12,6 +12,8 @@ use crate::Method;
 const BUCKETS: usize = 4 * 39;
 /// How often a method's calls are timed, as far as [`MAX_GAP`] allows.
 const SAMPLE_INTERVAL: Nanos = Nanos(4_000_000);
+/// A few calls that take this long are a good part of a turn's time slice.
+const SLOW: Nanos = Nanos(40_000);
 /// A prime, so that samples do not keep in step with a pipeline.
 const MAX_GAP: u64 = 251;
 
@@ -55,6 +57,7 @@ pub(crate) struct Sampler {
     due: Cell<u64>,
     /// When the last was, and the count then.
     last: Cell<(Time, u64)>,
+    is_slow: Cell<bool>,
 }
 
 /// A call that is being timed, and how many it stands for.
@@ -69,7 +72,18 @@ impl Sampler {
         let latency = std::array::from_fn(|_| Counter::default());
         let meter =
             MethodMeter { method, calls: Counter::default(), errors: Counter::default(), latency };
-        Self { meter: Arc::new(meter), due: Cell::new(0), last: Cell::default() }
+        Self {
+            meter: Arc::new(meter),
+            due: Cell::new(0),
+            last: Cell::default(),
+            is_slow: Cell::new(false),
+        }
+    }
+
+    /// Whether the last call that was timed took [`SLOW`] or more.
+    #[inline]
+    pub fn is_slow(&self) -> bool {
+        self.is_slow.get()
     }
 
     /// Counts a call, unless it is to be timed, and returns whether it did.
@@ -110,7 +124,9 @@ impl Sampler {
 
     #[cold]
     fn record(&self, clock: &Clock, Sample { started, weight }: Sample) {
-        self.meter.latency[bucket(clock.now().nanos_since(started).0)].add(weight.get());
+        let took = clock.now().nanos_since(started);
+        self.is_slow.set(took >= SLOW);
+        self.meter.latency[bucket(took.0)].add(weight.get());
     }
 }
 

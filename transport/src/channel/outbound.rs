@@ -29,8 +29,9 @@ pub trait Payload: AsRef<[u8]> + Sized {
 
     /// Gives the bytes away.
     fn into_vec(self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        self.move_into(&mut bytes, usize::MAX);
+        // A far larger buffer would hold memory that no count of queued bytes shows.
+        let (mut bytes, max_capacity) = (Vec::new(), 4 * self.as_ref().len());
+        self.move_into(&mut bytes, max_capacity);
         bytes
     }
 }

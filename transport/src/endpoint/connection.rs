@@ -267,7 +267,9 @@ impl Connection {
     #[inline(never)]
     fn flush_any(&mut self, is_early: bool) {
         if self.is_live() {
-            let posted = self.channel.transmit(&mut *self.link, is_early);
+            // What the link has kept goes first, and may make room for more.
+            let room = if self.held_bytes > 0 { self.link.flush() } else { Ok(()) };
+            let posted = room.and_then(|()| self.channel.transmit(&mut *self.link, is_early));
             if let Err(cause) = posted.and_then(|()| self.link.flush()) {
                 self.drain(cause);
             }

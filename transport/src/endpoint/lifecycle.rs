@@ -141,6 +141,12 @@ impl Connection {
         self.end(Some(cause));
     }
 
+    /// Drops the messages of a connection that has been aborted, ahead of its release.
+    pub fn shed(&mut self) {
+        debug_assert!(self.phase >= Phase::Ended);
+        (self.channel, self.held_bytes) = (Channel::default(), 0);
+    }
+
     /// Ends the connection once what it has already received is delivered.
     #[cold]
     pub fn drain(&mut self, cause: Error) {

@@ -68,7 +68,8 @@ pub(crate) fn take(bytes: usize, allowed: impl RangeBounds<usize>) -> Option<Vec
 /// Makes room for `more` bytes in `buffer`, by moving it into a spare if there is one.
 #[cold]
 pub(super) fn grow(buffer: &mut Vec<u8>, more: usize) {
-    match take(buffer.len() + more, ..) {
+    let needed = buffer.len() + more;
+    match take(needed, ..=4 * needed) {
         Some(mut spare) => {
             spare.extend_from_slice(buffer);
             give(std::mem::replace(buffer, spare));

@@ -7,9 +7,10 @@ use std::task::{Poll, Waker};
 
 use spinrpc_transport::engine::{ProcessLocal, lock, wake};
 
+use crate::client::local::LocalStream;
 use crate::client::transport::StreamTransport;
 use crate::runtime::Buffer;
-use crate::session::streams::Read;
+use crate::session::streams::{Limits, Read};
 use crate::{Error, ErrorKind, Result, wire};
 
 /// A queue takes no more once it has this many items, or this many bytes.
@@ -23,6 +24,8 @@ pub(super) struct StreamBridge(Mutex<State>);
 struct State {
     inbound: VecDeque<crate::Bytes>,
     inbound_bytes: usize,
+    /// Whether the user has found `inbound` empty, and waits. Only that wait counts as idle.
+    is_reading: bool,
     /// The end or the error that comes after `inbound`.
     last_read: Option<Result<crate::Metadata>>,
 
@@ -32,6 +35,7 @@ struct State {
     is_finished: bool,
     write_error: Option<Error>,
     max_message_bytes: usize,
+    has_idle_timeout: bool,
 
     /// Why the user, or the worker's end, has aborted the stream.
     abort: Option<Error>,
@@ -78,12 +82,14 @@ impl StreamBridge {
         value
     }
 
-    pub fn open(&self, max_message_bytes: usize) {
-        lock(&self.0).max_message_bytes = max_message_bytes;
+    pub fn open(&self, max_message_bytes: usize, limits: Limits) {
+        let mut state = lock(&self.0);
+        (state.max_message_bytes, state.has_idle_timeout) =
+            (max_message_bytes, limits.idle_timeout.is_some());
     }
 
     /// Moves items both ways until the stream is over.
-    pub async fn pump(&self, stream: &impl StreamTransport) {
+    pub async fn pump(&self, stream: &LocalStream) {
         let mut has_ended = false;
         poll_fn(|cx| {
             self.change(Party::Pump, Some(cx.waker()), |state| {
@@ -109,12 +115,7 @@ impl StreamBridge {
 }
 
 impl State {
-    fn pump_out(
-        &mut self,
-        stream: &impl StreamTransport,
-        waker: &Waker,
-        has_ended: &mut bool,
-    ) -> bool {
+    fn pump_out(&mut self, stream: &LocalStream, waker: &Waker, has_ended: &mut bool) -> bool {
         let before = self.outbound.len();
         while !self.outbound.is_empty()
             && let Poll::Ready(ready) = stream.poll_ready(waker)
@@ -129,12 +130,17 @@ impl State {
         self.outbound.len() < before
     }
 
-    fn pump_in(&mut self, stream: &impl StreamTransport, waker: &Waker) -> bool {
+    fn pump_in(&mut self, stream: &LocalStream, waker: &Waker) -> bool {
         let before = self.inbound.len();
         while self.last_read.is_none()
             && has_room(self.inbound.len(), self.inbound_bytes)
-            && let Poll::Ready(read) = stream.poll_read(waker)
+            && let Poll::Ready(read) = if self.is_reading {
+                stream.poll_read(waker)
+            } else {
+                stream.poll_read_ahead(waker)
+            }
         {
+            self.is_reading = false;
             match read {
                 Ok(Read::Item(frame)) => {
                     self.inbound_bytes += frame.len();
@@ -177,9 +183,11 @@ impl StreamTransport for SharedStream {
             let was_full = !has_room(state.inbound.len(), state.inbound_bytes);
             let Some(frame) = state.inbound.pop_front() else {
                 let last = state.last_read.clone().or_else(|| state.abort.clone().map(Err));
+                let starts_to_idle =
+                    !std::mem::replace(&mut state.is_reading, true) && state.has_idle_timeout;
                 return (
                     last.map_or(Poll::Pending, |last| Poll::Ready(last.map(Read::End))),
-                    false,
+                    starts_to_idle,
                 );
             };
             state.inbound_bytes -= frame.len();

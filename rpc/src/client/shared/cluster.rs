@@ -13,8 +13,9 @@ use std::task::{Poll, Waker};
 use slab::Slab;
 use spinrpc_transport::engine::{Time, Timers};
 
-use super::commands::{Command, CommandReceiver, QueuedCall};
+use super::commands::{Command, CommandReceiver, News, QueuedCall};
 use super::flushes::Flushes;
+use super::member::Member;
 use super::members::{Chosen, Members};
 use super::slot::ReplyReceiver;
 use super::worker::Spawner;
@@ -23,7 +24,7 @@ use crate::client::transport::CallTransport;
 use crate::method::{READY, Shape};
 use crate::runtime::{Alarm, Buffer, Runtime};
 use crate::session::{Epoch, Listener, Progress};
-use crate::wire::CallId;
+use crate::wire::{CallId, CallWindow};
 use crate::{ConnectionBuilder, Error, ErrorKind, Result};
 
 /// How often an idempotent call that may have run is sent again. It may be what kills its servers.
@@ -40,10 +41,14 @@ pub(super) struct Cluster {
     waiting: BTreeMap<u64, usize>,
     /// The same for calls of `ready`, for which any failed try is an answer.
     probes: BTreeMap<u64, usize>,
+    /// The same for calls that some members have turned away, and which wait for another to connect.
+    redirected: BTreeMap<u64, usize>,
     /// The deadlines of the calls that no member has.
     deadlines: Timers<usize>,
     alarm: Option<Alarm>,
     flushes: Flushes,
+    /// The calls that have ended since the queue was last told.
+    finished: CallWindow,
     progress: Rc<Progress>,
 }
 
@@ -56,8 +61,8 @@ struct ClusterCall {
     attempt: Option<Attempt>,
     /// How many of its tries may have run.
     repeats: u32,
-    /// How many members have turned it away without running it.
-    refusals: usize,
+    /// The members that have turned it away without running it, and the last one's reason.
+    refusals: Option<Box<(Vec<Rc<Member>>, Error)>>,
 }
 
 /// A call on one member.
@@ -68,7 +73,7 @@ struct Attempt {
 }
 
 impl Cluster {
-    /// Serves until the last handle has gone, and the last call has ended.
+    /// Serves until the last handle has gone, and the one-way messages that were sent have been delivered.
     pub async fn serve(spawner: Spawner, options: ConnectionBuilder, commands: CommandReceiver) {
         let mut this = Self {
             runtime: spawner.runtime().clone(),
@@ -81,19 +86,37 @@ impl Cluster {
             deadlines: Timers::default(),
             alarm: None,
             flushes: Flushes::default(),
+            finished: CallWindow::default(),
+            redirected: BTreeMap::new(),
             progress: Rc::default(),
         };
         // This is dropped before `this`. So a caller that hears of the worker's end finds the queue closed.
         let (commands, mut batch) = (commands, Vec::new());
         poll_fn(|cx| {
-            let is_in_use = commands.take(&mut batch, cx.waker());
-            this.turn(&mut batch, cx.waker());
-            if is_in_use || !this.calls.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+            let (finished, now) = (mem::take(&mut this.finished), || this.runtime.clock().now());
+            let news = commands.take(&mut batch, finished, now, cx.waker());
+            this.turn(&mut batch, &news, cx.waker());
+            if news.next_deadline.is_some() && this.finished.calls > 0 {
+                cx.waker().wake_by_ref();
+            }
+            if news.is_in_use { Poll::Pending } else { Poll::Ready(()) }
         })
-        .await
+        .await;
+        // Each other call has held a handle, so only such messages are left.
+        let attempts = this.calls.iter().filter_map(|(_, ours)| ours.attempt.as_ref());
+        let closing: Vec<_> =
+            attempts.map(|attempt| attempt.chosen.connection.handle().outgoing.clone()).collect();
+        // A member's task would take the news of its connection's end.
+        drop(this);
+        for outgoing in closing {
+            poll_fn(|cx| outgoing.poll_closed(cx.waker())).await;
+        }
     }
 
-    fn turn(&mut self, commands: &mut Vec<Command>, waker: &Waker) {
+    fn turn(&mut self, commands: &mut Vec<Command>, news: &News, waker: &Waker) {
+        if let Some(method) = news.dropped {
+            self.flushes.lost.record(self.flushes.lost.epoch(), method, &dropped());
+        }
         self.progress.watch(waker);
         while let Some(tag) = self.progress.next() {
             self.check(tag);
@@ -103,13 +126,19 @@ impl Cluster {
             match command {
                 Command::Call(call) => self.begin(call),
                 Command::Cancel(receiver) => self.cancel(&receiver),
+                Command::Expire(QueuedCall { request, mut reply, .. }) => {
+                    drop(request);
+                    let message =
+                        "timed out waiting for room in the connection's queue; see `max_queued`";
+                    reply.send(Err(Error::new(ErrorKind::TimedOut, message)));
+                }
                 Command::Add(status) => self.members.add(status),
                 Command::Remove(status) => self.members.remove(&status),
             }
         }
         self.send_waiting();
         self.members.start_new(&self.runtime, &self.progress);
-        self.expire(waker);
+        self.expire(news.next_deadline.unwrap_or(Time::NEVER), waker);
         while let Some((tag, outcome)) = self.flushes.next_done() {
             self.finish(tag, outcome.map(|()| self.runtime.buffers.empty_reply()));
         }
@@ -128,7 +157,7 @@ impl Cluster {
             due: Time::NEVER,
             attempt: None,
             repeats: 0,
-            refusals: 0,
+            refusals: None,
         });
         if method.shape == Shape::OneWay {
             self.flushes.add_message();
@@ -141,7 +170,7 @@ impl Cluster {
                 self.flushes.add_flush(tag);
             }
         } else if self.waiting.is_empty()
-            && let Some(chosen) = self.members.choose(&self.runtime)
+            && let Some(chosen) = self.members.choose(&self.runtime, &[])
         {
             self.send(tag, chosen);
         } else {
@@ -150,7 +179,9 @@ impl Cluster {
     }
 
     fn wait(&mut self, tag: usize) {
-        self.waiting.insert(self.calls[tag].arrival, tag);
+        let ClusterCall { arrival, refusals, .. } = &self.calls[tag];
+        let queue = if refusals.is_some() { &mut self.redirected } else { &mut self.waiting };
+        queue.insert(*arrival, tag);
         self.set_timer(tag, self.calls[tag].call.deadline);
     }
 
@@ -160,8 +191,19 @@ impl Cluster {
 
     /// Sends the calls that wait, or fails them if no member is likely to take them.
     fn send_waiting(&mut self) {
+        for (arrival, tag) in mem::take(&mut self.redirected) {
+            let (refusers, why) = &**self.calls[tag].refusals.as_ref().expect("it was turned away");
+            if let Some(chosen) = self.members.choose(&self.runtime, refusers) {
+                self.set_timer(tag, Time::NEVER);
+                self.send(tag, chosen);
+            } else if self.members.any_untried() {
+                self.redirected.insert(arrival, tag);
+            } else {
+                self.finish(tag, Err(why.clone()));
+            }
+        }
         while let Some((&arrival, &tag)) = self.waiting.first_key_value() {
-            if let Some(chosen) = self.members.choose(&self.runtime) {
+            if let Some(chosen) = self.members.choose(&self.runtime, &[]) {
                 self.waiting.remove(&arrival);
                 self.set_timer(tag, Time::NEVER);
                 self.send(tag, chosen);
@@ -172,8 +214,10 @@ impl Cluster {
             }
         }
         while let Some((_, &tag)) = self.probes.first_key_value() {
-            let ready =
-                self.members.choose(&self.runtime).map(|_| Ok(self.runtime.buffers.empty_reply()));
+            let ready = self
+                .members
+                .choose(&self.runtime, &[])
+                .map(|_| Ok(self.runtime.buffers.empty_reply()));
             let Some(outcome) = ready.or_else(|| self.members.common_failure(|_| true).map(Err))
             else {
                 break;
@@ -224,19 +268,17 @@ impl Cluster {
         let ours = &mut self.calls[tag];
         let Attempt { stream, chosen, .. } =
             ours.attempt.take().expect("an answer is to an attempt");
-        chosen.member.judge(answer.as_ref().err(), self.runtime.clock());
+        self.members.judge(&chosen, answer.as_ref().err(), self.runtime.clock());
         if let Err(error) = &answer
-            && ours.may_try_again(
-                error,
-                chosen.connection.outgoing().is_open(),
-                self.members.count(),
-            )
+            && ours.may_try_again(error, &chosen)
         {
+            // The turn may be past its look at the calls that wait.
+            self.progress.wake();
             return self.wait(tag);
         }
         if let (Ok(_), Some(stream), Some(ends)) = (&answer, stream, ours.call.stream.take()) {
             let (bridge, spawner) = (ends.1, self.spawner.clone());
-            bridge.0.open(chosen.connection.outgoing().io.max_message_bytes());
+            bridge.0.open(chosen.connection.outgoing().io.max_message_bytes(), ends.0);
             self.spawner.detach(async move {
                 bridge.0.pump(&stream).await;
                 drop((stream, chosen, spawner));
@@ -251,20 +293,19 @@ impl Cluster {
         else {
             return;
         };
-        let dropped =
-            Error::new(ErrorKind::Cancelled, "the message was dropped while it waited to be sent");
         if let Some(Attempt { id, chosen, .. }) = &ours.attempt {
             if chosen.connection.outgoing().has_left(*id) {
                 return;
             }
             chosen.connection.outgoing().abandon(*id);
+            self.members.judge_abandoned(chosen, self.runtime.clock());
         }
-        ours.call.reply.send(Err(dropped.clone()));
-        self.finish(tag, Err(dropped));
+        ours.call.reply.send(Err(dropped()));
+        self.finish(tag, Err(dropped()));
     }
 
-    /// Fails the overdue calls that no member has, and has `waker` woken for the next.
-    fn expire(&mut self, waker: &Waker) {
+    /// Fails the overdue calls that no member has, and has `waker` woken for the next, or at `queue_due`.
+    fn expire(&mut self, queue_due: Time, waker: &Waker) {
         if self.alarm.as_ref().is_some_and(|alarm| alarm.has_rung(waker)) {
             let now = self.runtime.clock().now();
             while let Some(tag) = self.deadlines.pop(now) {
@@ -279,7 +320,7 @@ impl Cluster {
             }
             self.alarm = None;
         }
-        let next = self.deadlines.next();
+        let next = self.deadlines.next().min(queue_due);
         if self.alarm.as_ref().map_or(Time::NEVER, Alarm::due) != next {
             self.alarm = (next != Time::NEVER).then(|| self.runtime.timers.alarm(next));
             self.alarm.as_ref().map(|alarm| alarm.has_rung(waker));
@@ -290,10 +331,12 @@ impl Cluster {
     fn finish(&mut self, tag: usize, mut outcome: Result<Buffer>) {
         let ClusterCall { call, arrival, epoch, mut due, repeats, .. } = self.calls.remove(tag);
         let QueuedCall { method, mut request, mut reply, .. } = call;
+        self.finished = self.finished.plus(request.len());
         if due != Time::NEVER {
             self.deadlines.reset(tag, &mut due, Time::NEVER);
-            self.waiting.remove(&arrival);
-            self.probes.remove(&arrival);
+        }
+        for queue in [&mut self.waiting, &mut self.probes, &mut self.redirected] {
+            queue.remove(&arrival);
         }
         if repeats > 0 {
             outcome = outcome.map_err(|error| error.with_may_have_run(true));
@@ -318,18 +361,28 @@ impl Cluster {
     }
 }
 
+fn dropped() -> Error {
+    Error::new(ErrorKind::Cancelled, "the message was dropped while it waited to be sent")
+}
+
 impl ClusterCall {
     /// Counts a failed try, and decides whether another is both safe and of use. A one-way message that has
-    /// left is not sent again, since later ones may already be ahead of it.
-    fn may_try_again(&mut self, error: &Error, is_open: bool, members: usize) -> bool {
+    /// left is not sent again, since later ones may already be ahead of it, unless its member could never run it.
+    fn may_try_again(&mut self, error: &Error, chosen: &Chosen) -> bool {
+        use ErrorKind::*;
         let QueuedCall { method, request, reply, .. } = &self.call;
         self.repeats += u32::from(error.may_have_run());
         match error.kind() {
-            ErrorKind::Overloaded if !error.may_have_run() && method.shape != Shape::OneWay => {
-                self.refusals += 1;
-                self.refusals < members
+            Overloaded if method.shape == Shape::OneWay => false,
+            Overloaded | UnknownService | UnknownMethod | SchemaMismatch
+                if !error.may_have_run() =>
+            {
+                let mut refusers = self.refusals.take().map_or(Vec::new(), |refusals| refusals.0);
+                refusers.push(chosen.member.clone());
+                self.refusals = Some(Box::new((refusers, error.clone())));
+                true
             }
-            ErrorKind::ConnectionLost | ErrorKind::Closed | ErrorKind::ShuttingDown if !is_open => {
+            ConnectionLost | Closed | ShuttingDown if !chosen.connection.outgoing().is_open() => {
                 // The server that was cut off may still be writing to a loan.
                 let can_repeat = method.is_idempotent
                     && self.repeats <= MAX_REPEATS

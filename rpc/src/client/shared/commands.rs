@@ -1,23 +1,31 @@
 //! The queue from the threads that use a shared connection to its task on the background worker.
 //!
 //! The worker swaps the whole queue for an empty one, so a batch of calls costs it one lock and one wake-up.
+//!
+//! The worker is given only so many unfinished calls. Further ones wait here in order, under their deadlines,
+//! and a caller that drops one of those takes it back without the worker's help.
 
+use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use spinrpc_transport::engine::{Time, lock_briefly};
+use spinrpc_transport::engine::{Time, Timers, lock_briefly};
 
 use super::bridge::WorkerSide;
 use super::member::SharedStatus;
 use super::slot::{ReplyReceiver, ReplySender};
 use crate::Method;
+use crate::method::Shape;
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
+use crate::wire::CallWindow;
 
 pub(super) enum Command {
     Call(QueuedCall),
     Cancel(ReplyReceiver),
+    /// A call whose time ran out while it waited for room.
+    Expire(QueuedCall),
     Add(Arc<SharedStatus>),
     Remove(Arc<SharedStatus>),
 }
@@ -38,14 +46,79 @@ struct Queue {
     waker: Option<Waker>,
     /// Whether either end has gone.
     is_closed: bool,
+    /// The calls that the worker has been given, and has not finished.
+    given: CallWindow,
+    limit: CallWindow,
+    /// The calls that wait for room, by their places.
+    waiting: BTreeMap<u64, QueuedCall>,
+    deadlines: Timers<u64>,
+    last_place: u64,
+    /// The first one-way message that was dropped from there since the worker last looked.
+    dropped: Option<&'static Method>,
+}
+
+/// What the worker learns of the queue, besides its commands.
+pub(super) struct News {
+    /// Whether more commands may come.
+    pub is_in_use: bool,
+    /// The first deadline of the calls that wait for room, if there are any.
+    pub next_deadline: Option<Time>,
+    /// A one-way message that was dropped while it waited for room.
+    pub dropped: Option<&'static Method>,
+}
+
+impl Queue {
+    fn push(&mut self, command: Command) {
+        match command {
+            Command::Call(call) if self.waiting.is_empty() && self.has_room(&call) => {
+                self.give(call)
+            }
+            Command::Call(call) => {
+                self.last_place += 1;
+                call.reply.set_place(self.last_place);
+                self.deadlines.reset(self.last_place, &mut { Time::NEVER }, call.deadline);
+                self.waiting.insert(self.last_place, call);
+            }
+            other => self.commands.push(other),
+        }
+    }
+
+    fn has_room(&self, call: &QueuedCall) -> bool {
+        self.given.has_room(self.limit, call.request.len())
+    }
+
+    fn give(&mut self, call: QueuedCall) {
+        self.given = self.given.plus(call.request.len());
+        self.commands.push(Command::Call(call));
+    }
+
+    fn remove_waiting(&mut self, place: u64) -> Option<QueuedCall> {
+        let call = self.waiting.remove(&place)?;
+        self.deadlines.reset(place, &mut { call.deadline }, Time::NEVER);
+        Some(call)
+    }
+
+    /// Gives the worker the calls that are overdue, and those that now have room.
+    fn advance(&mut self, now: Time) {
+        while let Some(call) = self.deadlines.pop(now).and_then(|place| self.waiting.remove(&place))
+        {
+            self.commands.push(Command::Expire(call));
+        }
+        while let Some((&place, first)) = self.waiting.first_key_value()
+            && self.has_room(first)
+            && let Some(call) = self.remove_waiting(place)
+        {
+            self.give(call);
+        }
+    }
 }
 
 pub(super) struct CommandSender(Arc<Mutex<Queue>>);
 
 pub(super) struct CommandReceiver(Arc<Mutex<Queue>>);
 
-pub(super) fn channel() -> (CommandSender, CommandReceiver) {
-    let queue = Arc::<Mutex<Queue>>::default();
+pub(super) fn channel(limit: CallWindow) -> (CommandSender, CommandReceiver) {
+    let queue = Arc::new(Mutex::new(Queue { limit, ..Queue::default() }));
     (CommandSender(queue.clone()), CommandReceiver(queue))
 }
 
@@ -56,13 +129,24 @@ impl CommandSender {
         if queue.is_closed {
             return Err(command);
         }
-        queue.commands.push(command);
+        queue.push(command);
         let waker = queue.waker.take();
         drop(queue);
         if let Some(waker) = waker {
             waker.wake();
         }
         Ok(())
+    }
+
+    /// Takes back the call of `receiver`, if that still waits for room.
+    pub fn withdraw(&self, receiver: &ReplyReceiver) -> Option<QueuedCall> {
+        let (mut queue, place) = (lock_briefly(&self.0), receiver.place());
+        queue.waiting.get(&place).filter(|call| call.reply.is_for(receiver))?;
+        let call = queue.remove_waiting(place)?;
+        if call.method.shape == Shape::OneWay {
+            queue.dropped.get_or_insert(call.method);
+        }
+        Some(call)
     }
 }
 
@@ -79,12 +163,28 @@ impl Drop for CommandSender {
 }
 
 impl CommandReceiver {
-    /// Trades the queue for `empty`, and has the next command wake `waker`. Returns whether more may come.
-    pub fn take(&self, empty: &mut Vec<Command>, waker: &Waker) -> bool {
+    /// Trades the queue for `empty`, and has the next command wake `waker`. `finished` is what has ended since
+    /// the last time.
+    pub fn take(
+        &self,
+        empty: &mut Vec<Command>,
+        finished: CallWindow,
+        now: impl FnOnce() -> Time,
+        waker: &Waker,
+    ) -> News {
         let mut queue = lock_briefly(&self.0);
+        queue.given.calls -= finished.calls;
+        queue.given.bytes -= finished.bytes;
+        if !queue.waiting.is_empty() {
+            queue.advance(now());
+        }
         mem::swap(&mut queue.commands, empty);
         queue.waker.get_or_insert_with(|| waker.clone());
-        !queue.is_closed
+        News {
+            is_in_use: !queue.is_closed,
+            next_deadline: (!queue.waiting.is_empty()).then(|| queue.deadlines.next()),
+            dropped: queue.dropped.take(),
+        }
     }
 }
 

@@ -1,8 +1,10 @@
 //! The user's side of a shared connection or a pool.
 
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 
+use futures_channel::oneshot;
 use spinrpc_transport::engine::{Clock, Host, Nanos, ProcessLocal, lock};
 
 use super::ConnectionBuilder;
@@ -15,6 +17,7 @@ use super::worker::BackgroundWorker;
 use crate::client::transport::{CallTransport, Defaults};
 use crate::codec::CodecError;
 use crate::event_loop::{EventLoop, block_anywhere};
+use crate::method::Shape;
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
 use crate::{Address, Idle, Method, Result};
@@ -32,8 +35,16 @@ pub struct SharedHandle {
 #[derive(Default)]
 struct State {
     members: Vec<Arc<SharedStatus>>,
-    /// The worker, and the way to this connection's task there.
-    worker: Option<(Arc<BackgroundWorker>, CommandSender)>,
+    task: Option<ClusterTask>,
+    has_sent_one_way: bool,
+}
+
+/// The way to this connection's task on the background worker.
+struct ClusterTask {
+    commands: CommandSender,
+    /// Hears when the task has ended.
+    ended: oneshot::Receiver<()>,
+    worker: Arc<BackgroundWorker>,
 }
 
 impl SharedHandle {
@@ -69,12 +80,19 @@ impl SharedHandle {
     #[cold]
     fn start_task(&self, state: &mut State) -> Result<()> {
         let worker = BackgroundWorker::get(self.idle, self.options.core)?;
-        let ((commands, inbox), options) = (commands::channel(), self.options.clone());
+        let ((commands, inbox), options) =
+            (commands::channel(self.options.max_queued), self.options.clone());
+        let (running, ended) = oneshot::channel();
         for member in &state.members {
             let _ = commands.send(Command::Add(member.clone()));
         }
-        worker.run(|spawner| spawner.clone().detach(Cluster::serve(spawner, options, inbox)));
-        state.worker = Some((worker, commands));
+        worker.run(|spawner| {
+            spawner.clone().detach(async move {
+                Cluster::serve(spawner, options, inbox).await;
+                drop(running);
+            })
+        });
+        state.task = Some(ClusterTask { commands, ended, worker });
         Ok(())
     }
 
@@ -117,6 +135,7 @@ impl SharedHandle {
         let state = self.state.owned()?;
         let ((reply, receiver), deadline) = (reply_slot(), self.clock.deadline(timeout));
         let mut state = lock(state);
+        state.has_sent_one_way |= method.shape == Shape::OneWay;
         if let Err(call) =
             state.tell(Command::Call(QueuedCall { method, request, deadline, reply, stream }))
         {
@@ -130,11 +149,34 @@ impl SharedHandle {
 impl State {
     /// Gives the command back if there is no task. One that starts later learns of the members then.
     fn tell(&self, command: Command) -> Result<(), Command> {
-        match &self.worker {
-            Some((worker, commands)) if worker.is_running() => commands.send(command),
+        match &self.task {
+            Some(task) if task.worker.is_running() => task.commands.send(command),
             _ => Err(command),
         }
     }
+}
+
+/// The program may end next, so this waits for the one-way messages that it has been told were sent. The
+/// close has its own time limit.
+impl Drop for SharedHandle {
+    fn drop(&mut self) {
+        let Ok(state) = self.state.owned() else { return };
+        let State { task, has_sent_one_way, .. } = std::mem::take(&mut *lock(state));
+        if let Some(ClusterTask { commands, mut ended, .. }) = task
+            && has_sent_one_way
+            && !std::thread::panicking()
+        {
+            drop(commands);
+            // In a handler, which cannot wait, the worker closes it in the background.
+            let _ =
+                block(|waker| Pin::new(&mut ended).poll(&mut Context::from_waker(waker)).map(Ok));
+        }
+    }
+}
+
+/// A thread that is a server's worker goes on serving while it blocks.
+fn block<T>(poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T> {
+    block_anywhere(|event_loop| !event_loop.workers.borrow().is_empty(), poll)
 }
 
 impl CallTransport for Arc<SharedHandle> {
@@ -196,7 +238,13 @@ impl CallTransport for Arc<SharedHandle> {
         if let Ok(receiver) = ticket.into_inner()
             && receiver.stop_waiting()
         {
-            let _ = lock(&self.state).tell(Command::Cancel(receiver));
+            let state = lock(&self.state);
+            let withdrawn = state.task.as_ref().and_then(|task| task.commands.withdraw(&receiver));
+            if withdrawn.is_none() {
+                let _ = state.tell(Command::Cancel(receiver));
+            }
+            // Its loans may wake their owner, so it is dropped after the lock.
+            drop(state);
         }
     }
 
@@ -205,8 +253,7 @@ impl CallTransport for Arc<SharedHandle> {
     }
 
     fn block_on<T>(&self, poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T> {
-        // A thread that is a server's worker goes on serving.
-        block_anywhere(|event_loop| !event_loop.workers.borrow().is_empty(), poll)
+        block(poll)
     }
 }
 
@@ -238,7 +285,7 @@ mod tests {
         let (call, mut items) = (client.hang().start(), client.silence().wait().unwrap());
 
         // The loop panics when it next has something to flush.
-        let worker = lock(&client.as_ref().0.state).worker.as_ref().unwrap().0.clone();
+        let worker = lock(&client.as_ref().0.state).task.as_ref().unwrap().worker.clone();
         worker.run(|spawner| {
             std::mem::forget(spawner.runtime().dirty.borrow_mut());
             spawner.runtime().ask_for(crate::runtime::attention::DIRTY);

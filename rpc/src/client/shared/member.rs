@@ -1,4 +1,4 @@
-//! One server of a cluster: keeping a connection to it, and how well it has served.
+//! One server of a cluster: keeping a connection to it.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -7,23 +7,17 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{Clock, Time, lock};
+use spinrpc_transport::engine::lock;
 
+use super::health::Health;
 use crate::session::Progress;
-use crate::{Address, Connection, ConnectionBuilder, Error, ErrorKind, sleep};
+use crate::{Address, Connection, ConnectionBuilder, Error, sleep};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(10);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
 
 /// A connection that ends sooner than this counts as a failed try.
 const STEADY: Duration = Duration::from_secs(1);
-
-/// How long a member is passed over after one timeout. It doubles with each further one.
-const SHUNNING: Duration = Duration::from_secs(1);
-const MAX_DOUBLINGS: u32 = 5;
-
-/// How long a member is passed over after it refused a call. It refuses quickly, so it would seem the least loaded.
-const RESPITE: Duration = Duration::from_millis(10);
 
 /// The state of a [`SharedConnection`](crate::SharedConnection), or of a member of a
 /// [`Pool`](crate::Pool), at one moment.
@@ -84,8 +78,7 @@ pub(super) struct Member {
     state: RefCell<State>,
     /// Calls and streams under way.
     pub load: Cell<usize>,
-    timeouts: Cell<u32>,
-    shunned_until: Cell<Time>,
+    pub health: RefCell<Health>,
     /// After its server's idle timeout, it connects again only when this is dropped.
     dormancy: Cell<Option<oneshot::Sender<()>>>,
 }
@@ -104,8 +97,7 @@ impl Member {
             status,
             state: RefCell::new(State::Untried),
             load: Cell::new(0),
-            timeouts: Cell::new(0),
-            shunned_until: Cell::default(),
+            health: RefCell::default(),
             dormancy: Cell::new(None),
         })
     }
@@ -131,23 +123,9 @@ impl Member {
         Some(error.clone())
     }
 
-    pub fn is_shunned(&self, now: Time) -> bool {
-        now < self.shunned_until.get()
-    }
-
-    /// Takes the outcome of one of its calls.
-    pub fn judge(&self, error: Option<&Error>, clock: &Clock) {
-        let Some(error) = error else { return self.timeouts.set(0) };
-        let now = clock.coarse();
-        match error.kind() {
-            // Calls that were under way together count as one.
-            ErrorKind::TimedOut if !self.is_shunned(now) => {
-                let timeouts = self.timeouts.replace(MAX_DOUBLINGS.min(self.timeouts.get() + 1));
-                self.shunned_until.set(now + SHUNNING * (1 << timeouts));
-            }
-            ErrorKind::Overloaded => self.shunned_until.update(|until| until.max(now + RESPITE)),
-            _ => {}
-        }
+    /// Whether its first try has yet to end.
+    pub fn is_untried(&self) -> bool {
+        matches!(*self.state.borrow(), State::Untried)
     }
 
     /// Connects, and connects again, until it is dropped. `changed` hears of each change.
@@ -192,7 +170,7 @@ impl Member {
             State::Untried => Default::default(),
         };
         drop(status);
-        self.shunned_until.take();
+        self.health.borrow_mut().note_reconnect();
         self.state.replace(state);
         changed.wake();
     }

@@ -4,7 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use async_task::Task;
+use spinrpc_transport::engine::{Clock, Time};
 
+use super::health::UsualTime;
 use super::member::{Member, SharedStatus};
 use crate::runtime::Runtime;
 use crate::session::Progress;
@@ -19,12 +21,15 @@ pub(super) struct Members {
     is_in_use: bool,
     /// Breaks ties in turn.
     first_choice: usize,
+    usual_time: UsualTime,
 }
 
 /// A member that was chosen for a call or a stream, which counts in its load until this is dropped.
 pub(super) struct Chosen {
     pub member: Rc<Member>,
     pub connection: Connection,
+    /// When it was chosen, if there were others to choose. A lone member is not judged, which saves the clock.
+    at: Option<Time>,
 }
 
 impl Drop for Chosen {
@@ -41,11 +46,13 @@ impl Members {
             has_unstarted: false,
             is_in_use: false,
             first_choice: 0,
+            usual_time: UsualTime::default(),
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.all.len()
+    /// Whether some member may yet connect for the first time.
+    pub fn any_untried(&self) -> bool {
+        self.all.iter().any(|(member, _)| member.is_untried())
     }
 
     pub fn add(&mut self, status: Arc<SharedStatus>) {
@@ -68,16 +75,19 @@ impl Members {
         }
     }
 
-    /// Chooses the member with the fewest calls under way, among those that take calls.
-    pub fn choose(&mut self, runtime: &Runtime) -> Option<Chosen> {
+    /// Chooses the member with the best [rank](super::health), among those that take calls and are not `excluded`.
+    pub fn choose(&mut self, runtime: &Runtime, excluded: &[Rc<Member>]) -> Option<Chosen> {
         self.is_in_use = true;
-        let (now, mut best) = (runtime.lag.last_reading(), None);
+        let (now, mut best) = ((self.all.len() > 1).then(|| runtime.clock().now()), None);
         let first = self.first_choice.min(self.all.len());
         for index in (first..self.all.len()).chain(0..first) {
             let member = &self.all[index].0;
             member.rouse();
-            let rank = (member.is_shunned(now), member.load.get());
-            if best.is_none_or(|(best, _)| rank < best) && member.is_open() {
+            let rank = member.health.borrow_mut().rank(member.load.get(), now.unwrap_or_default());
+            if best.is_none_or(|(best, _)| rank < best)
+                && member.is_open()
+                && !excluded.iter().any(|other| Rc::ptr_eq(other, member))
+            {
                 best = Some((rank, index));
             }
         }
@@ -86,7 +96,30 @@ impl Members {
         let connection = member.connection()?;
         self.first_choice = index + 1;
         member.load.update(|load| load + 1);
-        Some(Chosen { member, connection })
+        Some(Chosen { member, connection, at: now })
+    }
+
+    /// Takes the outcome of a call.
+    pub fn judge(&mut self, chosen: &Chosen, error: Option<&Error>, clock: &Clock) {
+        let Some(started) = chosen.at else { return };
+        let (mut health, now) = (chosen.member.health.borrow_mut(), clock.now());
+        if let Some(error) = error {
+            health.note_failure(error.kind(), self.usual_time, now);
+        } else {
+            health.note_success();
+            self.usual_time.note(now.nanos_since(started));
+        }
+    }
+
+    /// Takes the news that a caller has given up on a call.
+    pub fn judge_abandoned(&self, chosen: &Chosen, clock: &Clock) {
+        let Some(started) = chosen.at else { return };
+        let now = clock.now();
+        chosen.member.health.borrow_mut().note_abandoned(
+            now.nanos_since(started),
+            self.usual_time,
+            now,
+        );
     }
 
     /// The first member's failure, if every member's last try has failed in a way that `counts`.

@@ -8,6 +8,7 @@ mod cluster;
 mod commands;
 mod flushes;
 mod handle;
+mod health;
 mod member;
 mod members;
 mod slot;

@@ -4,7 +4,7 @@
 //! trades a request's buffer for the reply's, so a small call allocates nothing on either thread.
 
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
@@ -36,6 +36,8 @@ struct ReplySlot {
     state: Mutex<State>,
     /// The worker's own number for the call, by which it finds one that is cancelled.
     tag: AtomicUsize,
+    /// The same for the queue, while the call waits there for room.
+    place: AtomicU64,
 }
 
 #[derive(Default)]
@@ -70,6 +72,12 @@ impl ReplySender {
     pub fn set_tag(&self, tag: usize) {
         if let Some(slot) = &self.0 {
             slot.tag.store(tag, Ordering::Relaxed);
+        }
+    }
+
+    pub fn set_place(&self, place: u64) {
+        if let Some(slot) = &self.0 {
+            slot.place.store(place, Ordering::Relaxed);
         }
     }
 
@@ -115,6 +123,10 @@ impl ReplyReceiver {
 
     pub(super) fn tag(&self) -> usize {
         self.slot().tag.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn place(&self) -> u64 {
+        self.slot().place.load(Ordering::Relaxed)
     }
 
     /// Takes the outcome if it has come, and keeps the slot for another call.

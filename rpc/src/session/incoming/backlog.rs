@@ -1,9 +1,9 @@
-//! Carries out the verdicts of [`overload`]: refusing requests, and deferring them.
+//! Carries out the verdicts of [`overload`] on time: deferring requests, and running them in turn.
 //!
-//! A session defers its requests while its client does not take its replies, and while its worker
-//! catches up on the cancellations that may have come behind them. It is then on its worker's
-//! [`Backlog`]. In each turn the sessions there take turns, one request at a time, until they have none
-//! left or a tick of the clock has passed.
+//! A session defers its requests while its client does not take its replies, once a turn has used its
+//! slice, and while its worker catches up on what has lain unread. It is then on its worker's
+//! [`Backlog`]. The sessions there take turns, one request at a time, for a slice of each turn of the loop.
+//! The others are still served as soon as their requests are read.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -13,12 +13,12 @@ use spinrpc_transport::engine::{Nanos, Time};
 
 use super::dispatch::reparse;
 use super::running::Job;
-use super::{IncomingHalf, Phase, Unfinished, no_hello, overran_window};
+use super::{IncomingHalf, Phase, Unfinished, no_hello};
 use crate::Result;
 use crate::method::Shape;
-use crate::overload::{self, CATCH_UP, Need};
+use crate::overload::{self, LONE_SLICE, Need, SLICE, TimeSlice};
 use crate::runtime::{Buffer, Runtime, attention};
-use crate::wire::{CallId, Message, Request, offence};
+use crate::wire::{CallId, Message, offence};
 
 /// What counts as one packet of a turn's budget. With less, a saturated worker would never empty the queues.
 const REQUESTS_PER_PACKET: usize = 32;
@@ -34,12 +34,18 @@ pub(super) struct Deferred {
 
 type Queue = fn(&mut Unfinished) -> &mut VecDeque<Deferred>;
 
-/// A worker's sessions that are deferring requests.
+/// A worker's sessions that have requests waiting.
 #[derive(Default)]
 pub(super) struct Backlog {
-    sessions: RefCell<Vec<Rc<IncomingHalf>>>,
-    /// While the worker is behind: when it stops reading, unless a poll finds nothing sooner.
-    catch_up_until: Cell<Option<Time>>,
+    /// In the order of their turns.
+    sessions: RefCell<VecDeque<Rc<IncomingHalf>>>,
+    /// While every request is deferred: when that ends, unless a poll finds nothing sooner.
+    holds_until: Cell<Option<Time>>,
+    /// Whether this turn has read a request or a cancellation.
+    has_read: Cell<bool>,
+    slice: TimeSlice,
+    /// Whether the worker has several connections.
+    pub is_contended: Cell<bool>,
 }
 
 /// What came of a session's turn on the backlog.
@@ -51,118 +57,91 @@ enum Resumed {
 }
 
 impl Backlog {
-    /// Takes the news that requests may have waited unread for a good part of their time.
-    fn fall_behind(&self, runtime: &Runtime) {
-        self.catch_up_until.update(|end| end.or_else(|| Some(runtime.clock().coarse() + CATCH_UP)));
+    /// Has every request deferred for the rest of this turn, and for further turns that find more, up to `limit`.
+    #[cold]
+    fn hold_all(&self, runtime: &Runtime, limit: Nanos) {
+        let end = runtime.clock().now() + limit;
+        self.holds_until.update(|earlier| Some(earlier.map_or(end, |earlier| earlier.min(end))));
+        runtime.lag.hold_all();
+        runtime.ask_for(attention::BACKLOG);
+    }
+
+    /// Takes the news that handlers have run straight from a packet, and their time has been recorded.
+    #[inline]
+    pub fn note_calls(&self, runtime: &Runtime, calls: u32) {
+        let (now, length) = if self.is_contended.get() {
+            (runtime.clock().now(), SLICE)
+        } else {
+            (runtime.lag.last_reading(), LONE_SLICE)
+        };
+        if self.slice.is_used_up(runtime.meters.turns[1].get(), calls, now, length) {
+            self.hold_all(runtime, Nanos(0));
+        }
     }
 
     /// Runs deferred requests, as far as there is room. Returns whether there was anything to do.
     pub fn resume(&self, runtime: &Runtime, budget: usize) -> bool {
-        let busy = !self.sessions.borrow().is_empty() && self.resume_in_turn(runtime, budget);
-        if !self.sessions.borrow().is_empty() {
+        let busy = self.is_catching_up(runtime) || self.resume_in_turn(runtime, budget);
+        if !self.sessions.borrow().is_empty() || self.holds_until.get().is_some() {
             runtime.ask_for(attention::BACKLOG);
         }
         busy
     }
 
+    fn is_catching_up(&self, runtime: &Runtime) -> bool {
+        let Some(end) = self.holds_until.get() else { return false };
+        let goes_on =
+            self.has_read.take() && runtime.lag.holds_all() && runtime.clock().now() < end;
+        if !goes_on {
+            self.holds_until.set(None);
+            runtime.lag.caught_up();
+        }
+        goes_on
+    }
+
     fn resume_in_turn(&self, runtime: &Runtime, budget: usize) -> bool {
-        let start = runtime.clock().coarse();
-        if runtime.lag.is_behind() && self.catch_up_until.get().is_some_and(|end| start < end) {
-            return true;
-        }
-        let (mut sessions, mut any) = (self.sessions.take(), false);
-        for _ in 0..budget.saturating_mul(REQUESTS_PER_PACKET) {
-            sessions.retain(|session| {
-                let resumed = session.resume_one();
-                if let Resumed::Blocked = resumed {
-                    self.sessions.borrow_mut().push(session.clone());
+        let (mut blocked, mut resumed) = (Vec::new(), 0);
+        let (start, next) = (runtime.clock().now(), || self.sessions.borrow_mut().pop_front());
+        let mut now = start;
+        while now < start + SLICE
+            && resumed < budget.saturating_mul(REQUESTS_PER_PACKET)
+            && let Some(session) = next()
+        {
+            match session.resume_one(now) {
+                Resumed::One => {
+                    self.sessions.borrow_mut().push_back(session);
+                    (now, resumed) = (runtime.clock().now(), resumed + 1);
                 }
-                matches!(resumed, Resumed::One)
-            });
-            any |= !sessions.is_empty();
-            if sessions.is_empty() || runtime.clock().coarse() != start {
-                break;
+                Resumed::Blocked => blocked.push(session),
+                Resumed::Finished => session.is_on_backlog.set(false),
             }
         }
-        if self.catch_up_until.take().is_some() {
-            if sessions.is_empty() {
-                // To run them took no longer than to read them, so there is nothing to gain by refusing any.
-                runtime.lag.caught_up();
-            } else {
-                self.fall_behind(runtime);
-            }
-        }
-        self.sessions.borrow_mut().append(&mut sessions);
-        any
+        self.sessions.borrow_mut().extend(blocked);
+        resumed > 0
     }
 
     /// Lets go of the sessions, which hold the worker that holds this.
     pub fn clear(&self) {
-        drop(self.sessions.take());
+        self.sessions.take().iter().for_each(|session| session.is_on_backlog.set(false));
     }
 }
 
 impl IncomingHalf {
-    #[inline(always)]
-    pub(super) fn check_room(&self, need: Need) -> Result<()> {
-        let in_flight = &self.worker.in_flight;
-        if in_flight.admits(need, self.io.runtime.buffered.get(), || self.holds_nothing()) {
-            return Ok(());
-        }
-        Err(in_flight.refusal.clone())
-    }
-
+    /// Takes a request that cannot run now. `at_risk` is its timeout, if it may have lain unread for much of that.
     #[cold]
-    fn holds_nothing(&self) -> bool {
-        let has_traffic =
-            self.io.with(|connection| connection.unsent_bytes() > 0 || connection.is_mid_message());
-        self.unfinished.borrow().is_empty() && !has_traffic
-    }
-
-    /// Judges a long message by its start. A request that has no room is never stored.
-    pub(in crate::session) fn wants(&self, bytes: usize, start: &[u8]) -> bool {
-        let is_request = Request::parse_start(start).is_some();
-        !(is_request || self.phase.get() == Phase::Greeting)
-            || self.check_room(Need::Arrival(bytes)).is_ok()
-    }
-
-    /// Refuses a long message that was not wanted. That waits for the message's end: until then the
-    /// call's id, and so its lane, is not free.
-    pub(in crate::session) fn skipped(self: &Rc<Self>, start: &[u8]) -> Result<()> {
-        self.idleness.note_activity();
-        if self.phase.get() == Phase::Greeting {
-            return Err(self.worker.in_flight.refusal.clone());
-        }
-        let request = Request::parse_start(start);
-        request.map_or(Ok(()), |request| self.refuse(Job::of(&request), request.head.call))
-    }
-
-    /// While a client does not take its answers they are owed, not queued, so that its window bounds them.
-    fn refuse(self: &Rc<Self>, job: Job, call: CallId) -> Result<()> {
-        if !self.is_congested() {
-            self.reject(job, call, self.worker.in_flight.refusal.clone());
-            return Ok(());
-        }
-        self.worker.meters.rejected.add(1);
-        let refused = &mut self.unfinished.borrow_mut().refused;
-        refused.push_back((job, call));
-        if refused.len() <= self.worker.config.window.calls {
-            Ok(())
-        } else {
-            Err(overran_window())
-        }
-    }
-
-    /// Takes a request that cannot run now.
-    #[cold]
-    pub(super) fn defer(self: &Rc<Self>, message: Message<'_>, may_be_late: bool) -> Result<()> {
+    pub(super) fn defer(
+        self: &Rc<Self>,
+        message: Message<'_>,
+        at_risk: Option<Nanos>,
+    ) -> Result<()> {
         match self.phase.get() {
             Phase::Greeting => return Err(no_hello()),
             Phase::Leaving | Phase::Closed => return Ok(()),
             Phase::Serving | Phase::Deferring => self.start_deferring(),
         }
-        if may_be_late {
-            self.worker.backlog.fall_behind(&self.io.runtime);
+        self.worker.backlog.has_read.set(true);
+        if let Some(timeout) = at_risk {
+            self.worker.backlog.hold_all(&self.io.runtime, overload::catch_up_limit(timeout));
         }
         self.keep(message, |unfinished| &mut unfinished.deferred)
     }
@@ -176,12 +155,10 @@ impl IncomingHalf {
         self.keep(message, |unfinished| &mut unfinished.one_ways)
     }
 
-    /// Runs the one-way messages that waited, until one of them has to wait itself.
+    /// Takes the news that a one-way message's handler has ended. Those behind it go before any later ones.
     pub(super) fn resume_one_ways(self: &Rc<Self>) {
-        while !self.is_running(Job::OneWay)
-            && let Some(next) = self.take_deferred(|unfinished| &mut unfinished.one_ways)
-        {
-            self.run_deferred(next);
+        if !self.unfinished.borrow().one_ways.is_empty() {
+            self.start_deferring();
         }
     }
 
@@ -214,40 +191,21 @@ impl IncomingHalf {
         self.io.runtime.buffers.give(message);
     }
 
-    /// Takes the news that a frame of `bytes` has left `unsent` in all. Returns whether that is too much.
-    #[inline(always)]
-    pub fn note_frame(self: &Rc<Self>, bytes: usize, unsent: usize) -> bool {
-        let is_congested = self.congestion.note_frame(bytes, unsent);
-        if is_congested {
-            self.is_to_blame.set(true);
-            self.start_deferring();
-        }
-        is_congested
-    }
-
     #[cold]
-    fn start_deferring(self: &Rc<Self>) {
+    pub(super) fn start_deferring(self: &Rc<Self>) {
         if self.phase.get() == Phase::Serving {
             self.phase.set(Phase::Deferring);
-            self.worker.backlog.sessions.borrow_mut().push(self.clone());
-            self.io.runtime.ask_for(attention::BACKLOG);
         }
-    }
-
-    fn is_congested(&self) -> bool {
-        self.phase.get() == Phase::Deferring && self.congestion.is_over_cap(self.io.unsent_bytes())
-    }
-
-    /// Waits until the client has taken enough of its replies.
-    pub async fn until_relieved(&self) {
-        while self.is_congested() {
-            self.relieved.listen().await;
+        if !self.is_on_backlog.replace(true) {
+            self.worker.backlog.sessions.borrow_mut().push_back(self.clone());
+            self.io.runtime.ask_for(attention::BACKLOG);
         }
     }
 
     /// Cancels a deferred request. It keeps its place in the window, so that a client cannot have answers
     /// queued without end.
     pub(super) fn expire_if_deferred(&self, job: Job) {
+        self.worker.backlog.has_read.set(true);
         for deferred in
             self.unfinished.borrow_mut().deferred.iter_mut().filter(|deferred| deferred.job == job)
         {
@@ -255,7 +213,13 @@ impl IncomingHalf {
         }
     }
 
-    fn resume_one(self: &Rc<Self>) -> Resumed {
+    fn resume_one(self: &Rc<Self>, now: Time) -> Resumed {
+        if !self.is_running(Job::OneWay)
+            && let Some(next) = self.take_deferred(|unfinished| &mut unfinished.one_ways)
+        {
+            self.run_deferred(next);
+            return Resumed::One;
+        }
         if self.phase.get() != Phase::Deferring {
             return Resumed::Finished;
         }
@@ -274,8 +238,7 @@ impl IncomingHalf {
             return Resumed::Finished;
         };
         let youngest = self.unfinished.borrow().deferred.back().map(|last| last.deadline);
-        let (now, rival) =
-            (self.io.runtime.clock().now(), youngest.filter(|_| !self.is_to_blame.get()));
+        let rival = youngest.filter(|_| !self.is_to_blame.get());
         match overload::check_age(now, (next.deadline, next.timeout), rival) {
             Ok(()) => self.run_deferred(next),
             Err(late) => self.reject(next.job, next.call, late),
@@ -286,10 +249,14 @@ impl IncomingHalf {
     /// For a connection that has ended: only its one-way messages are still wanted.
     pub(super) fn abandon_deferred(self: &Rc<Self>) {
         self.relieved.notify(usize::MAX);
-        while let Some(next) = self.take_deferred(|unfinished| &mut unfinished.deferred) {
+        let deferred = std::mem::take(&mut self.unfinished.borrow_mut().deferred);
+        for next in deferred {
             if next.job == Job::OneWay {
-                self.run_deferred(next);
+                self.unfinished.borrow_mut().one_ways.push_back(next);
+            } else {
+                self.release(Job::Call(next.call), next.message.message().bytes.len());
             }
         }
+        self.resume_one_ways();
     }
 }

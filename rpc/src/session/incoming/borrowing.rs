@@ -243,6 +243,10 @@ impl Borrowed {
 }
 
 impl Transfers {
+    pub fn are_under_way(&self) -> bool {
+        !self.moving.borrow().is_empty()
+    }
+
     pub fn are_at_device(&self) -> bool {
         self.moving.borrow().iter().any(|(_, moving)| matches!(moving.way, Way::Device))
     }

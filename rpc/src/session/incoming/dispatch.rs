@@ -11,7 +11,7 @@ use spinrpc_transport::engine::{Frames, Lane, Time, rarely};
 
 use super::router::{AsyncHandler, Handler, Miss, PlainHandler, Route};
 use super::running::{Job, Serving};
-use super::{Borrowing, Context, IncomingHalf, Phase, Streaming};
+use super::{Borrowing, Context, IncomingHalf, Phase, Streaming, stopped};
 use crate::codec::sharing::Sharing;
 use crate::method::Shape;
 use crate::overload::Need;
@@ -22,7 +22,7 @@ use crate::stats::Sample;
 use crate::wire::{self, CallId, Message, Request, RequestHead, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
-/// How many calls of one method may run in a row before the worker looks at the time they took.
+/// How many calls of one quick method may run in a row before the worker looks at the time they took.
 const CALLS_PER_CLOCK_READ: u32 = 8;
 
 /// Takes apart a message that is known to be a well-formed request.
@@ -41,11 +41,11 @@ impl IncomingHalf {
     ) -> Frames<'a> {
         self.idleness.note_activity();
         match frames.split_whole() {
-            Some((frame, rest)) if rest.is_empty() => {
+            Some((frame, rest)) if rest.is_empty() && runtime.is_first_packet.get() => {
                 if let Some((head, _)) = RequestHead::split(frame)
                     && self.may_run_at_once(runtime, &head)
                     && let Some(route) = self.route_with_room(runtime, &head)
-                    && self.take_unary(route, frame, When::of_answer(runtime, true))
+                    && self.take_unary(route, frame, When::Early)
                 {
                     runtime.record_runtime(&route.method);
                     return Frames::default();
@@ -56,7 +56,7 @@ impl IncomingHalf {
         }
     }
 
-    /// As [`take_requests`](Self::take_requests), for a packet with several. A run of calls to one method
+    /// As [`take_requests`](Self::take_requests), for more than the one request of a poll. A run of calls to one method
     /// shares its route and a reading of the clock.
     #[inline(never)]
     fn take_batch<'a>(&self, runtime: &Runtime, mut frames: Frames<'a>) -> Frames<'a> {
@@ -64,7 +64,8 @@ impl IncomingHalf {
             && let Some((first, _)) = RequestHead::split(first)
             && let Some(route) = self.route_with_room(runtime, &first)
         {
-            let mut left = CALLS_PER_CLOCK_READ;
+            let most = if route.sampler.is_slow() { 1 } else { CALLS_PER_CLOCK_READ };
+            let mut left = most;
             while left > 0
                 && let Some((frame, rest)) = frames.split_whole()
                 && let Some((head, _)) = RequestHead::split(frame)
@@ -74,10 +75,11 @@ impl IncomingHalf {
             {
                 (frames, left) = (rest, left - 1);
             }
-            if left == CALLS_PER_CLOCK_READ {
+            if left == most {
                 break;
             }
             runtime.record_runtime(&route.method);
+            self.worker.backlog.note_calls(runtime, most - left);
         }
         if runtime.is_first_packet.get() {
             self.io.flush_early();
@@ -90,6 +92,7 @@ impl IncomingHalf {
         self.phase.get() == Phase::Serving
             && !self.has_running.get()
             && !runtime.lag.may_be_late(head.timeout)
+            && self.stop.get().is_none()
     }
 
     /// The route that a request names, if the worker has room for any reply. Only a flush changes that.
@@ -136,13 +139,16 @@ impl IncomingHalf {
     ) -> Result<()> {
         self.idleness.note_activity();
         let request = Request::parse(message.bytes).ok_or_else(malformed)?;
+        let (runtime, timeout) = (&*self.io.runtime, request.head.timeout);
         // A request that may have expired unread waits, since its cancellation is then not far behind.
-        let may_be_late =
-            self.io.runtime.lag.may_be_late(request.head.timeout) && request.has_deadline();
-        if self.phase.get() != Phase::Serving || may_be_late {
-            return self.defer(message, may_be_late);
+        let at_risk =
+            (request.has_deadline() && runtime.lag.may_be_late(timeout)).then(|| timeout.into());
+        if self.phase.get() != Phase::Serving || at_risk.is_some() || runtime.lag.holds_all() {
+            return self.defer(message, at_risk);
         }
-        self.dispatch(request, message, None, when)
+        self.dispatch(request, message, None, when)?;
+        self.worker.backlog.note_calls(runtime, 1);
+        Ok(())
     }
 
     /// Runs a request that was deferred.
@@ -163,6 +169,10 @@ impl IncomingHalf {
         deadline: Option<Time>,
         when: When,
     ) -> Result<()> {
+        if self.stop.get().is_some_and(|grace_end| self.io.runtime.clock().now() >= *grace_end) {
+            self.reject(Job::of(&request), request.head.call, stopped());
+            return Ok(());
+        }
         if self.is_running(Job::of(&request)) {
             return self.queue_one_way(message);
         }

@@ -8,6 +8,7 @@ mod context;
 mod dispatch;
 mod idle;
 mod interceptor;
+mod room;
 mod router;
 mod running;
 mod worker;
@@ -32,10 +33,13 @@ pub(crate) use self::worker::ServerWorker;
 pub use self::worker::WorkerInfo;
 use super::streams::Pipes;
 use super::{SessionIo, When};
-use crate::overload::Congestion;
+use crate::overload::{Congestion, Need};
 use crate::runtime::Buffer;
 use crate::wire::{self, CONTROL_LANE, CallId, CallWindow, Frame, kind, offence};
 use crate::{Error, ErrorKind, Result};
+
+/// A reply up to this length is sent even without room, since its refusal would be no shorter.
+const MAX_UNCHECKED_BYTES: usize = 256;
 
 /// It outlasts its connection for as long as one of its handlers does.
 pub(crate) struct IncomingHalf {
@@ -57,6 +61,9 @@ pub(crate) struct IncomingHalf {
     congestion: Congestion,
     /// Whether the client itself has held up the requests that are deferred now.
     is_to_blame: Cell<bool>,
+    is_on_backlog: Cell<bool>,
+    /// The server's, one load nearer.
+    stop: Stop,
     /// Hears when the client has taken enough of its replies for its streams to go on.
     relieved: Event,
     /// Taken at the close, so that handlers which run on still count against `max_connections`.
@@ -100,6 +107,7 @@ impl IncomingHalf {
         opened: Opened,
     ) -> Rc<Self> {
         worker.meters.connections.add(1);
+        worker.backlog.is_contended.set(worker.meters.connections.get() > 1);
         let (has_hook, clock) = (worker.config.on_connect.is_some(), io.runtime.clock());
         let this = Rc::new_cyclic(|this| Self {
             io: io.clone(),
@@ -115,6 +123,8 @@ impl IncomingHalf {
             transfers: Transfers::default(),
             congestion: Congestion::default(),
             is_to_blame: Cell::new(false),
+            is_on_backlog: Cell::new(false),
+            stop: worker.config.stop.clone(),
             relieved: Event::new(),
             permit: Cell::new(None),
             unfinished: RefCell::default(),
@@ -144,6 +154,7 @@ impl IncomingHalf {
             (Phase::Greeting, kind::HELLO) => self.greet(frame.body),
             (Phase::Greeting, _) => return Err(no_hello()),
             (_, kind::MOVED) => self.moved(frame.id, frame.body)?,
+            (_, kind::ITEM) => return Ok(self.takes_item(frame)),
             (_, kind::CANCEL) => {
                 self.expire_if_deferred(Job::Call(frame.id));
                 let cause = Error::new(ErrorKind::Cancelled, "the client cancelled the call");
@@ -182,7 +193,11 @@ impl IncomingHalf {
         outcome: Result<()>,
         when: When,
     ) {
-        if let Err(error) = outcome {
+        let needs_room = reply.len() > MAX_UNCHECKED_BYTES;
+        let room = || {
+            self.check_room(Need::Keep(reply.len())).map_err(|full| full.with_may_have_run(true))
+        };
+        if let Err(error) = outcome.and_then(|()| if needs_room { room() } else { Ok(()) }) {
             *reply = wire::failure(kind::FAILURE, call, &error);
         }
         let bytes = reply.len();
@@ -244,7 +259,7 @@ impl IncomingHalf {
 
     /// Drops the connection and every handler, protected or not.
     fn stop(self: &Rc<Self>) {
-        let cause = Error::new(ErrorKind::ShuttingDown, "the server has stopped");
+        let cause = stopped();
         self.abort(cause.clone());
         while self.take_deferred(|unfinished| &mut unfinished.deferred).is_some() {}
         while self.take_deferred(|unfinished| &mut unfinished.one_ways).is_some() {}
@@ -258,6 +273,7 @@ impl IncomingHalf {
             log!(warn, "dropped {}: {offence}", self.peer.address());
         }
         self.worker.meters.connections.subtract(1);
+        self.worker.backlog.is_contended.set(self.worker.meters.connections.get() > 1);
         self.phase.set(Phase::Closed);
         self.permit.set(Some(self.worker.load.clone()));
         let goodbye = || Error::new(ErrorKind::Closed, "the client has closed the connection");
@@ -274,17 +290,21 @@ impl IncomingHalf {
         let fits = matches!(job, Job::Stream(_))
             || unfinished.calls.has_room(self.worker.config.window, bytes);
         let window = unfinished.window_of(job);
+        self.worker.in_flight.change(*window, window.plus(bytes));
         *window = window.plus(bytes);
-        self.worker.in_flight.add(bytes);
         if fits { Ok(()) } else { Err(overran_window()) }
     }
 
     fn release(&self, job: Job, bytes: usize) {
         let unfinished = &mut *self.unfinished.borrow_mut();
         let window = unfinished.window_of(job);
+        self.worker.in_flight.change(*window, window.minus(bytes));
         *window = window.minus(bytes);
-        self.worker.in_flight.remove(bytes);
     }
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::ShuttingDown, "the server has stopped")
 }
 
 fn no_hello() -> Error {

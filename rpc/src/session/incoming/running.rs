@@ -11,7 +11,6 @@ use spinrpc_transport::engine::{Lane, Time};
 use super::router::{Handling, Route};
 use super::{Context, IncomingHalf};
 use crate::method::Shape;
-use crate::runtime::Activity;
 use crate::session::When;
 use crate::stats::Sample;
 use crate::wire::{CallId, ONE_WAY_LANE, Request, StreamId, stream_lane};
@@ -125,7 +124,6 @@ impl IncomingHalf {
         task.detach();
         self.conclude_late(serving, cx, outcome);
         if job == Job::OneWay {
-            let _restore = runtime.begin(Activity::Polling);
             self.resume_one_ways();
         }
     }

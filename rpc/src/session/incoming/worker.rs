@@ -62,7 +62,9 @@ pub(crate) struct ServerWorker {
     pub(super) routes: Routes,
     /// Where plain handlers make their replies, one at a time.
     pub(super) reply: RefCell<Vec<u8>>,
-    pub(super) in_flight: InFlight,
+    pub(in crate::session) in_flight: Rc<InFlight>,
+    /// When, and above what size, a search for a hoarder last found none.
+    pub(super) failed_search: Cell<(Time, usize)>,
     pub(super) backlog: Backlog,
     pub(super) meters: Arc<WorkerMeters>,
     pub(super) interceptors: Vec<Box<dyn ServerInterceptor>>,
@@ -96,7 +98,8 @@ impl ServerWorker {
         Ok(Self {
             tag,
             info,
-            in_flight: InFlight::new(config.share_in_flight(info.count)),
+            in_flight: Rc::new(InFlight::new(config.share_in_flight(info.count))),
+            failed_search: Cell::new((Time::NEVER, 0)),
             config,
             runtime: runtime.clone(),
             routes,
@@ -143,6 +146,12 @@ impl ServerWorker {
         let sessions: Vec<_> =
             self.sessions.borrow().iter().filter_map(|(_, session)| session.upgrade()).collect();
         sessions.into_iter().for_each(act);
+    }
+
+    pub fn count_bytes_held(&self) -> usize {
+        let mut sum = 0;
+        self.each_session(|session| sum += session.count_bytes_held());
+        sum
     }
 
     /// Takes one step of a shutdown.

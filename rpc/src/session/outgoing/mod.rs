@@ -362,10 +362,10 @@ impl OutgoingHalf {
             }
             (kind::PULL | kind::PUSH, _) => {
                 let (part, bytes) = Part::parse(frame.id, frame.body).ok_or_else(malformed)?;
-                // Each stream may have one item beyond its window, as the calls may have one request.
+                // It follows from what this side has sent, and from nothing that the server has stated.
                 let largest =
                     self.io.max_message_bytes().saturating_mul(1 + 2 * self.streams.count());
-                let allowance = largest.saturating_add(state.calls.limit.bytes);
+                let allowance = largest.saturating_add(state.calls.bytes_in_flight());
                 let pushed = (frame.kind == kind::PUSH).then_some(bytes);
                 state.lendings.serve(&self.io, &part, pushed, allowance)?;
             }

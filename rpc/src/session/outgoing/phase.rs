@@ -115,6 +115,14 @@ impl OutgoingHalf {
         Poll::Ready(state.refusal(0))
     }
 
+    pub fn poll_closed(&self, waker: &Waker) -> Poll<()> {
+        if self.is_closed() {
+            return Poll::Ready(());
+        }
+        self.state.borrow_mut().watcher = Some(waker.clone());
+        Poll::Pending
+    }
+
     #[inline]
     pub fn is_open(&self) -> bool {
         matches!(self.state.borrow().phase, Phase::Open)

@@ -221,6 +221,10 @@ impl Table {
         self.in_flight.get().calls
     }
 
+    pub fn bytes_in_flight(&self) -> usize {
+        self.in_flight.bytes
+    }
+
     #[inline]
     pub fn has_unsent(&self) -> bool {
         !self.waiting_for_window.is_empty()

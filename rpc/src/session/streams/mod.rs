@@ -3,7 +3,7 @@
 mod idle;
 mod pipe;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
@@ -11,7 +11,8 @@ use spinrpc_transport::engine::Nanos;
 
 pub(crate) use self::pipe::Pipe;
 use super::SessionIo;
-use crate::wire::{Frame, Message, StreamId};
+use crate::overload::InFlight;
+use crate::wire::{CallWindow, Frame, Message, StreamId};
 use crate::{Bytes, Error, Metadata, Result};
 
 /// How much of a stream's items a receiver holds, unless it is told otherwise.
@@ -41,13 +42,37 @@ pub enum Read {
 /// The streams that are not over.
 pub(crate) struct Pipes {
     io: Rc<SessionIo>,
+    /// On a server, the account that unread items are on.
+    in_flight: Option<Rc<InFlight>>,
     is_server: bool,
+    unread_bytes: Cell<usize>,
     open: RefCell<BTreeMap<StreamId, Weak<Pipe>>>,
 }
 
 impl Pipes {
-    pub fn new(io: &Rc<SessionIo>, is_server: bool) -> Rc<Self> {
-        Rc::new(Self { io: io.clone(), is_server, open: RefCell::default() })
+    pub fn new(io: &Rc<SessionIo>, in_flight: Option<Rc<InFlight>>) -> Rc<Self> {
+        Rc::new(Self {
+            io: io.clone(),
+            is_server: in_flight.is_some(),
+            in_flight,
+            unread_bytes: Cell::new(0),
+            open: RefCell::default(),
+        })
+    }
+
+    /// The memory of the items that have come, and have not been read.
+    pub fn unread_bytes(&self) -> usize {
+        self.unread_bytes.get()
+    }
+
+    fn count_unread(&self, change: i64) {
+        let before = self.unread_bytes.get();
+        let after = before.checked_add_signed(change as isize).expect("each item is counted once");
+        self.unread_bytes.set(after);
+        if let Some(in_flight) = &self.in_flight {
+            let [before, after] = [before, after].map(|bytes| CallWindow { calls: 0, bytes });
+            in_flight.change(before, after);
+        }
     }
 
     /// `None` if the id is in use. `credit` is what the peer has granted so far.
@@ -61,8 +86,22 @@ impl Pipes {
 
     /// A frame for a stream that is over has only crossed its end, and is dropped.
     pub fn receive(&self, frame: &Frame<'_>, message: Message<'_>) -> Result<()> {
-        let pipe = self.open.borrow().get(&frame.id).and_then(Weak::upgrade);
-        pipe.map_or(Ok(()), |pipe| pipe.receive(frame, message))
+        self.get(frame.id).map_or(Ok(()), |pipe| pipe.receive(frame, message))
+    }
+
+    /// Fails a stream at both ends, unless it is over.
+    pub fn abort(&self, id: StreamId, error: Error) {
+        if let Some(pipe) = self.get(id) {
+            pipe.abort(error);
+        }
+    }
+
+    pub fn is_open(&self, id: StreamId) -> bool {
+        self.open.borrow().contains_key(&id)
+    }
+
+    fn get(&self, id: StreamId) -> Option<Rc<Pipe>> {
+        self.open.borrow().get(&id).and_then(Weak::upgrade)
     }
 
     pub fn count(&self) -> usize {

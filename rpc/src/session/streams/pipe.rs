@@ -100,6 +100,7 @@ impl Pipe {
                 if state.is_discarding {
                     self.release(&mut state, cost(message.bytes));
                 } else {
+                    self.pipes.count_unread(cost(message.bytes));
                     state.inbox.push_back(message.to_bytes());
                 }
                 StreamEnd::Reader
@@ -130,19 +131,35 @@ impl Pipe {
     }
 
     pub fn poll_read(&self, waker: &Waker) -> Poll<Result<Read>> {
-        self.poll(StreamEnd::Reader, waker, |state| {
-            let Some(item) = state.inbox.pop_front() else {
-                return match (&state.end, &state.failure) {
-                    (Some(metadata), _) => Some(Ok(Read::End(metadata.clone()))),
-                    (None, Some(failure)) => Some(Err(failure.clone())),
-                    (None, None) => self
-                        .is_over(state)
-                        .then(|| Err(Error::new(ErrorKind::Closed, "the call has ended"))),
-                };
+        self.poll(StreamEnd::Reader, waker, |state| self.read(state))
+    }
+
+    /// As [`poll_read`](Self::poll_read), when nobody is waiting for the item. So the idle timeout does not run.
+    pub fn poll_read_ahead(&self, waker: &Waker) -> Poll<Result<Read>> {
+        let state = &mut *self.state.borrow_mut();
+        if let Some(idle) = &mut state.idle {
+            idle.end_wait(StreamEnd::Reader);
+        }
+        let read = self.read(state);
+        if read.is_none() {
+            state.wakers[StreamEnd::Reader as usize] = Some(waker.clone());
+        }
+        read.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn read(&self, state: &mut State) -> Option<Result<Read>> {
+        let Some(item) = state.inbox.pop_front() else {
+            return match (&state.end, &state.failure) {
+                (Some(metadata), _) => Some(Ok(Read::End(metadata.clone()))),
+                (None, Some(failure)) => Some(Err(failure.clone())),
+                (None, None) => self
+                    .is_over(state)
+                    .then(|| Err(Error::new(ErrorKind::Closed, "the call has ended"))),
             };
-            self.release(state, cost(&item));
-            Some(Ok(Read::Item(item)))
-        })
+        };
+        self.pipes.count_unread(-cost(&item));
+        self.release(state, cost(&item));
+        Some(Ok(Read::Item(item)))
     }
 
     /// Waits until an item may be written.
@@ -269,7 +286,8 @@ impl Pipe {
     pub fn discard(&self) {
         let mut state = self.state.borrow_mut();
         state.is_discarding = true;
-        let unread = mem::take(&mut state.inbox).iter().map(|item| cost(item)).sum();
+        let unread: i64 = mem::take(&mut state.inbox).iter().map(|item| cost(item)).sum();
+        self.pipes.count_unread(-unread);
         self.release(&mut state, unread);
     }
 
@@ -311,5 +329,6 @@ impl Pipe {
 impl Drop for Pipe {
     fn drop(&mut self) {
         self.abandon();
+        self.discard();
     }
 }

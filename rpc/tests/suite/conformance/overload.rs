@@ -62,19 +62,21 @@ fn clients_that_do_not_read_share_one_limit(net: &Net) {
     let settings = Settings::new().window(1);
     let served = net.serve_with(Server::builder().max_in_flight(16, 2 << 20));
     let (probe, mut stalled) = (served.client(), Vec::new());
+    probe.take_peak_growth().wait().unwrap();
     // Each asks for 512 KiB, and takes no more than its first window of that.
-    while probe.add(1, 2).wait().is_ok() {
+    while stalled.len() < 20 {
         let peer = RawPeer::connect_with(net, served.address(), &settings);
         peer.send(&request(0, "produce", &[252, 0, 0, 8, 0]));
-        net.until(|| {
-            served.tally.produced.get() > stalled.len() || probe.add(1, 2).wait().is_err()
-        });
+        net.until(|| served.tally.produced.get() > stalled.len());
         stalled.push(peer);
-        assert!(stalled.len() <= 6, "the replies pile up");
+        assert_eq!(probe.add(1, 2).wait().unwrap(), 3);
     }
-    fails(probe.add(1, 2).wait(), Overloaded, "bytes in flight");
-    drop(stalled);
-    net.until(|| probe.add(1, 2).wait().is_ok());
+    let growth = probe.take_peak_growth().wait().unwrap();
+    // In the simulator the clients' rings are on the server's thread.
+    assert!(
+        growth < (if net.is_simulated() { 8 } else { 5 }) << 20,
+        "the replies pile up: {growth}"
+    );
 }
 
 fn a_client_that_does_not_read_cannot_pile_up_refusals(net: &Net) {

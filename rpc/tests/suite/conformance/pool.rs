@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use spinrpc::ErrorKind::*;
-use spinrpc::{Pool, Server};
+use spinrpc::{Context, Error, Pool, Server, ServerInterceptor};
 
+use crate::support::model::ModelClient;
 use crate::support::probe::ProbeClient;
 use crate::support::{Net, Served, fails, millis};
 
@@ -13,6 +14,8 @@ on_every_fabric![
     members_come_and_go_while_calls_run,
     a_member_that_drains_or_times_out_is_passed_over,
     three_servers_restart_in_turn_under_load,
+    a_call_that_a_member_does_not_know_goes_to_another,
+    a_member_whose_calls_are_abandoned_as_too_slow_is_passed_over,
 ];
 
 fn connect(net: &Net, servers: &[Served]) -> (Pool, ProbeClient<Pool>) {
@@ -149,4 +152,68 @@ fn three_servers_restart_in_turn_under_load(net: &Net) {
         !net.is_simulated() || !repeated.is_empty(),
         "no call was cut off, so nothing was shown"
     );
+}
+
+#[spinrpc::service]
+trait Newer {
+    fn answer(&self) -> u8 {
+        42
+    }
+
+    #[oneway]
+    fn tell(&self) {}
+}
+
+impl Newer for () {}
+
+fn a_call_that_a_member_does_not_know_goes_to_another(net: &Net) {
+    let upgraded = net.serve_with(Server::builder().service(|_| NewerServer::new(())));
+    let servers = [net.serve(), net.serve(), upgraded];
+    let (pool, _) = connect(net, &servers);
+    let newer = NewerClient::new(pool.clone());
+    for _ in 0..10 {
+        assert_eq!(newer.answer().wait().unwrap(), 42);
+        newer.tell().wait().unwrap();
+    }
+    pool.flush().wait().unwrap();
+    pool.remove(servers[2].address()).unwrap();
+    assert!(!fails(newer.answer().wait(), UnknownService, "Newer.answer").may_have_run());
+}
+
+fn a_member_whose_calls_are_abandoned_as_too_slow_is_passed_over(net: &Net) {
+    let servers = [net.serve(), net.serve()];
+    let (_, probe) = connect(net, &servers);
+    let (held, slow) = hold(net, &probe, &servers);
+    net.idle(millis(5));
+    drop(held);
+    net.until(|| servers[slow].tally.holding.get() == 0);
+    assert_eq!(spread(&probe, &servers, 4)[slow], 0);
+}
+
+#[test]
+fn a_member_that_fails_fast_gets_less_than_its_share() {
+    struct Broken;
+
+    impl ServerInterceptor for Broken {
+        fn before(&self, _: &Context) -> spinrpc::Result<()> {
+            Err(Error::application(503, "broken"))
+        }
+    }
+
+    Net::sim().run(|net| {
+        let broken = net.serve_with(Server::builder().interceptor(|_| Broken));
+        let servers = [net.serve(), net.serve(), net.serve(), broken];
+        let model = ModelClient::new(connect(net, &servers).0);
+        let caller = async || {
+            let mut failures = 0;
+            for _ in 0..50 {
+                failures += usize::from(model.nap(millis(5)).await.is_err());
+            }
+            failures
+        };
+        let mut callers = futures::future::join_all((0..16).map(|_| caller()));
+        let failures: usize =
+            net.until_some(|| crate::support::poll_once(&mut callers)).iter().sum();
+        assert!((1..800 / 5).contains(&failures), "{failures} of 800 failed");
+    });
 }

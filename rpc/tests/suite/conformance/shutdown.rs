@@ -51,3 +51,27 @@ fn shutdown_ends_on_time_whatever_the_peers_do(net: &Net) {
     assert!(never_ends.wait().unwrap_err().may_have_run());
     assert!(never_read.wait().unwrap_err().may_have_run());
 }
+
+#[test]
+fn a_shutdown_from_a_handler_returns_at_once_and_lets_other_calls_finish() {
+    static SERVER: std::sync::Mutex<Option<spinrpc::Server>> = std::sync::Mutex::new(None);
+
+    #[spinrpc::service]
+    trait Admin {
+        fn stop(&self) {
+            SERVER.lock().unwrap().take().unwrap().shutdown(millis(600_000));
+        }
+    }
+
+    impl Admin for () {}
+
+    let builder = spinrpc::Server::builder().service(|_| AdminServer::new(()));
+    let (builder, tally) = crate::support::probe::add_to(builder);
+    let server = builder.listen(Net::shm().asleep().address()).start().unwrap();
+    let probe = crate::support::probe::ProbeClient::connect(&server.addresses()[0]).unwrap();
+    *SERVER.lock().unwrap() = Some(server);
+    let held = probe.hold(1).start();
+    AdminClient::new(probe.as_ref().clone()).stop().wait().unwrap();
+    assert!(tally.release(1));
+    assert_eq!(held.wait().unwrap(), 1);
+}

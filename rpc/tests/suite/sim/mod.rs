@@ -5,6 +5,8 @@ mod connecting;
 mod crowd;
 mod data_path;
 mod disconnecting;
+mod hoarding;
+mod turns;
 
 use std::ops::Deref;
 

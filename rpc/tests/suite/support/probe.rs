@@ -21,6 +21,11 @@ pub trait Probe {
     fn stamp(&self, name: &str, payload: &[u8]) -> [u8; 32];
     fn produce(&self, len: usize) -> Vec<u8>;
     async fn produce_async(&self, len: usize) -> Vec<u8>;
+    /// The same, in a task.
+    async fn produce_later(&self, len: usize) -> Vec<u8> {
+        self.echo_later(&[]).await;
+        self.produce(len)
+    }
     /// Notes `id` in the tally, and returns the payload.
     fn record(&self, id: u64, payload: Vec<u8>) -> Vec<u8>;
     /// The same, in a task.

@@ -69,18 +69,31 @@ impl PendingLink for TcpLink {
             failure: None,
         };
         pollers.streams.add(key, reader);
-        Link::Boxed(Box::new(Writer { stream, unsent: Vec::new(), is_last: false }))
+        Link::Boxed(Box::new(Writer {
+            stream,
+            unsent: Vec::new(),
+            is_blocked: false,
+            is_last: false,
+        }))
     }
 }
 
 struct Writer {
     stream: Arc<Stream>,
     unsent: Vec<u8>,
+    /// Whether the last flush left some of it.
+    is_blocked: bool,
     /// Whether the goodbye has been posted.
     is_last: bool,
 }
 
 impl Sender for Writer {
+    /// Nothing joins what the kernel has refused. So a peer that does not read gets no more credits, and its
+    /// grants let nothing pile up here.
+    fn has_room(&self) -> bool {
+        !self.is_blocked
+    }
+
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         self.unsent.extend_from_slice(&((head.len() + body.len()) as u16).to_le_bytes());
         append(&mut self.unsent, head);
@@ -93,7 +106,8 @@ impl Sender for Writer {
             return Ok(());
         }
         self.unsent.drain(..self.stream.send(&self.unsent).map_err(disconnected)?);
-        self.stream.wants_room.store(!self.unsent.is_empty(), Relaxed);
+        self.is_blocked = !self.unsent.is_empty();
+        self.stream.wants_room.store(self.is_blocked, Relaxed);
         if self.unsent.is_empty() {
             self.unsent.shrink_to(MAX_IDLE_BYTES);
             if self.is_last {

@@ -151,7 +151,9 @@ impl InFlight {
         let is_modest = own.bytes <= ALLOWANCE_BYTES.max(self.limit.bytes / 64);
         if own.bytes + bytes <= ALLOWANCE_BYTES || total + bytes <= self.busy_limit.bytes {
             Verdict::Admit
-        } else if total <= self.busy_limit.bytes && (is_modest || matches!(need, Need::Keep(_))) {
+        } else if total <= self.busy_limit.bytes
+            && (own == CallWindow::default() || matches!(need, Need::Keep(_)))
+        {
             self.overshoot.set(bytes);
             Verdict::Admit
         } else if is_modest && total + bytes <= self.limit.bytes + self.overshoot.get() {

@@ -16,6 +16,8 @@ pub(crate) struct Tasks {
     /// Runs that the next turn has on top of its budget: one for each task that was made or
     /// cancelled. One packet can do that to hundreds, and they must not pile up.
     owed: Cell<usize>,
+    /// How many of those are for cancelled tasks. Nothing else bounds these, so they run even if time is up.
+    cancelled: Cell<usize>,
     /// The tasks that no call holds.
     detached: Rc<RefCell<BTreeMap<DetachedTask, Task<()>>>>,
     detached_count: Cell<u64>,
@@ -31,6 +33,7 @@ impl Tasks {
             ready: Arc::default(),
             wakeup,
             owed: Cell::new(0),
+            cancelled: Cell::new(0),
             detached: Rc::default(),
             detached_count: Cell::new(0),
         }
@@ -56,6 +59,7 @@ impl Tasks {
 
     pub fn cancel(&self, task: Task<()>) {
         drop(task);
+        self.cancelled.update(|cancelled| cancelled + 1);
         self.owed.update(|owed| owed + 1);
     }
 
@@ -92,16 +96,17 @@ impl Tasks {
     /// waits a turn.
     pub fn run(&self, budget: usize, is_time_up: impl Fn() -> bool) {
         self.wakeup.take(Wakeup::TASKS);
-        let (mut ready, mut owed) = (lock_briefly(&self.ready).len(), self.owed.take());
+        let (ready, owed) = (lock_briefly(&self.ready).len(), self.owed.take());
+        let (mut done, least) = (0, self.cancelled.take());
         for runnable in self.drain().take(ready.min(budget.saturating_add(owed))) {
             runnable.run();
-            (ready, owed) = (ready - 1, owed.saturating_sub(1));
-            if ready > 0 && is_time_up() {
-                self.owed.update(|more| more + owed);
+            done += 1;
+            if (least..ready).contains(&done) && is_time_up() {
+                self.owed.update(|more| more + owed.saturating_sub(done));
                 break;
             }
         }
-        if ready > 0 {
+        if done < ready {
             self.wakeup.ring(Wakeup::TASKS);
         }
     }

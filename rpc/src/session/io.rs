@@ -205,7 +205,7 @@ impl SessionIo {
     fn flush(&self, connection: &mut Connection) {
         connection.flush(false);
         self.wake_by(connection.due());
-        if connection.unsent_bytes() != self.buffered.get().unsent || connection.has_changed() {
+        if connection.unsent_bytes() | self.buffered.get().unsent != 0 || connection.has_changed() {
             self.note_flushed(connection);
         }
     }

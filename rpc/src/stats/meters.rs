@@ -76,11 +76,11 @@ impl Sampler {
             meter: Arc::new(meter),
             due: Cell::new(0),
             last: Cell::default(),
-            is_slow: Cell::new(false),
+            is_slow: Cell::new(true),
         }
     }
 
-    /// Whether the last call that was timed took [`SLOW`] or more.
+    /// Whether the last call that was timed took [`SLOW`] or more, or none has been.
     #[inline]
     pub fn is_slow(&self) -> bool {
         self.is_slow.get()

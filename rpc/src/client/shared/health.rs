@@ -22,6 +22,9 @@ const RESPITE: Duration = Duration::from_millis(10);
 /// that long was too slow.
 const USUAL_TIMES: u64 = 3;
 
+/// How long a failed call counts while no call has succeeded.
+const FIRST_PENALTY: Nanos = Nanos(100_000_000);
+
 /// A call that is abandoned sooner says nothing about its member.
 const MIN_PATIENCE: Nanos = Nanos(1_000_000);
 
@@ -70,7 +73,8 @@ impl Health {
             ErrorKind::TimedOut => self.shun(now),
             ErrorKind::Overloaded => self.shunned_until = self.shunned_until.max(now + RESPITE),
             _ if self.failures.len() < MAX_FAILURES => {
-                self.failures.push_back(now + usual.too_long())
+                let penalty = if usual.0 == Nanos(0) { FIRST_PENALTY } else { usual.too_long() };
+                self.failures.push_back(now + penalty);
             }
             _ => {}
         }

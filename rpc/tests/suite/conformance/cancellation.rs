@@ -127,7 +127,8 @@ fn a_million_cancelled_calls_leave_memory_flat(net: &Net) {
     // Under emulation a million take minutes. A leak of 50 bytes a call still shows in a twentieth.
     let rounds = if std::env::var_os("RXE_GUEST").is_some() { 100 } else { 2000 };
     let growth = cancel(rounds);
-    assert_eq!(served.tally.ever_held.get(), 500 * (20 + rounds as usize));
+    // After a long turn, a worker reads ahead, and does not start the calls that it finds cancelled.
+    assert!(served.tally.ever_held.get() > 250 * rounds as usize);
     assert!(growth.iter().all(|bytes| *bytes < 2 << 20), "{growth:?}");
 }
 

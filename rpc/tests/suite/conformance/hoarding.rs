@@ -16,7 +16,7 @@ on_every_fabric![
 fn late_replies_without_room_fail_their_own_calls(net: &Net) {
     let served = net.serve_with(Server::builder().max_in_flight(1024, 2 << 20));
     let (model, quiet) = (served.model(), served.client());
-    let calls: Vec<_> = (0..40).map(|id| model.park(id).start()).collect();
+    let calls: Vec<_> = model.as_ref().batch(|| (0..40).map(|id| model.park(id).start()).collect());
     net.until(|| served.tally.parked.lock().unwrap().len() == 40);
     for reply in std::mem::take(&mut *served.tally.parked.lock().unwrap()).into_values() {
         reply.send(pattern(1 << 20));

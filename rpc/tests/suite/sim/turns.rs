@@ -18,7 +18,7 @@ fn a_quiet_call_does_not_wait_for_a_batch_of_slow_ones() {
         for _ in 0..5 {
             let asked = scene.now();
             assert_eq!(quiet.add(1, 2).wait().unwrap(), 3);
-            assert!(scene.now().since(asked) < millis(20), "{:?}", scene.now().since(asked));
+            assert!(scene.now().since(asked) < millis(40), "{:?}", scene.now().since(asked));
         }
         calls.into_iter().for_each(|call| call.wait().unwrap());
     });

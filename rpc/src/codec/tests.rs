@@ -63,6 +63,18 @@ fn a_small_message_cannot_ask_for_gigabytes() {
 }
 
 #[test]
+fn the_empty_slots_of_small_maps_and_sets_count_as_memory() {
+    use std::collections::{BTreeMap, BTreeSet, HashMap};
+    type Wide = Option<[[u64; 32]; 4]>;
+    // Their elements alone take 100 MiB.
+    let rows = encoded(&vec![BTreeMap::from([(0u8, None::<()>)]); 100_000]);
+    assert!(complaint::<Vec<BTreeMap<u8, Wide>>>(&rows).contains("too much memory"));
+    assert!(complaint::<Vec<HashMap<u8, Wide>>>(&rows).contains("too much memory"));
+    assert!(complaint::<Vec<BTreeSet<(u8, Wide)>>>(&rows).contains("too much memory"));
+    assert!(decode::<Vec<Vec<(u8, Wide)>>>(&rows).is_ok());
+}
+
+#[test]
 fn large_honest_messages_pass() {
     let value = (
         vec![String::new(); 3_000_000],

@@ -1,12 +1,12 @@
 //! A shared connection's queue, its end, and its streams' idle timeouts.
 
 use spinrpc::ErrorKind::*;
-use spinrpc::{Caller, Connection, SharedConnection};
+use spinrpc::{Caller, Connection, Server, SharedConnection};
 use spinrpc_transport::sim::Trouble;
 
 use crate::support::model::ModelClient;
 use crate::support::probe::ProbeClient;
-use crate::support::{Fabric, Net, fails, millis, pattern};
+use crate::support::{Fabric, Net, allocations, fails, millis, pattern};
 
 on_every_fabric![
     calls_past_the_queue_limit_wait_in_order_under_their_timeouts,
@@ -61,4 +61,24 @@ fn only_a_wait_counts_as_idle_on_either_kind_of_connection(net: &Net) {
     let served = net.serve();
     check(net, served.model());
     check(net, ModelClient::new(SharedConnection::lazy(served.address())));
+}
+
+#[test]
+fn a_one_way_message_that_ends_before_there_is_a_connection_never_runs() {
+    Net::sim().run(|net| {
+        let address = net.address();
+        let model = ModelClient::new(SharedConnection::lazy(&address));
+        let first = model.note(0, &[]).start();
+        drop(model.note(1, &[]).start());
+        let before = allocations::bytes_held();
+        for _ in 0..20 {
+            fails(model.note(2, &pattern(5 << 20)).timeout(millis(5)).wait(), TimedOut, "");
+        }
+        assert!(allocations::bytes_held() < before + (20 << 20));
+
+        let served = net.serve_at(Server::builder(), &address);
+        first.wait().unwrap();
+        fails(model.as_ref().flush().wait(), Cancelled, "dropped");
+        assert_eq!(*served.tally.ran.lock().unwrap(), [0]);
+    });
 }

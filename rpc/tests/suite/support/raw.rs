@@ -17,13 +17,22 @@ pub struct RawPeer {
     pub is_closed: Cell<bool>,
 }
 
-struct OpenGate(MailboxSender, bool);
+struct OpenGate {
+    worker: MailboxSender,
+    wants_hello: bool,
+    window_bytes: u32,
+}
 
 impl Gate for OpenGate {
     fn admit(&self, _: &[u8]) -> Result<Admission, Refusal> {
-        // Worker 0 of 1, with a window of 16 calls and 65,536 bytes.
-        let payload = vec![0, 0, 1, 0, 16, 0, 0, 0, 0, 0, 1, 0, self.1.into()];
-        Ok(Admission { worker: self.0.clone(), tag: 0, payload, permit: Permit::default() })
+        // Worker 0 of 1, with a window of 16 calls.
+        let payload = [
+            &[0, 0, 1, 0, 16, 0, 0, 0][..],
+            &self.window_bytes.to_le_bytes(),
+            &[self.wants_hello.into()],
+        ]
+        .concat();
+        Ok(Admission { worker: self.worker.clone(), tag: 0, payload, permit: Permit::default() })
     }
 }
 
@@ -46,9 +55,13 @@ impl RawPeer {
     }
 
     pub fn listen_with(net: &Net, wants_hello: bool) -> (Self, Binding) {
+        Self::listen_stating(net, wants_hello, 1 << 16)
+    }
+
+    pub fn listen_stating(net: &Net, wants_hello: bool, window_bytes: u32) -> (Self, Binding) {
         net.at_server(|| {
             let (peer, mailbox) = (Self::default(), Mailbox::default());
-            let gate = Arc::new(OpenGate(mailbox.sender(), wants_hello));
+            let gate = Arc::new(OpenGate { worker: mailbox.sender(), wants_hello, window_bytes });
             peer.transport.endpoint.absorb(mailbox);
             (
                 peer,

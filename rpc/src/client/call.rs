@@ -106,7 +106,8 @@ fn cannot_encode(error: CodecError) -> Error {
 
 impl<T, C: Caller> Call<T, C> {
     /// Replaces the connection's [timeout](crate::ConnectionBuilder::timeout) for this call. It
-    /// runs from the call's start, and covers any wait for room in the call window.
+    /// runs from the call's start, and covers any wait for room in the call window. In a
+    /// [batch](Connection::batch), one of 250 ms or more may run only from when the call is sent.
     #[inline]
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = Some(limit.into());

@@ -148,8 +148,10 @@ impl Session {
 
     /// Takes any completion but a packet's.
     pub fn complete(&self, completion: Completion<'_>) {
-        let token =
-            self.io.with(|connection| connection.complete(completion, self.io.runtime.clock()));
+        let clock = self.io.runtime.clock();
+        // SAFETY: the loop gives each completion to the session of its key.
+        #[allow(unsafe_code)]
+        let token = self.io.with(|connection| unsafe { connection.complete(completion, clock) });
         match (token, &self.outgoing, &self.incoming) {
             (Some(token), Some(outgoing), _) => outgoing.revoked(token),
             (Some(token), _, Some(incoming)) => incoming.transferred(token),

@@ -23,13 +23,24 @@ impl Connection {
 
     /// Ends a lease that the peer has finished with. Returns whether that is done. If not, either
     /// [`complete`](Self::complete) returns the token later, or the connection ends.
-    pub fn revoke(&mut self, lease: Lease, token: Token) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// The lease must be this connection's, and the peer must have said that its transfers have ended.
+    #[allow(unsafe_code)]
+    pub unsafe fn revoke(&mut self, lease: Lease, token: Token) -> bool {
         self.one_sided().is_some_and(|fabric| fabric.revoke(lease, token))
     }
 
     /// Moves the start of `local` from or to the peer's loan, at `offset`: into `local` if that is
     /// lent for writing, and otherwise out of it.
-    pub fn transfer(
+    ///
+    /// # Safety
+    ///
+    /// The peer may be in this process. So `key` must have come from it, for a loan that has room for `local`
+    /// at `offset`, is lent for that direction, and has not been given back.
+    #[allow(unsafe_code)]
+    pub unsafe fn transfer(
         &mut self,
         local: &Loan,
         key: RemoteKey,

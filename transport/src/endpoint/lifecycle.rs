@@ -46,7 +46,12 @@ impl Connection {
 
     /// Takes any completion but a packet. Returns the token of a one-sided operation that has
     /// ended.
-    pub fn complete(&mut self, completion: Completion<'_>, clock: &Clock) -> Option<Token> {
+    ///
+    /// # Safety
+    ///
+    /// The endpoint must have reported it for this connection, since it frees memory that the device had.
+    #[allow(unsafe_code)]
+    pub unsafe fn complete(&mut self, completion: Completion<'_>, clock: &Clock) -> Option<Token> {
         match completion {
             Completion::Received(_) => debug_assert!(false, "a packet goes to `receive`"),
             Completion::Sent(slot) => {

@@ -37,6 +37,9 @@ const CONTROL_GRACE: Duration = Duration::from_secs(1);
 
 /// The pollers and the mailbox of one worker.
 ///
+/// A forked child lacks its rings, so keep it and its connections in a
+/// [`ProcessLocal`](crate::os::fork::ProcessLocal).
+///
 /// Drop it before any [`Connection`] that has not been [settled](Self::settle). A dropped
 /// connection tells control to free the link, so by then no poller may hold its receiving half.
 pub struct Endpoint {

@@ -62,7 +62,9 @@ impl Standalone {
                     connection.abort(offence);
                 }
             }
-            other => _ = connection.complete(other, self.endpoint.host().clock()),
+            // SAFETY: the endpoint has no other connection.
+            #[allow(unsafe_code)]
+            other => _ = unsafe { connection.complete(other, self.endpoint.host().clock()) },
         });
         busy |= connection.has_changed();
         if connection.has_changed()

@@ -157,7 +157,7 @@ pub enum Completion<'a> {
     Drained,
 }
 
-/// Whatever takes the completions of a poll. It must not unwind, since a slot is lent to it.
+/// Whatever takes the completions of a poll. If it unwinds, the poll's connections may lose packets.
 pub trait Sink {
     /// Takes any completion.
     fn take(&mut self, key: Key, completion: Completion<'_>);

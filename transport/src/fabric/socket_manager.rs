@@ -15,7 +15,7 @@ use super::{Event, Id, Manager, PendingLink, Rejection, WorkerId};
 use crate::address::Place;
 use crate::os::acceptor::Acceptor;
 use crate::os::epoll::Readiness;
-use crate::os::fork::CloseOnFork;
+use crate::os::fork::{CloseOnFork, OwnsDescriptor};
 use crate::ring::Ring;
 use crate::{Result, Settings};
 
@@ -29,7 +29,7 @@ pub(crate) enum Call {
 
 /// A non-blocking socket of one fabric, with the state of its handshake.
 pub(crate) trait Socket: AsFd + Sized {
-    type Descriptor: From<OwnedFd> + AsFd;
+    type Descriptor: From<OwnedFd> + OwnsDescriptor;
     /// What all of a manager's sockets share.
     type Shared: Default;
 

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::Error;
-use crate::os::fork::CloseOnFork;
+use crate::os::fork::{CloseOnFork, OwnsDescriptor};
 
 /// The backlog of a listening socket. The kernel lowers it to `net.core.somaxconn`.
 pub(crate) const BACKLOG: i32 = 4096;
@@ -24,7 +24,7 @@ impl Acceptor {
     /// Takes the next client. If descriptors have run out, the client comes with that error, and
     /// must be turned away before the next is taken. Left in the queue, it would keep the listener
     /// readable, and control spinning.
-    pub fn accept<S: From<OwnedFd> + AsFd>(
+    pub fn accept<S: From<OwnedFd> + OwnsDescriptor>(
         &mut self,
         listener: impl AsFd,
     ) -> Option<(CloseOnFork<S>, Option<Error>)> {

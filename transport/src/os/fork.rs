@@ -87,7 +87,7 @@ extern "C" fn after_fork_in_child() {
     // The set is leaked, since not every allocator works this early.
     for &descriptor in ManuallyDrop::new(mem::take(&mut *forking.descriptors)).iter() {
         // SAFETY: the descriptor is open, and its owner is inherited, so it is never used or closed
-        // again. The placeholder keeps its number from going to another file.
+        // again. If there is a placeholder, that also keeps its number from going to another file.
         unsafe {
             match &forking.pipe {
                 Some((reader, _)) => libc::dup3(reader.as_raw_fd(), descriptor, libc::O_CLOEXEC),
@@ -196,6 +196,12 @@ impl<T> Drop for ProcessLocal<T> {
     }
 }
 
+/// A type that alone owns its descriptor. Other crates cannot name this, and so cannot add any.
+pub trait OwnsDescriptor: AsFd {}
+
+impl OwnsDescriptor for std::os::fd::OwnedFd {}
+impl OwnsDescriptor for socket2::Socket {}
+
 /// A descriptor that a forked child does not keep open.
 pub struct CloseOnFork<T: AsFd> {
     source: ManuallyDrop<T>,
@@ -205,7 +211,10 @@ pub struct CloseOnFork<T: AsFd> {
 impl<T: AsFd> CloseOnFork<T> {
     /// Takes what `open` returns. No fork can come between the two, so `open` must not block, or
     /// make or drop another of these.
-    pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+    pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E>
+    where
+        T: OwnsDescriptor,
+    {
         let (process, mut descriptors) = (Process::current(), descriptors());
         let source = open()?;
         descriptors.insert(source.as_fd().as_raw_fd());
@@ -284,7 +293,9 @@ mod tests {
     fn a_fork_works_after_two_threads_have_both_registered_the_handlers() {
         let parent = Process::current();
         register_handlers();
-        let _reader = CloseOnFork::open(|| io::pipe().map(|(reader, _)| reader)).unwrap();
+        let _reader =
+            CloseOnFork::open(|| io::pipe().map(|(reader, _)| std::os::fd::OwnedFd::from(reader)))
+                .unwrap();
         // SAFETY: the child only tries a lock, and never returns.
         let child = Pid::from_raw(unsafe { libc::fork() }).unwrap_or_else(|| {
             let is_apart = DESCRIPTORS.try_lock().is_ok_and(|inherited| inherited.is_empty());

@@ -16,7 +16,7 @@ use super::bridge::WorkerSide;
 use super::member::SharedStatus;
 use super::slot::{ReplyReceiver, ReplySender};
 use crate::Method;
-use crate::method::Shape;
+use crate::method::{READY, Shape};
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
 use crate::wire::CallWindow;
@@ -73,6 +73,8 @@ impl Queue {
             Command::Call(call) if self.waiting.is_empty() && self.has_room(&call) => {
                 self.give(call)
             }
+            // It asks about the connection, and not about room.
+            Command::Call(call) if std::ptr::eq(call.method, &READY) => self.give(call),
             Command::Call(call) => {
                 self.last_place += 1;
                 call.reply.set_place(self.last_place);

@@ -25,6 +25,9 @@ const USUAL_TIMES: u64 = 3;
 /// How long a failed call counts while no call has succeeded.
 const FIRST_PENALTY: Nanos = Nanos(100_000_000);
 
+/// Each further failure in a row counts for twice as long, up to this.
+const LONGEST_DOUBLED: Nanos = Nanos(1_000_000_000);
+
 /// A call that is abandoned sooner says nothing about its member.
 const MIN_PATIENCE: Nanos = Nanos(1_000_000);
 
@@ -51,6 +54,8 @@ pub(super) struct Health {
     /// How many times in a row it has been passed over for being slow.
     timeouts: u32,
     shunned_until: Time,
+    /// How many of its calls in a row have failed.
+    streak: u32,
     /// When each of its failed calls stops counting.
     failures: VecDeque<Time>,
 }
@@ -65,7 +70,7 @@ impl Health {
     }
 
     pub fn note_success(&mut self) {
-        self.timeouts = 0;
+        (self.timeouts, self.streak) = (0, 0);
     }
 
     pub fn note_failure(&mut self, kind: ErrorKind, usual: UsualTime, now: Time) {
@@ -74,7 +79,10 @@ impl Health {
             ErrorKind::Overloaded => self.shunned_until = self.shunned_until.max(now + RESPITE),
             _ if self.failures.len() < MAX_FAILURES => {
                 let penalty = if usual.0 == Nanos(0) { FIRST_PENALTY } else { usual.too_long() };
-                self.failures.push_back(now + penalty);
+                let doubled =
+                    Nanos(penalty.0.saturating_mul(1 << self.streak)).min(LONGEST_DOUBLED);
+                self.streak = (self.streak + 1).min(32);
+                self.failures.push_back(now + penalty.max(doubled));
             }
             _ => {}
         }
@@ -89,7 +97,7 @@ impl Health {
 
     /// A new connection may be to a new process.
     pub fn note_reconnect(&mut self) {
-        self.shunned_until = Time::default();
+        (self.shunned_until, self.streak) = (Time::default(), 0);
         self.failures.clear();
     }
 

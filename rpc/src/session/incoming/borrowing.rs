@@ -135,25 +135,29 @@ impl Borrowing {
         let Self { session, call, .. } = &**self;
         let token = session.transfers.moving.borrow().vacant_key() as Token;
         let key = self.loans[usize::from(index)].key;
-        let (len, way) =
-            match session.io.with(|connection| connection.transfer(rest, key, offset, token))? {
-                Progress::Done(len) => return Ok((len, true)),
-                Progress::Started(len) => {
-                    self.at_device.update(|parts| parts + 1);
-                    (len, Way::Device)
-                }
-                Progress::Unsupported => {
-                    let most = session.io.max_message_bytes() - Protocol::RPC.envelope_bytes() / 2;
-                    let local = rest.slice(0, rest.size().min(MAX_PART_BYTES).min(most))?;
-                    let part = Part { call: *call, token, index, offset, len: local.size() };
-                    let (mut frame, way) = match local.bytes() {
-                        Some(bytes) => (part.frame(kind::PUSH, bytes), Way::Message(0, None)),
-                        None => (part.frame(kind::PULL, &[]), Way::Message(part.len, Some(local))),
-                    };
-                    session.send(*call, &mut frame);
-                    (part.len, way)
-                }
-            };
+        // SAFETY: the key came with the request, `Handle::transfer` has checked the range and the direction, and
+        // the call is not answered while it has transfers.
+        #[allow(unsafe_code)]
+        let progress =
+            session.io.with(|connection| unsafe { connection.transfer(rest, key, offset, token) });
+        let (len, way) = match progress? {
+            Progress::Done(len) => return Ok((len, true)),
+            Progress::Started(len) => {
+                self.at_device.update(|parts| parts + 1);
+                (len, Way::Device)
+            }
+            Progress::Unsupported => {
+                let most = session.io.max_message_bytes() - Protocol::RPC.envelope_bytes() / 2;
+                let local = rest.slice(0, rest.size().min(MAX_PART_BYTES).min(most))?;
+                let part = Part { call: *call, token, index, offset, len: local.size() };
+                let (mut frame, way) = match local.bytes() {
+                    Some(bytes) => (part.frame(kind::PUSH, bytes), Way::Message(0, None)),
+                    None => (part.frame(kind::PULL, &[]), Way::Message(part.len, Some(local))),
+                };
+                session.send(*call, &mut frame);
+                (part.len, way)
+            }
+        };
         session.transfers.moving.borrow_mut().insert(Moving {
             borrowing: self.clone(),
             _transfer: transfer.clone(),

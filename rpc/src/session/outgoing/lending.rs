@@ -62,7 +62,9 @@ impl Lendings {
         if earlier.is_some() {
             return Err(offence("it answered a call twice"));
         }
-        let is_done = |lease| io.with(|connection| connection.revoke(lease, call));
+        // SAFETY: the leases are this connection's, and a server answers only after its transfers.
+        #[allow(unsafe_code)]
+        let is_done = |lease| io.with(|connection| unsafe { connection.revoke(lease, call) });
         let revoking = leases.into_iter().map(is_done).filter(|is_done| !is_done).count();
         if revoking == 0 {
             return Ok(Some(answer));

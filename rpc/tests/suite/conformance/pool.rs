@@ -215,5 +215,9 @@ fn a_member_that_fails_fast_gets_less_than_its_share() {
         let failures: usize =
             net.until_some(|| crate::support::poll_once(&mut callers)).iter().sum();
         assert!((1..800 / 5).contains(&failures), "{failures} of 800 failed");
+
+        // Calls that come far apart avoid it too.
+        let fails_later = |_: &u32| (net.idle(millis(30)), model.nap(millis(1)).wait().is_err()).1;
+        assert!((0..100).filter(fails_later).count() < 10);
     });
 }

@@ -23,6 +23,7 @@ fn calls_past_the_queue_limit_wait_in_order_under_their_timeouts(net: &Net) {
     let late = probe.record(100, vec![]).timeout(millis(30)).start();
     let waiting: Vec<_> = (1..20).map(|id| probe.record(id, vec![]).start()).collect();
     drop((probe.record(101, vec![]).start(), model.note(102, &[]).start()));
+    connection.ready().wait().unwrap();
     assert!(!fails(late.wait(), TimedOut, "`max_queued`").may_have_run());
 
     net.until(|| served.tally.release(0));

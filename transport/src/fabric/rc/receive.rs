@@ -133,16 +133,17 @@ impl Queue {
     #[cold]
     #[inline(never)]
     fn deliver(&mut self, sink: &mut impl Sink) {
-        let mut rest = &self.batch[..];
-        while let Some(first) = rest.first() {
-            match self.receivers.get_mut(first.id.seat()) {
-                Some(Some(receiver)) if receiver.id == first.id.connection() => {
-                    rest = receiver.deliver(rest, sink);
-                }
-                _ => return drop(self.batch.drain(..self.batch.len() - rest.len())),
-            }
+        // If the sink unwinds, the batch is lost. Kept, it would name slots that have been posted again.
+        let mut batch = mem::take(&mut self.batch);
+        let mut rest = &batch[..];
+        while let Some(first) = rest.first()
+            && let Some(Some(receiver)) = self.receivers.get_mut(first.id.seat())
+            && receiver.id == first.id.connection()
+        {
+            rest = receiver.deliver(rest, sink);
         }
-        self.batch.clear();
+        batch.drain(..batch.len() - rest.len());
+        self.batch = batch;
     }
 
     /// Polls a queue that has a link draining, entries to free, or part of a batch left over.

@@ -125,6 +125,12 @@ impl Segment {
     }
 }
 
+/// Keeps the compiler from reading a slot again in place of its copy, when the peer may have changed it.
+#[inline]
+fn keep_copy() {
+    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+}
+
 #[inline]
 fn prefetch_for_writing(line: *mut u8) {
     // SAFETY: a prefetch is a hint. It changes no memory and cannot fault.
@@ -154,13 +160,17 @@ impl Slots for Segment {
     #[inline(always)]
     fn copy_out(&self, into: &mut [u8]) {
         // SAFETY: `bytes` checks the source, and the target is private memory.
-        unsafe { copy(self.bytes(0, into.len()), into.as_mut_ptr(), into.len()) }
+        unsafe { copy(self.bytes(0, into.len()), into.as_mut_ptr(), into.len()) };
+        keep_copy();
     }
 
     #[inline]
     fn first_line(&self) -> [u8; FIRST_LINE_BYTES] {
         // SAFETY: `bytes` checks the source, and an array of bytes needs no alignment.
-        unsafe { self.bytes(0, FIRST_LINE_BYTES).cast::<[u8; FIRST_LINE_BYTES]>().read() }
+        let line =
+            unsafe { self.bytes(0, FIRST_LINE_BYTES).cast::<[u8; FIRST_LINE_BYTES]>().read() };
+        keep_copy();
+        line
     }
 
     #[inline(always)]

@@ -87,6 +87,8 @@ impl AsFd for EventChannel {
     }
 }
 
+impl crate::os::fork::OwnsDescriptor for RawChannel {}
+
 impl AsFd for RawChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel is.

@@ -1,6 +1,7 @@
 //! The half of a session that serves calls: the peer's frames in, the answers out, and its opening and
 //! closing.
 
+mod answer;
 mod backlog;
 mod borrowing;
 mod config;
@@ -33,13 +34,9 @@ pub(crate) use self::worker::ServerWorker;
 pub use self::worker::WorkerInfo;
 use super::streams::Pipes;
 use super::{SessionIo, When};
-use crate::overload::{Congestion, Need};
-use crate::runtime::Buffer;
+use crate::overload::Congestion;
 use crate::wire::{self, CONTROL_LANE, CallId, CallWindow, Frame, kind, offence};
 use crate::{Error, ErrorKind, Result};
-
-/// A reply up to this length is sent even without room, since its refusal would be no shorter.
-const MAX_UNCHECKED_BYTES: usize = 256;
 
 /// It outlasts its connection for as long as one of its handlers does.
 pub(crate) struct IncomingHalf {
@@ -183,28 +180,6 @@ impl IncomingHalf {
                 self.leave(wire::frame(kind::REFUSED, 0, reason));
             }
         }
-    }
-
-    /// Sends a reply, or a failure in its place.
-    fn answer(
-        self: &Rc<Self>,
-        (lane, call): (Lane, CallId),
-        mut reply: Buffer,
-        outcome: Result<()>,
-        when: When,
-    ) {
-        let needs_room = reply.len() > MAX_UNCHECKED_BYTES;
-        let room = || {
-            self.check_room(Need::Keep(reply.len())).map_err(|full| full.with_may_have_run(true))
-        };
-        if let Err(error) = outcome.and_then(|()| if needs_room { room() } else { Ok(()) }) {
-            *reply = wire::failure(kind::FAILURE, call, &error);
-        }
-        let bytes = reply.len();
-        if let Some(unsent) = self.io.send(lane, &mut *reply, when) {
-            self.note_frame(bytes, unsent);
-        }
-        self.io.runtime.buffers.give(reply);
     }
 
     /// Sends a frame that is no answer. If the connection is ending, it drops the frame.

@@ -168,6 +168,8 @@ impl IncomingHalf {
         when: When,
     ) -> Result<()> {
         if self.stop.get().is_some_and(|grace_end| self.io.runtime.clock().now() >= *grace_end) {
+            // A client takes a refusal elsewhere only if it knows that this connection is ending.
+            self.announce_draining();
             self.reject(Job::of(&request), request.head.call, stopped());
             return Ok(());
         }

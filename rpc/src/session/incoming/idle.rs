@@ -19,6 +19,8 @@ pub(super) struct Idleness {
     next_look: Cell<Time>,
     /// How many looks in a row have found the connection quiet.
     quiet_looks: Cell<u8>,
+    /// Whether the client has been told that the server is shutting down.
+    has_announced: Cell<bool>,
 }
 
 impl Idleness {
@@ -45,7 +47,9 @@ impl IncomingHalf {
     }
 
     pub(super) fn announce_draining(&self) {
-        self.send(CONTROL_LANE, &mut wire::frame(kind::DRAINING, 0, &[]));
+        if !self.idleness.has_announced.replace(true) {
+            self.send(CONTROL_LANE, &mut wire::frame(kind::DRAINING, 0, &[]));
+        }
     }
 
     pub(super) fn close_if_quiet(&self) {

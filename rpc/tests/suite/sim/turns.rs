@@ -4,8 +4,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use spinrpc::ErrorKind::*;
+use spinrpc::Pool;
+use spinrpc_transport::engine::Host;
 
 use super::scene;
+use crate::support::model::ModelClient;
+use crate::support::probe::ProbeClient;
 use crate::support::{fails, millis, poll_once};
 
 #[test]
@@ -80,5 +84,26 @@ fn a_request_that_a_late_turn_reads_after_the_grace_does_not_run() {
         assert!(call.wait().is_err());
         assert_eq!(*served.tally.ran.lock().unwrap(), [0u64; 0]);
         fails(probe.add(1, 2).wait(), ShuttingDown, "");
+    });
+}
+
+#[test]
+fn a_pool_takes_a_call_that_was_refused_after_the_grace_elsewhere() {
+    scene(|scene| {
+        let (first, second) = (scene.serve(), scene.serve());
+        let pool = Pool::new([first.address()]).unwrap();
+        let (model, probe) = (ModelClient::new(pool.clone()), ProbeClient::new(pool.clone()));
+        assert_eq!(probe.add(1, 2).wait().unwrap(), 3);
+        // The server is stopped while the first handler runs, so it refuses the second before it winds down.
+        let (_stalled, call) = (model.stall(millis(50)).start(), probe.record(1, vec![]).start());
+        let (first, stop_at) = (std::rc::Rc::new(first), scene.now() + millis(20));
+        let (mut stopper, clock) = (Some(first.clone()), Host::current().clock().clone());
+        let _stopping = scene.sim.spawn(scene.client, move || {
+            let due = stopper.take_if(|_| clock.now() >= stop_at);
+            due.map(|first| first.shut_down_simulated(Duration::ZERO)).is_some()
+        });
+        pool.add(second.address()).unwrap();
+        call.wait().unwrap();
+        assert_eq!(*second.tally.ran.lock().unwrap(), [1]);
     });
 }

@@ -224,8 +224,14 @@ fn run(seed: u64) -> Ledger {
     run.until("only the listener was left", || {
         run.sim.live_objects() == 1 && server.served.tally.holding.get() == 0
     });
-    let fresh = run.sim.boot(100).enter(|| ProbeClient::connect(SERVER)?.add(1, 2).wait());
-    assert_eq!(fresh.unwrap(), 3);
+    let (fresh, call) = (run.sim.boot(100), || ProbeClient::connect(SERVER)?.add(1, 2).wait());
+    let mut sum = fresh.enter(call);
+    if sum.as_ref().is_err_and(|error| error.kind() == spinrpc::ErrorKind::ServerFull) {
+        // A request to connect that was still on the wire has taken the only place for a handshake.
+        run.until("the stray handshake ended", || run.sim.live_objects() == 1);
+        sum = fresh.enter(call);
+    }
+    assert_eq!(sum.unwrap(), 3);
     let ServerHost { served, mut tallies, .. } = server;
     tallies.push(served.tally.clone());
     drop(served);

@@ -31,7 +31,7 @@ const STALL: Nanos = Nanos(1_000_000_000);
 /// How long a worker runs handlers before it reads from its other connections.
 pub(crate) const SLICE: Nanos = Nanos(200_000);
 
-/// The same for a worker with one connection, whose only rivals are timers and newcomers.
+/// How long a worker with one connection runs handlers before it looks at its timers and new connections.
 pub(crate) const LONE_SLICE: Nanos = Nanos(10_000_000);
 
 /// About what it costs to defer a request. Handlers that are quicker than that use none of a slice.
@@ -170,7 +170,7 @@ impl InFlight {
 pub(crate) enum Verdict {
     Admit,
     Refuse,
-    /// It is refused, unless there is a [hoarder](choose_hoarder) to close.
+    /// The message is refused, unless there is a [hoarder](choose_hoarder) to close.
     MakeRoom {
         outweighed_from: usize,
     },

@@ -61,7 +61,7 @@ impl Turn<'_> {
         self.work_in_place(budget)
     }
 
-    /// [`work`](Self::work) without a call, for the loops that turn all the time.
+    /// The body of [`work`](Self::work), which [`EventLoop::turn`] inlines to save a call.
     #[inline(always)]
     fn work_in_place(&mut self, budget: usize) -> bool {
         let runtime = self.runtime;

@@ -49,7 +49,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// It is marked cold so that its callers save registers only when they call it.
+/// Copies more than [`SHORT_COPY_BYTES`]. It is marked cold, so that its callers save registers only when
+/// they call it.
 #[cold]
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
@@ -100,7 +101,8 @@ pub fn append_after<const N: usize>(to: &mut Vec<u8>, head: [u8; N], bytes: &[u8
     }
 }
 
-/// It does the whole job, so that its callers have nothing to keep in registers while it runs.
+/// Grows a vector that is full, and appends to it. It does both, so that its callers have nothing to keep
+/// in registers while it runs.
 #[cold]
 #[inline(never)]
 fn grow_and_append<const N: usize>(to: &mut Vec<u8>, head: [u8; N], bytes: &[u8]) {

@@ -39,9 +39,9 @@ pub(super) struct Cluster {
     arrivals: u64,
     /// The tags of the calls that wait for a member, by arrival.
     waiting: BTreeMap<u64, usize>,
-    /// The same for calls of `ready`, for which any failed try is an answer.
+    /// The tags of the calls of `ready`, by arrival. For those, any failed try to connect is an answer.
     probes: BTreeMap<u64, usize>,
-    /// The same for calls that some members have turned away, and which wait for another to connect.
+    /// The tags of the calls that some members have turned away, and that wait for another, by arrival.
     redirected: BTreeMap<u64, usize>,
     /// The deadlines of the calls that no member has.
     deadlines: Timers<usize>,

@@ -11,7 +11,7 @@ pub(super) struct Flushes {
     pub lost: LostMessages,
     /// The messages of the current epoch that have no answer.
     unanswered: usize,
-    /// The same for each epoch that has ended and is not done, oldest first, with the flush that ended it.
+    /// Each epoch that has ended and is not done, oldest first: its unanswered messages, and its flush's tag.
     ended: VecDeque<(usize, Option<usize>)>,
 }
 

@@ -36,7 +36,7 @@ struct ReplySlot {
     state: Mutex<State>,
     /// The worker's own number for the call, by which it finds one that is cancelled.
     tag: AtomicUsize,
-    /// The same for the queue, while the call waits there for room.
+    /// The call's key in the command queue, while it waits there for room.
     place: AtomicU64,
 }
 

@@ -59,7 +59,7 @@ pub(crate) struct IncomingHalf {
     /// Whether the client itself has held up the requests that are deferred now.
     is_to_blame: Cell<bool>,
     is_on_backlog: Cell<bool>,
-    /// The server's, one load nearer.
+    /// The server's stop flag. Each request checks it, so it is kept here and not reached through `worker`.
     stop: Stop,
     /// Hears when the client has taken enough of its replies for its streams to go on.
     relieved: Event,

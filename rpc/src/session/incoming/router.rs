@@ -38,7 +38,7 @@ pub(super) struct Route {
     pub id: MethodId,
     /// The tag of its requests.
     pub tag: Tag,
-    /// The same if its requests are unary and need no context, and otherwise no tag at all.
+    /// Equal to `tag` if the method is unary and needs no context. Otherwise it matches no request's tag.
     pub bare_tag: u32,
     pub method: &'static Method,
     pub handler: Handler,

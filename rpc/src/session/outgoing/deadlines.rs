@@ -32,7 +32,7 @@ impl OutgoingHalf {
     pub(super) fn share_deadline(&self, timing: &mut Timing) -> Time {
         let deadline = self.set_deadline(&self.io.runtime, timing.timeout);
         timing.shared_deadline = (timing.timeout >= Clock::LONG).then_some(deadline);
-        // This one's start is known, so the odd nanosecond keeps it from being moved.
+        // The first call's start is known, so the odd nanosecond keeps it from being moved.
         deadline + Nanos(1)
     }
 

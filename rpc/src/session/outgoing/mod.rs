@@ -362,7 +362,7 @@ impl OutgoingHalf {
             }
             (kind::PULL | kind::PUSH, _) => {
                 let (part, bytes) = Part::parse(frame.id, frame.body).ok_or_else(malformed)?;
-                // It follows from what this side has sent, and from nothing that the server has stated.
+                // The allowance follows from what this side has sent, and from nothing that the server has stated.
                 let largest =
                     self.io.max_message_bytes().saturating_mul(1 + 2 * self.streams.count());
                 let allowance = largest.saturating_add(state.calls.bytes_in_flight());

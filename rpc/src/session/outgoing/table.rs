@@ -23,7 +23,7 @@ pub(super) struct Table {
     /// The first in a list of the free slots, which ends with the id after the last slot.
     first_free: CallId,
     pub limit: CallWindow,
-    in_flight: InFlight,
+    in_flight: WindowInUse,
     /// The limit on calls for [`Table::admits_at_once`]. To clear it needlessly is harmless.
     calls_at_once: u32,
     /// The requests that have not been sent, by their places.
@@ -37,12 +37,12 @@ pub(super) struct Table {
 /// The part of the call window that is in use. Were its fields of one width, the compiler would move
 /// them through a vector register, at twice the cost.
 #[derive(Default)]
-struct InFlight {
+struct WindowInUse {
     calls: u32,
     bytes: usize,
 }
 
-impl InFlight {
+impl WindowInUse {
     #[inline]
     fn get(&self) -> CallWindow {
         CallWindow { calls: self.calls as usize, bytes: self.bytes }
@@ -94,7 +94,7 @@ enum Request {
 pub(super) struct PlainCall<'a> {
     call: CallId,
     slot: &'a mut CallSlot,
-    in_flight: &'a mut InFlight,
+    in_flight: &'a mut WindowInUse,
     first_free: &'a mut CallId,
 }
 
@@ -433,7 +433,7 @@ impl CallSlot {
 
     /// Takes its request, which is answered, out of the window.
     #[inline]
-    fn settle(&mut self, in_flight: &mut InFlight) {
+    fn settle(&mut self, in_flight: &mut WindowInUse) {
         debug_assert!(self.request == Request::Sent);
         (self.request, self.is_plain) = (Request::Settled, false);
         in_flight.set(in_flight.get().minus(self.bytes));

@@ -21,7 +21,7 @@ pub trait Probe {
     fn stamp(&self, name: &str, payload: &[u8]) -> [u8; 32];
     fn produce(&self, len: usize) -> Vec<u8>;
     async fn produce_async(&self, len: usize) -> Vec<u8>;
-    /// The same, in a task.
+    /// Returns `len` bytes from a task, after one wait.
     async fn produce_later(&self, len: usize) -> Vec<u8> {
         self.echo_later(&[]).await;
         self.produce(len)

@@ -148,8 +148,16 @@ fn a_small_call_allocates_on_neither_side(net: &Net) {
     (0..100).for_each(|_| round());
     // A method's first reply traces the type of its result, after the handler has read the count.
     probe.allocations().wait().unwrap();
-    let before = (probe.allocations().wait().unwrap(), allocations::count());
-    (0..1000).for_each(|_| round());
-    assert_eq!((probe.allocations().wait().unwrap(), allocations::count()), before);
-    assert!(before.0 > 0 && before.1 > 0, "the allocator does not count");
+    let counts = || (probe.allocations().wait().unwrap(), allocations::count());
+    assert!(matches!(counts(), (1.., 1..)), "the allocator does not count");
+    // A queue may still grow once, whenever the threads' timing first fills it further than before.
+    let mut stretches = Vec::new();
+    let is_steady = (0..5).any(|_| {
+        let before = counts();
+        (0..1000).for_each(|_| round());
+        let after = counts();
+        stretches.push((after.0 - before.0, after.1 - before.1));
+        after == before
+    });
+    assert!(is_steady, "the server and the client allocated in every stretch: {stretches:?}");
 }

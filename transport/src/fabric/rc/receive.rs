@@ -193,7 +193,8 @@ impl QueuePoller {
         let shared: Arc<Shared<dyn CompletionQueue>> = reservation.shared.clone();
         let known = self.0.iter().position(|queue| queue.shared.is(&shared));
         let index = known.unwrap_or_else(|| {
-            let batch = mem::take(&mut shared.state().undelivered);
+            let mut batch = mem::take(&mut shared.state().undelivered);
+            batch.reserve(BATCH);
             self.0.push(Queue {
                 device: Handle::to_part(shared.clone(), |shared| &shared.queue),
                 shared: Watched::new(Handle::new(shared)),

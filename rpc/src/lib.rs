@@ -158,7 +158,7 @@ struct Manual;
 pub mod __private {
     pub use serde_bytes::Bytes as ByteSlice;
 
-    pub use spinrpc_transport::engine::locked_bytes;
+    pub use spinrpc_transport::engine::{DeviceReport, device_reports, locked_bytes};
 
     pub use crate::client::{Ends, call, open};
     #[cfg(feature = "msgpack")]

@@ -1,11 +1,12 @@
 //! What the fuzzers and the property tests feed a peer's bytes to. Nothing may panic.
 
 use crate::Result;
+use crate::channel::Channel;
 use crate::channel::packet::Frame;
-use crate::channel::{Channel, Side, Terms};
 use crate::connect::{Greeting, Refusal};
 use crate::fabric::Sender;
 use crate::ring::Ring;
+use crate::terms::{Side, Terms};
 
 /// Parses private data as each kind of handshake message.
 pub fn handshake(data: &[u8]) {
@@ -47,15 +48,9 @@ impl Sender for Void {
 pub fn packets(mut data: &[u8]) {
     const LIMIT: usize = 300;
     let ring = Ring::new(3, 64).unwrap();
-    let mut channel = Channel::new(Terms {
-        side: Side::Server,
-        nonce: 0,
-        ring,
-        peer_ring: ring,
-        max_message_bytes: LIMIT,
-    });
+    let mut channel = Channel::new(Terms::plain(Side::Server, ring, LIMIT));
     let mut echo = |packet: &[u8]| -> Result<bool> {
-        let Some(mut frames) = channel.receive(packet)? else { return Ok(false) };
+        let Some(mut frames) = channel.receive(packet, &mut Void)? else { return Ok(false) };
         while let Some(frame) = frames.next()? {
             let message = match frame {
                 Frame::Whole(bytes) => Some(bytes.to_vec()),

@@ -42,6 +42,7 @@ mod settings;
 #[allow(unsafe_code)]
 pub mod sim;
 mod sync;
+mod terms;
 mod time;
 
 pub use address::Address;
@@ -67,6 +68,7 @@ pub mod engine {
     #[cfg(feature = "null-device")]
     #[doc(hidden)]
     pub use crate::fabric::null::use_null_device;
+    pub use crate::fabric::report::{DeviceReport, device_reports};
     pub use crate::fabric::{Completion, Key, Lease, Progress, RemoteKey, Sink, Token};
     pub use crate::hint::rarely;
     pub use crate::host::Host;

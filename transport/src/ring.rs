@@ -13,13 +13,26 @@ impl Ring {
     pub const WINDOWS: RangeInclusive<usize> = 1..=1024;
     pub const SLOT_BYTES: RangeInclusive<usize> = 64..=u16::MAX as usize;
 
-    /// Slots beyond the window, for packets that cost no credit. A credit-only packet returns at
-    /// least half of the window, so two can be in flight. The third slot is for the goodbye.
-    const RESERVE: usize = 3;
+    /// Slots beyond a fixed window, for packets that cost no credit: two credit-only packets, and the
+    /// goodbye.
+    pub const RESERVE: usize = 3;
+    /// The same beyond a window that grows, where only one credit-only packet is in flight.
+    pub const LEAN_RESERVE: usize = 2;
 
-    /// The default on `verbs`. A slot takes a 4 KiB block with its headers. A connection locks 412
-    /// KiB, so both ends of eight fit the usual limit of 8 MiB.
-    pub const VERBS: Ring = Ring::new(16, 8 << 10).unwrap();
+    /// The window that a lean ring starts with. It is the least on which a ping-pong needs no
+    /// credit-only packets. This is part of the wire format.
+    const FLOOR: u16 = 3;
+
+    /// How many of a worker's connections have a full ring, where further ones may be lean.
+    pub const FULL_CONNECTIONS: usize = 8;
+    /// The most that a worker's lean connections borrow together. Half of it is several times what
+    /// 400 Gb/s keeps in flight over a round trip of 10 µs.
+    pub const SPARE_BYTES: usize = 4 << 20;
+
+    /// The default on `verbs`. A slot takes a 4 KiB block with its headers. It is a cache line short
+    /// of 8 KiB, so that a lean connection's six slots stay within 48 KiB. A full connection locks
+    /// 408 KiB, so both ends of eight fit the usual limit of 8 MiB.
+    pub const VERBS: Ring = Ring::new(16, (8 << 10) - 64).unwrap();
 
     pub const fn new(window: usize, slot_bytes: usize) -> Option<Ring> {
         const fn within(range: RangeInclusive<usize>, value: usize) -> bool {
@@ -37,6 +50,12 @@ impl Ring {
         self.window
     }
 
+    /// The window of a lean ring, which grows from there.
+    pub fn floor(self) -> u16 {
+        self.window.min(Self::FLOOR)
+    }
+
+    /// The receives of a full ring.
     #[inline]
     pub fn slots(self) -> usize {
         usize::from(self.window) + Self::RESERVE
@@ -61,7 +80,12 @@ impl Ring {
         self.slot_bytes().next_multiple_of(64) | 64
     }
 
-    /// How much memory a queue pair's receive pool and send pool lock together.
+    /// How much memory a lean connection has for itself: its receives, and one slot to send from.
+    pub fn lean_bytes(self) -> usize {
+        (usize::from(self.floor()) + Self::LEAN_RESERVE + 1) * self.pool_stride()
+    }
+
+    /// How much memory a full connection locks for its receives and its sends.
     pub fn pool_bytes(self) -> usize {
         ((self.slots() + self.send_depth()) * self.pool_stride())
             .next_multiple_of(rustix::param::page_size())

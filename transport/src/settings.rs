@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::memory::HUGE_PAGE_BYTES;
 use crate::ring::Ring;
 use crate::{Error, ErrorKind, Result};
 
@@ -16,6 +17,7 @@ use crate::{Error, ErrorKind, Result};
 #[must_use]
 pub struct Settings {
     pub(crate) window: Option<usize>,
+    pub(crate) shared_receives: Option<bool>,
     pub(crate) slot_size: Option<usize>,
     pub(crate) max_message_size: usize,
     pub(crate) connect_timeout: Duration,
@@ -49,6 +51,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             window: None,
+            shared_receives: None,
             slot_size: None,
             max_message_size: 64 << 20,
             connect_timeout: Duration::from_secs(5),
@@ -78,9 +81,19 @@ impl Settings {
         self
     }
 
+    /// Whether a worker's `rdma` connections after the first eight share their receive buffers.
+    ///
+    /// Such a connection locks 48 KiB and not 408. Its window is three packets while it is idle, and
+    /// grows up to [`window`](Self::window) while the peer has more to send. The default is to share,
+    /// unless `window` is set.
+    pub fn shared_receives(mut self, share: bool) -> Self {
+        self.shared_receives = Some(share);
+        self
+    }
+
     /// The size of the largest packet: 64 to 65,535 bytes. Longer messages go in fragments.
     ///
-    /// The default is 8 KiB on `rdma` and 16 KiB on the others.
+    /// The default is 8,128 bytes on `rdma` and 16 KiB on the others.
     pub fn slot_size(mut self, bytes: usize) -> Self {
         self.slot_size = Some(bytes);
         self
@@ -119,7 +132,8 @@ impl Settings {
     }
 
     /// How long an RDMA device waits before it sends a lost packet again, rounded up to
-    /// 4.096 µs × 2ⁿ. Eight losses in a row end the connection. The default gives 67 ms.
+    /// 4.096 µs × 2ⁿ. That is the least: a NIC may wait up to four times as long, or have a minimum
+    /// of its own. Eight losses in a row end the connection. The default gives 67 ms.
     pub fn ack_timeout(mut self, limit: Duration) -> Self {
         self.ack_timeout = limit;
         self
@@ -189,6 +203,10 @@ impl Settings {
             .expect("settings are validated before they reach a fabric")
     }
 
+    pub(crate) fn may_be_lean(&self) -> bool {
+        self.shared_receives.unwrap_or(self.window.is_none())
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let day = Duration::from_secs(24 * 60 * 60);
         if let Some(window) = self.window {
@@ -212,7 +230,13 @@ fn check<T: PartialOrd + Debug>(name: &str, value: T, range: RangeInclusive<T>) 
     Err(Error::new(ErrorKind::InvalidSettings, message))
 }
 
-/// How many bytes of memory one end of an `rdma` connection locks.
-pub fn locked_bytes(settings: &Settings) -> usize {
-    settings.ring(Ring::VERBS).pool_bytes()
+/// The most memory that one worker's ends of this many `rdma` connections lock, under a limit on
+/// locked memory. The provider's own queues come on top.
+pub fn locked_bytes(settings: &Settings, connections: usize) -> usize {
+    let ring = settings.ring(Ring::VERBS);
+    let if_full = ring.pool_bytes().saturating_mul(connections);
+    let lean = connections.saturating_sub(Ring::FULL_CONNECTIONS);
+    let pool = Ring::FULL_CONNECTIONS * ring.pool_bytes() + Ring::SPARE_BYTES + HUGE_PAGE_BYTES;
+    let shared = ring.lean_bytes().saturating_mul(lean).saturating_add(pool);
+    if settings.may_be_lean() { shared.min(if_full) } else { if_full }
 }

@@ -42,7 +42,7 @@ struct Report {
 pub fn run(options: Options) -> Outcome {
     let (local, settings) =
         options.address.as_deref().map_or(Ok((None, Settings::new())), local_end)?;
-    let (root, need) = (Path::new("/"), spinrpc::__private::locked_bytes(&settings) as u64);
+    let (root, need) = (Path::new("/"), spinrpc::__private::locked_bytes(&settings, 1) as u64);
     let (devices, limits) = (devices::survey(root), Limits::survey(root));
 
     let mut findings = checks::devices(root, &devices);

@@ -43,7 +43,7 @@ fn serve_is_listed_called_and_watched(address: &str) {
         (&worker["methods"][0]["name"], &worker["methods"][0]["calls"]),
         (&"Echo.add".into(), &2.into())
     );
-    assert_eq!(worker["registered_bytes"].as_u64() >= Some(412 << 10), address.starts_with("rdma"));
+    assert_eq!(worker["registered_bytes"].as_u64() >= Some(408 << 10), address.starts_with("rdma"));
     let view = succeeds(spinrpc(&format!("stats {address}")));
     assert!(
         view.lines()

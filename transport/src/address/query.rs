@@ -20,7 +20,7 @@ const DURATION: &str = "a time with its unit, as in 5s or 200ms";
 const SIZE: &str = "a size, as in 4096 or 8KiB";
 
 /// Each key, what it takes, and where that goes.
-const KEYS: [(&str, &str, Setter); 14] = [
+const KEYS: [(&str, &str, Setter); 15] = [
     ("worker", "an index, as in ?worker=0", |o, v| set(&mut o.worker, v.parse().ok().map(Some))),
     ("timeout", DURATION, |o, v| set(&mut o.timeout, duration(v).map(Some))),
     ("tos", "a number from 0 to 255, as in 106 or 0x6a", |o, v| {
@@ -34,6 +34,9 @@ const KEYS: [(&str, &str, Setter); 14] = [
     ("keep_alive", DURATION, |o, v| set(&mut o.settings.keep_alive, duration(v))),
     ("ack_timeout", DURATION, |o, v| set(&mut o.settings.ack_timeout, duration(v))),
     ("window", "a number of packets", |o, v| set(&mut o.settings.window, v.parse().ok().map(Some))),
+    ("shared_receives", "`true` or `false`", |o, v| {
+        set(&mut o.settings.shared_receives, v.parse().ok().map(Some))
+    }),
     ("slot_size", SIZE, |o, v| set(&mut o.settings.slot_size, size(v).map(Some))),
     ("max_message_size", SIZE, |o, v| set(&mut o.settings.max_message_size, size(v))),
     ("idle", "`spin`, `sleep`, or how long to spin first, as in 1ms", |o, v| {

@@ -2,11 +2,13 @@
 //!
 //! Packets go in and packets come out. There is no clock and no system call here.
 //!
-//! Most of the time a channel is *steady*: both directions are open, nothing is withheld, and there
-//! is no backlog. [`Channel::steady_bytes`] sums that up in one number. Its owner keeps the number,
-//! and passes it to the methods for small messages, which then need one comparison for all of that.
-//! Where one of them declines, the general method does the same job.
+//! Most of the time a channel is *steady*: both directions are open, the credits are at rest, and
+//! there is no backlog. [`Channel::steady_bytes`] sums that up in one number. Its owner keeps the
+//! number, and passes it to the methods for small messages, which then need one comparison for all
+//! of that. Where one of them declines, the general method does the same job.
 
+#[cfg(test)]
+mod credit_tests;
 mod credits;
 mod departure;
 mod outbound;
@@ -15,7 +17,7 @@ mod reassembly;
 #[cfg(test)]
 mod tests;
 
-use self::credits::Credits;
+use self::credits::{Credits, Resize};
 use self::departure::Departure;
 use self::outbound::Outbound;
 pub use self::outbound::{Lane, Payload};
@@ -25,23 +27,8 @@ use self::reassembly::Reassembly;
 use crate::fabric::Sender;
 use crate::hint::rarely;
 use crate::ring::Ring;
+use crate::terms::{Side, Terms};
 use crate::{Error, ErrorKind, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
-    Client,
-    Server,
-}
-
-/// What the handshake settled.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms {
-    pub side: Side,
-    pub nonce: u32,
-    pub ring: Ring,
-    pub peer_ring: Ring,
-    pub max_message_bytes: usize,
-}
 
 /// How far the sending direction has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,26 +56,18 @@ pub(crate) struct Channel {
 /// A channel that is not connected: it holds nothing, and never transmits.
 impl Default for Channel {
     fn default() -> Self {
-        let ring = const { Ring::new(1, 64).unwrap() };
-        Self::new(Terms {
-            side: Side::Server,
-            nonce: 0,
-            ring,
-            peer_ring: ring,
-            max_message_bytes: 0,
-        })
+        Self::new(Terms::plain(Side::Server, const { Ring::new(1, 64).unwrap() }, 0))
     }
 }
 
 impl Channel {
     pub fn new(terms: Terms) -> Self {
-        let packet_bytes = terms.ring.slot_bytes().min(terms.peer_ring.slot_bytes());
-        let mut outbound = Outbound::new(packet_bytes);
+        let mut outbound = Outbound::new(terms.packet_bytes());
         if terms.side == Side::Client {
             outbound.push_empty_packet();
         }
         Self {
-            credits: Credits::new(terms.ring.window(), terms.peer_ring.window()),
+            credits: Credits::new(&terms),
             outbound,
             reassembly: Reassembly::new(terms.max_message_bytes),
             max_message_bytes: terms.max_message_bytes,
@@ -103,7 +82,7 @@ impl Channel {
     /// zero unless the channel is steady, and holds until a general method is next called.
     pub fn steady_bytes(&self) -> usize {
         let is_open = self.sending == Sending::Open && !self.awaits_opening;
-        if !is_open || self.credits.are_withheld() || self.outbound.has_backlog() {
+        if !is_open || !self.credits.are_steady() || self.outbound.has_backlog() {
             return 0;
         }
         self.outbound.max_frame_bytes().min(FRAME_PREFIX_BYTES + self.max_message_bytes) + 1
@@ -195,13 +174,15 @@ impl Channel {
             return Ok(());
         }
         while self.outbound.has_backlog()
-            && let Some(departure) = self.depart(sender, |credits| credits.send_data(is_early))
+            && let behind = self.outbound.packets_behind_next()
+            && let Some(departure) =
+                self.depart(sender, |credits| credits.send_data(is_early, behind))
         {
             self.outbound.pop_backlog(departure)?;
         }
         // If a backlog is left, whatever has stopped it stops this packet too.
         if self.outbound.bytes() > 0
-            && let Some(departure) = self.depart(sender, |credits| credits.send_data(is_early))
+            && let Some(departure) = self.depart(sender, |credits| credits.send_data(is_early, 0))
         {
             self.outbound.pop_current(departure, false)?;
         }
@@ -231,7 +212,7 @@ impl Channel {
             return Ok(());
         }
         let kind = if is_last { Kind::Goodbye } else { Kind::Credit };
-        let credits = self.credits.send(kind);
+        let credits = self.credits.send_control();
         if is_last {
             self.sending = Sending::SaidGoodbye;
         }
@@ -275,8 +256,13 @@ impl Channel {
         })
     }
 
-    /// Takes any packet, and returns its frames, or `None` for the peer's goodbye.
-    pub fn receive<'a>(&mut self, packet: &'a [u8]) -> Result<Option<Frames<'a>>> {
+    /// Takes any packet, and returns its frames, or `None` for the peer's goodbye. If the packet
+    /// calls for a change of the window, `link` makes it.
+    pub fn receive<'a>(
+        &mut self,
+        packet: &'a [u8],
+        link: &mut (impl Sender + ?Sized),
+    ) -> Result<Option<Frames<'a>>> {
         let (header, frames) = self.open(packet).ok_or_else(|| {
             Error::protocol(if packet.len() < Header::BYTES {
                 "a packet is shorter than its header"
@@ -289,7 +275,9 @@ impl Channel {
         }
         (self.expected_stamp, self.awaits_opening) = (header.stamp.wrapping_add(1), false);
         let kind = header.kind(&frames)?;
-        self.credits.receive(kind, header.credits())?;
+        if let Some(Resize { borrowed, wanted }) = self.credits.receive(kind, header.credits())? {
+            self.credits.resized(link.resize_ring(borrowed, wanted));
+        }
         Ok((kind != Kind::Goodbye).then_some(frames))
     }
 

@@ -203,6 +203,13 @@ impl Outbound {
         has_backlog
     }
 
+    /// How many packets are sure to follow the next one.
+    pub fn packets_behind_next(&self) -> usize {
+        let full_packets = self.bytes() / (Header::BYTES + self.max_frame_bytes);
+        let small_packets = self.closed.len() + usize::from(!self.current.is_empty());
+        full_packets.max(small_packets).saturating_sub(1)
+    }
+
     /// Sends the current packet, which must have a frame and must not overtake a closed one.
     #[inline(always)]
     pub fn pop_current(

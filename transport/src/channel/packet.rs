@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 
 /// What a packet is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     /// A packet of frames, which costs a credit.
     Data = 0,

@@ -11,7 +11,7 @@ const SLOT_BYTES: usize = 64;
 fn channel(side: Side, window: usize, peer_window: usize) -> Channel {
     let [ring, peer_ring] =
         [window, peer_window].map(|window| Ring::new(window, SLOT_BYTES).unwrap());
-    Channel::new(Terms { side, nonce: u32::MAX - 2, ring, peer_ring, max_message_bytes: 1000 })
+    Channel::new(Terms { nonce: u32::MAX - 2, peer_ring, ..Terms::plain(side, ring, 1000) })
 }
 
 /// Packets on their way. Each already holds a slot, since a device may place it at once.
@@ -96,7 +96,9 @@ impl End {
     /// Takes a packet. Its slot is not posted again until the caller says so.
     fn receive(&mut self, packet: &[u8]) {
         let frames = self.channel.receive_steadily(packet, self.channel.steady_bytes());
-        let Some(mut frames) = frames.or_else(|| self.channel.receive(packet).unwrap()) else {
+        let Some(mut frames) =
+            frames.or_else(|| self.channel.receive(packet, &mut self.wire).unwrap())
+        else {
             return self.heard_goodbye = true;
         };
         while let Some(frame) = frames.next().unwrap() {
@@ -266,7 +268,7 @@ fn each_lie_about_a_length_a_credit_or_a_fragment_is_caught() {
                 let packet = [&word.to_le_bytes()[..], &stamp.to_le_bytes(), frames].concat();
                 let mut frames = match channel.receive_steadily(&packet, channel.steady_bytes()) {
                     Some(frames) => frames,
-                    None => channel.receive(&packet)?.unwrap(),
+                    None => channel.receive(&packet, &mut Wire::default())?.unwrap(),
                 };
                 while let Some(Frame::Fragment(fragment)) = frames.next()? {
                     channel.reassemble(fragment, true)?;
@@ -300,7 +302,11 @@ fn the_bytes_of_version_1_do_not_change() {
         client.wire.packets[2],
         [0, 0, 0xff, 0xff, 0xff, 0xff, 7, 0, 2, 0, 8, 8, 8, 8, 8, 8]
     );
-    client.wire.packets.iter().for_each(|packet| _ = server.channel.receive(packet).unwrap());
+    client
+        .wire
+        .packets
+        .iter()
+        .for_each(|packet| _ = server.channel.receive(packet, &mut server.wire).unwrap());
     server.transmit(4);
     server.channel.close();
     server.transmit(4);

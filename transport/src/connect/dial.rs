@@ -1,11 +1,12 @@
-//! A client's attempt to reach a server at one place, which starts over after a stale reject.
+//! A client's attempt to reach a server at one place, which starts over after a stale reject or
+//! a long silence.
 
 use std::time::Duration;
 
 use super::{Action, Greeting, Input, Refusal, ending};
 use crate::address::Place;
-use crate::channel::Side;
 use crate::fabric::{Event, Rejection};
+use crate::terms::Side;
 use crate::time::Time;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,24 +21,28 @@ pub(crate) struct Dial {
     hello: Greeting,
     step: Step,
     stale_retries: u32,
+    /// How long the first request waits for an answer. Later ones wait until the deadline, so that
+    /// a server that is only slow gets at most one more.
+    restart_after: Option<Duration>,
     rng: fastrand::Rng,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
     Resolving,
-    Connecting,
+    Connecting { until: Time },
     BackingOff { until: Time },
 }
 
 impl Dial {
     /// Prepares an attempt. `seed` drives the nonces and the jitter.
-    pub fn new(place: Place, hello: Greeting, seed: u64) -> Self {
+    pub fn new(place: Place, hello: Greeting, restart_after: Option<Duration>, seed: u64) -> Self {
         Self {
             place,
             hello,
             step: Step::Resolving,
             stale_retries: 0,
+            restart_after,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -49,15 +54,15 @@ impl Dial {
 
     pub(super) fn retry_at(&self) -> Time {
         match self.step {
-            Step::BackingOff { until } => until,
-            _ => Time::NEVER,
+            Step::BackingOff { until } | Step::Connecting { until } => until,
+            Step::Resolving => Time::NEVER,
         }
     }
 
     pub(super) fn timed_out(&self) -> Error {
         let doing = match self.step {
             Step::Resolving => "finding a route; check that the host is up and on this network",
-            Step::Connecting => "waiting for the server's answer; check that it is running",
+            Step::Connecting { .. } => "waiting for the server's answer; check that it is running",
             Step::BackingOff { .. } => "waiting for the server to forget an old connection",
         };
         Error::new(ErrorKind::TimedOut, format_args!("timed out while {doing}"))
@@ -67,12 +72,16 @@ impl Dial {
     pub(super) fn step(&mut self, input: Input, now: Time) -> Result<Vec<Action>> {
         Ok(match (self.step, input) {
             (Step::BackingOff { .. }, Input::Deadline) => self.start(),
+            (Step::Connecting { until }, Input::Deadline) if now >= until => {
+                [Action::Retire].into_iter().chain(self.start()).collect()
+            }
             (Step::Resolving, Input::Fabric(Event::Resolved)) => {
-                self.step = Step::Connecting;
+                let until = self.restart_after.take().map_or(Time::NEVER, |limit| now + limit);
+                self.step = Step::Connecting { until };
                 self.hello.nonce = self.rng.u32(..);
                 vec![Action::Connect(self.hello.clone())]
             }
-            (Step::Connecting, Input::Fabric(Event::Established(data))) => {
+            (Step::Connecting { .. }, Input::Fabric(Event::Established(data))) => {
                 let welcome = Greeting::parse(Side::Server, &data)?;
                 if (welcome.nonce, welcome.protocol) != (self.hello.nonce, self.hello.protocol) {
                     return Err(Error::protocol("its welcome does not answer our hello"));

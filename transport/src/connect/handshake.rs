@@ -5,9 +5,9 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::channel::{Side, Terms};
 use crate::error::printable;
 use crate::ring::Ring;
+use crate::terms::{Features, Side, Terms};
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: &[u8; 4] = b"SPIN";
@@ -56,6 +56,7 @@ pub(crate) struct Greeting {
     /// Chosen by the client, and echoed by the server.
     pub nonce: u32,
     pub ring: Ring,
+    pub features: Features,
     pub max_message_bytes: u32,
     /// Bytes for the protocol above, which the transport does not read.
     pub payload: Vec<u8>,
@@ -64,7 +65,7 @@ pub(crate) struct Greeting {
 impl Greeting {
     pub fn encode(&self, from: Side) -> Vec<u8> {
         let mut body = vec![OLDEST_VERSION, NEWEST_VERSION];
-        body.put_u32_le(0); // Feature bits: none is defined, and unknown ones are ignored.
+        body.put_u32_le(self.features.encode());
         body.put_u32_le(self.nonce);
         body.put_u32_le(self.max_message_bytes);
         body.put_u16_le(self.ring.window());
@@ -94,7 +95,7 @@ impl Greeting {
     }
 
     fn parse_fields(mut fields: &[u8]) -> Option<Greeting> {
-        let _features = fields.try_get_u32_le().ok()?;
+        let features = Features::parse(fields.try_get_u32_le().ok()?);
         let nonce = fields.try_get_u32_le().ok()?;
         let max_message_bytes = fields.try_get_u32_le().ok()?;
         let window = fields.try_get_u16_le().ok()?;
@@ -102,14 +103,22 @@ impl Greeting {
         let protocol = Protocol(fields.try_get_u8().ok()?);
         let payload_bytes = fields.try_get_u8().ok()?;
         let payload = fields.get(..payload_bytes.into())?.to_vec();
-        Some(Greeting { protocol, nonce, ring, max_message_bytes, payload })
+        Some(Greeting { protocol, nonce, ring, features, max_message_bytes, payload })
     }
 
     /// The terms for the side that sent `self`, and heard `peer`.
     pub fn agree(&self, side: Side, peer: &Greeting) -> Terms {
         let limit = self.max_message_bytes.min(peer.max_message_bytes) as usize;
         let max_message_bytes = limit + self.protocol.envelope_bytes();
-        Terms { side, nonce: self.nonce, ring: self.ring, peer_ring: peer.ring, max_message_bytes }
+        Terms {
+            side,
+            nonce: self.nonce,
+            ring: self.ring,
+            peer_ring: peer.ring,
+            features: self.features,
+            peer_features: peer.features,
+            max_message_bytes,
+        }
     }
 
     /// Checks that this hello asks for what the listener serves.

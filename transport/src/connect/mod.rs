@@ -19,8 +19,8 @@ pub(crate) use self::handshake::Greeting;
 pub use self::handshake::{Protocol, Refusal};
 pub(crate) use self::race::{Race, RaceAction, Rank};
 use crate::address::Place;
-use crate::channel::Side;
 use crate::fabric::Event;
+use crate::terms::Side;
 use crate::time::Time;
 use crate::{Error, ErrorKind, Result};
 

@@ -5,6 +5,7 @@ use super::*;
 use crate::ErrorKind;
 use crate::fabric::Rejection;
 use crate::ring::Ring;
+use crate::terms::Features;
 
 fn greeting() -> Greeting {
     let ring = Ring::new(16, 8192).unwrap();
@@ -12,6 +13,7 @@ fn greeting() -> Greeting {
         protocol: Protocol::RPC,
         nonce: 0x0403_0201,
         ring,
+        features: Features::default(),
         max_message_bytes: 1 << 26,
         payload: vec![9],
     }
@@ -23,7 +25,7 @@ const HELLO: &[u8] =
 /// A client that has sent its hello, and that hello.
 fn connecting() -> (Machine, Greeting) {
     let (mut machine, _) =
-        Machine::dial(Dial::new(Place::Name("a".into()), greeting(), 1), Time::NEVER);
+        Machine::dial(Dial::new(Place::Name("a".into()), greeting(), None, 1), Time::NEVER);
     let actions = machine.step(Input::Fabric(Event::Resolved), Time::default());
     let [Action::Connect(hello)] = &actions[..] else { panic!("{actions:?}") };
     (machine, hello.clone())
@@ -51,9 +53,19 @@ fn the_bytes_of_version_1_do_not_change() {
 }
 
 #[test]
+fn the_feature_bits_do_not_change() {
+    let features =
+        Features { can_grow: true, is_lean: false, serves_probes: true, mtu: Some(1024) };
+    let hello = Greeting { features, ..greeting() };
+    assert_eq!(hello.encode(Side::Client)[8..12], [0b101, 3, 0, 0]);
+    assert_eq!(Greeting::parse(Side::Client, &hello.encode(Side::Client)).unwrap(), hello);
+    assert_eq!(Features { is_lean: true, ..Features::default() }.encode(), 0b10);
+}
+
+#[test]
 fn padding_unknown_features_and_later_fields_are_ignored() {
     let mut later = [HELLO, &[1, 2, 3], &[0; 26]].concat();
-    (later[5], later[7], later[8]) = (later[5] + 3, 9, 0xff);
+    (later[5], later[7], later[8]) = (later[5] + 3, 9, 0xf8);
     assert_eq!(Greeting::parse(Side::Client, &later).unwrap(), greeting());
 }
 

@@ -10,6 +10,7 @@ use crate::address::Place;
 use crate::connect::{Dial, Greeting, Input, Machine, Race, RaceAction, Rank};
 use crate::contain::log;
 use crate::fabric::Manager;
+use crate::terms::Features;
 use crate::time::Time;
 
 /// A connect that no attempt has won yet.
@@ -107,10 +108,11 @@ impl<M: Manager> Driver<M> {
             protocol: *protocol,
             nonce: 0,
             ring: settings.ring(M::RING),
+            features: Features::default(),
             max_message_bytes: settings.max_message_size as u32,
             payload: payload.clone(),
         };
-        let dial = Dial::new(place, hello, self.rng.u64(..));
+        let dial = Dial::new(place, hello, M::RESTART_AFTER, self.rng.u64(..));
         let (machine, actions) = Machine::dial(dial, connect.deadline);
         let connection_id = ConnectionId::new();
         connect.attempts.push(connection_id);

@@ -7,11 +7,11 @@ use super::dialling::{Attempt, Connect, Outcome};
 use super::{Adoption, MailboxSender, Notice, Opened};
 use super::{Claim, ConnectionId, Control, Listening, Request};
 use crate::address::{Address, Place};
-use crate::channel::Side;
 use crate::connect::{Action, Greeting, Input, Machine, Refusal};
 use crate::contain::log;
 use crate::fabric::{Event, Id, Manager};
 use crate::permit::Permit;
+use crate::terms::{Features, Side};
 use crate::time::{Time, Timers};
 use crate::{Error, Result, Settings};
 
@@ -56,6 +56,8 @@ pub(super) struct Record {
     retired: Option<Id>,
     peer: Address,
     settings: Settings,
+    /// What a client's latest queue pair offers.
+    features: Features,
     /// The listener that a server's connection came through.
     listener: Option<ConnectionId>,
     pub worker: Option<MailboxSender>,
@@ -228,13 +230,17 @@ impl<M: Manager> Driver<M> {
                 self.owners.insert(id, connection_id);
                 connection.id = Some(id);
             }
-            Action::Connect(hello) => {
+            Action::Connect(mut hello) => {
                 let worker = connection.worker().worker_id();
-                self.manager.prepare(connection.id(), worker, hello.ring)?;
+                let may_be_lean = connection.settings.may_be_lean();
+                hello.features =
+                    self.manager.prepare(connection.id(), worker, hello.ring, may_be_lean)?;
+                connection.features = hello.features;
                 self.destroy(connection.retired.take());
                 self.manager.connect(connection.id(), &hello.encode(Side::Client))?;
             }
             Action::HandOver { hello, welcome } => {
+                let hello = Greeting { features: connection.features, ..hello };
                 self.hand_over(connection, &hello, welcome, None)?;
                 return Ok(Some(Input::HandedOver));
             }
@@ -276,13 +282,20 @@ impl<M: Manager> Driver<M> {
             listener.ok_or_else(|| Refusal::stopping("it has stopped listening"))?;
         hello.expect(listening.protocol)?;
         let admission = listening.gate.admit(&hello.payload)?;
+        let (ring, worker) = (connection.settings.ring(M::RING), admission.worker.worker_id());
+        let may_be_lean = connection.settings.may_be_lean() && hello.features.can_grow;
         let welcome = Greeting {
-            ring: connection.settings.ring(M::RING),
+            ring,
+            features: self.manager.prepare(
+                connection.id(),
+                worker,
+                ring,
+                hello.features.can_grow,
+            )?,
             max_message_bytes: connection.settings.max_message_size as u32,
             payload: admission.payload,
             ..hello
         };
-        self.manager.prepare(connection.id(), admission.worker.worker_id(), welcome.ring)?;
         (connection.worker, connection.permit) = (Some(admission.worker), Some(admission.permit));
         self.hand_over(connection, &welcome, hello, Some(admission.tag))?;
         Ok(welcome)
@@ -297,7 +310,15 @@ impl<M: Manager> Driver<M> {
         tag: Option<u64>,
     ) -> Result<()> {
         let terms = ours.agree(if tag.is_some() { Side::Server } else { Side::Client }, &theirs);
-        let link = self.manager.link(connection.id(), theirs.ring)?;
+        let link = self.manager.link(connection.id(), &terms)?;
+        if let Some(mtu) = terms.narrow_mtu() {
+            log!(
+                warn,
+                "the server's RoCE MTU is {mtu}, below its client's, so packets and transfers \
+                 with {} are cut to that, which is slow; give both hosts the same MTU",
+                connection.peer
+            );
+        }
         self.win_race(connection);
         let farewell = Input::Released { peer_left: false };
         let claim = Claim::new(self.control.clone(), connection.connection_id, farewell);
@@ -347,6 +368,7 @@ impl Record {
             retired: None,
             peer,
             settings,
+            features: Features::default(),
             listener: None,
             worker: None,
             permit: None,

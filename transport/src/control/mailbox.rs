@@ -7,10 +7,10 @@ use std::time::Duration;
 use crossbeam_queue::SegQueue;
 
 use super::{Claim, ConnectionId};
-use crate::channel::Terms;
 use crate::fabric::{PendingLink, WorkerId};
 use crate::os::wakeup::Wakeup;
 use crate::sync::{Mutex, MutexGuard, lock};
+use crate::terms::Terms;
 use crate::{Address, Error, Settings};
 
 /// What control tells a worker.

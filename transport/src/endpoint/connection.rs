@@ -124,7 +124,7 @@ impl Connection {
             self.set_due(Time::default());
         }
         self.liveness.hear();
-        match self.channel.receive(packet) {
+        match self.channel.receive(packet, &mut *self.link) {
             Ok(Some(frames)) => {
                 if self.channel.wants_to_transmit() {
                     self.attention |= FLUSH;

@@ -55,7 +55,9 @@ impl Connection {
         match completion {
             Completion::Received(_) => debug_assert!(false, "a packet goes to `receive`"),
             Completion::Sent(slot) => {
-                self.liveness.hear();
+                if self.link.proves_life(slot) {
+                    self.liveness.hear();
+                }
                 let token = self.link.complete(slot);
                 // Mostly, nothing was waiting for room in the send queue.
                 if self.steady_bytes == 0

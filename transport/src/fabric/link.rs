@@ -104,7 +104,18 @@ pub(crate) trait Sender: Send {
         true
     }
 
-    /// The memory that the link has registered with a device.
+    /// Whether a [`Completion::Sent`] of this slot shows that the peer's device is there.
+    fn proves_life(&self, _slot: u16) -> bool {
+        true
+    }
+
+    /// Moves a lean ring from `borrowed` further receives towards `wanted`, while a data packet is
+    /// lent out, and returns how many it then has. It can give up only that packet's slot.
+    fn resize_ring(&mut self, _borrowed: u16, _wanted: u16) -> u16 {
+        0
+    }
+
+    /// The registered memory that the link has for itself.
     fn registered_bytes(&self) -> usize {
         0
     }

@@ -13,6 +13,7 @@ mod one_sided;
 #[cfg_attr(not(any(rdma, feature = "sim")), expect(unused, reason = "no one-sided device"))]
 #[allow(unsafe_code)]
 pub(crate) mod rc;
+pub(crate) mod report;
 pub(crate) mod shm;
 mod socket_manager;
 pub(crate) mod tcp;
@@ -21,6 +22,7 @@ pub(crate) mod tcp;
 pub(crate) mod verbs;
 
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 pub use self::link::{Completion, Key, Sink};
 pub(crate) use self::link::{Link, PendingLink, Poller, Pollers, Sender};
@@ -29,6 +31,7 @@ pub use self::one_sided::{Lease, Progress, RemoteKey, Token};
 pub(crate) use self::socket_manager::SocketManager;
 use crate::address::Place;
 use crate::ring::Ring;
+use crate::terms::{Features, Terms};
 use crate::{Error, Result, Settings};
 
 /// Names a listener or one attempt at a connection within its manager. No id is used twice.
@@ -52,6 +55,10 @@ pub(crate) trait Manager {
     /// The ring to use where the settings are silent.
     const RING: Ring;
 
+    /// How long a client waits for an answer before it starts over, where the fabric itself takes too
+    /// long to send a lost request again.
+    const RESTART_AFTER: Option<Duration> = None;
+
     /// Finds the places that a host name stands for, without blocking the caller.
     fn look_up(
         &mut self,
@@ -69,11 +76,18 @@ pub(crate) trait Manager {
     /// Starts to find a route. [`Event::Resolved`] or [`Event::Failed`] follows.
     fn resolve(&mut self, place: &Place, settings: &Settings) -> Result<Id>;
 
-    /// Makes the queue pair and posts its whole receive ring.
-    fn prepare(&mut self, id: Id, worker: WorkerId, ring: Ring) -> Result<()>;
+    /// Makes the queue pair, posts its receive ring, and returns what to offer the peer. The ring is
+    /// a full one, unless it `may_be_lean`.
+    fn prepare(
+        &mut self,
+        id: Id,
+        worker: WorkerId,
+        ring: Ring,
+        may_be_lean: bool,
+    ) -> Result<Features>;
 
-    /// Hands out the data path of a prepared connection, once the peer's ring is known.
-    fn link(&mut self, id: Id, peer: Ring) -> Result<Box<dyn PendingLink>>;
+    /// Hands out the data path of a prepared connection, once the terms are known.
+    fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>>;
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()>;
 

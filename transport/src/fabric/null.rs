@@ -12,16 +12,18 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::rc::{
-    self, Buffers, Limits, Operation, Primed, Queues, Reservation, SendRequest, Window,
-    WorkCompletion, WorkId,
+    self, Buffers, Failure, Limits, PoolLimits, Pools, Posting, Primed, Queues, Registration,
+    Reservation, SendRequest, Window, WorkCompletion, WorkId,
 };
 use super::{Event, Id, Manager, PendingLink, Rejection, WorkerId};
 use crate::address::Place;
+use crate::memory::Mapping;
 use crate::memory::copy::copy;
 use crate::memory::region::Loan;
 use crate::os::lock::lock;
 use crate::os::wakeup::new_eventfd;
 use crate::ring::Ring;
+use crate::terms::{Features, Terms};
 use crate::{Error, Result, Settings};
 
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
@@ -43,6 +45,7 @@ pub(crate) struct NullDevice {
     peers: BTreeMap<Id, Id>,
     queue_pairs: BTreeMap<Id, (Option<Primed<QueuePair>>, Arc<QueuePair>)>,
     queues: Queues<CompletionQueue>,
+    pools: Pools,
     events: VecDeque<(Id, Event)>,
     last_id: u64,
     /// Every event comes of control's own calls, so this never has to wake it.
@@ -55,7 +58,8 @@ impl NullDevice {
             listeners: BTreeMap::new(),
             peers: BTreeMap::new(),
             queue_pairs: BTreeMap::new(),
-            queues: Queues::default(),
+            queues: Queues::new(false),
+            pools: Pools::default(),
             events: VecDeque::new(),
             last_id: 0,
             never_ready: new_eventfd()?,
@@ -69,6 +73,10 @@ impl NullDevice {
             self.events.push_back((peer, event));
         }
     }
+}
+
+fn register(_: &Mapping) -> Result<Registration> {
+    Ok(Registration { key: 0, guard: Box::new(()) })
 }
 
 impl Manager for NullDevice {
@@ -93,21 +101,29 @@ impl Manager for NullDevice {
         Ok(id)
     }
 
-    fn prepare(&mut self, id: Id, worker: WorkerId, ring: Ring) -> Result<()> {
+    fn prepare(
+        &mut self,
+        id: Id,
+        worker: WorkerId,
+        ring: Ring,
+        may_be_lean: bool,
+    ) -> Result<Features> {
+        let pool = self.pools.get(worker, ring, PoolLimits::DEFAULT);
         let create = |_| Ok(CompletionQueue { entries: Mutex::default(), channel: new_eventfd()? });
         let (link, queue_pair) = Primed::new(QueuePair {
-            buffers: Buffers::new(ring)?,
+            buffers: Buffers::new(pool, ring, may_be_lean, 0, &register)?,
             reservation: self.queues.reserve(worker, ring, usize::MAX, create)?,
             receives: Mutex::default(),
             peer: OnceLock::new(),
         })?;
+        let features = link.features(None);
         self.queue_pairs.insert(id, (Some(link), queue_pair));
-        Ok(())
+        Ok(features)
     }
 
-    fn link(&mut self, id: Id, _: Ring) -> Result<Box<dyn PendingLink>> {
+    fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>> {
         let link = self.queue_pairs.get_mut(&id).and_then(|(link, _)| link.take());
-        Ok(Box::new(link.expect("a link is taken once, after prepare")))
+        link.expect("a link is taken once, after prepare").agree(terms, &register)
     }
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
@@ -187,7 +203,7 @@ struct QueuePair {
 }
 
 impl QueuePair {
-    fn complete(&self, id: WorkId, outcome: Result<u32, u32>) {
+    fn complete(&self, id: WorkId, outcome: Result<u32, Failure>) {
         lock(&self.reservation.queue().entries).push_back(WorkCompletion { id, outcome });
     }
 }
@@ -215,20 +231,24 @@ impl rc::QueuePair for QueuePair {
 
     /// A limit of zero makes the borrower ask for a loan's bytes in messages.
     fn limits(&self) -> Limits {
-        Limits { max_transfer_bytes: 0, read_depth: 0, reads_need_remote_write: false }
+        Limits { max_transfer_bytes: 0, read_depth: 0, has_windows: false, is_iwarp: false }
     }
 
     fn register(&self, _: &Loan) -> Result<u32> {
         Ok(0)
     }
 
-    fn open_window(&self, _: &Loan) -> Result<Window> {
+    fn open_window(&self, loan: &Loan) -> Result<Window> {
+        self.open_region(loan)
+    }
+
+    fn open_region(&self, _: &Loan) -> Result<Window> {
         Ok(Window { handle: 0, key: 0, local_key: 0, is_bound: false })
     }
 
     fn close_window(&self, _: Window) {}
 
-    unsafe fn post_operation(&self, _: WorkId, _: &Operation) -> io::Result<()> {
+    unsafe fn post_chain(&self, _: &[Posting<'_>], _: &[SendRequest]) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 }
@@ -257,12 +277,13 @@ fn null_device_send(ours: &QueuePair, requests: &[SendRequest]) -> io::Result<()
     for &SendRequest { id, len, signalled } in requests {
         if let Some(len) = len {
             let Some(receive) = lock(&theirs.receives).pop_front() else {
-                ours.complete(id, Err(rc::status::RECEIVER_NOT_READY));
+                ours.complete(id, Err(Failure::new(rc::status::RECEIVER_NOT_READY)));
                 break;
             };
-            let from = ours.buffers.sends.slot(id.slot(), len);
+            let from = ours.buffers.sends.address(id.slot());
+            assert!(len <= theirs.buffers.ring.slot_bytes());
             // SAFETY: both slots hold `len` bytes, and each is the device's while it is posted.
-            unsafe { copy(from, theirs.buffers.receives.slot(receive.slot(), len), len) };
+            unsafe { copy(from, theirs.buffers.receives.address(receive.slot()), len) };
             theirs.complete(receive, Ok(len as u32));
         }
         if signalled {

@@ -17,6 +17,7 @@ use crate::os::acceptor::Acceptor;
 use crate::os::epoll::Readiness;
 use crate::os::fork::{CloseOnFork, OwnsDescriptor};
 use crate::ring::Ring;
+use crate::terms::{Features, Terms};
 use crate::{Result, Settings};
 
 /// The call of [`Manager`] that a handshake message stands for. `tcp` sends these numbers.
@@ -165,13 +166,14 @@ impl<S: Socket> Manager for SocketManager<S> {
         Ok(id)
     }
 
-    fn prepare(&mut self, id: Id, worker: WorkerId, ring: Ring) -> Result<()> {
+    fn prepare(&mut self, id: Id, worker: WorkerId, ring: Ring, _: bool) -> Result<Features> {
         let entry = self.entries.get_mut(&id).expect("an id is used only until it is destroyed");
-        entry.socket.prepare(&mut self.shared, worker, ring, &entry.settings)
+        entry.socket.prepare(&mut self.shared, worker, ring, &entry.settings)?;
+        Ok(Features::default())
     }
 
-    fn link(&mut self, id: Id, peer: Ring) -> Result<Box<dyn PendingLink>> {
-        self.socket(id).link(peer)
+    fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>> {
+        self.socket(id).link(terms.peer_ring)
     }
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {

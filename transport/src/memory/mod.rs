@@ -8,4 +8,4 @@ mod mapping;
 pub(crate) mod region;
 pub mod spares;
 
-pub(crate) use self::mapping::Mapping;
+pub(crate) use self::mapping::{HUGE_PAGE_BYTES, Mapping};

@@ -11,13 +11,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use event_listener::{Event, EventListener};
 use slab::Slab;
 
-use super::Mapping;
+use super::{HUGE_PAGE_BYTES, Mapping};
 use crate::contain::contain;
 use crate::os::fork::ProcessLocal;
 use crate::os::lock::lock;
 use crate::{Error, ErrorKind, Result};
-
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// The ranges of a region that are lent, each with its rights.
 type Loans = Slab<(Range<usize>, Rights)>;
@@ -106,10 +104,9 @@ fn check_free(loans: &Loans, range: &Range<usize>, rights: Rights) -> Result<()>
 impl Span {
     /// Allocates zeroed pages, huge ones where the kernel has them.
     pub fn allocate(len: usize) -> Result<Self> {
-        let slack = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 1 };
-        let mapping = Mapping::private(len.saturating_add(slack))?;
-        let base = mapping.at(mapping.at(0, 0).align_offset(slack), len);
-        mapping.prefer_huge_pages();
+        let mapping =
+            if len >= HUGE_PAGE_BYTES { Mapping::huge(len) } else { Mapping::private(len.max(1)) }?;
+        let base = mapping.at(0, len);
         let owner = Owner(Box::into_raw(Box::new(mapping)));
         Ok(Self::new(ptr::slice_from_raw_parts_mut(base, len), owner))
     }

@@ -172,6 +172,9 @@ impl World {
         };
         self.enter(id, state);
         self.send(id, kind, data.clone());
+        if self.faults.resends_nothing {
+            return;
+        }
         self.after(RESEND_AFTER, move |world| {
             if world.sockets.get(&id).is_none_or(|socket| socket.state != state) {
                 return;

@@ -4,37 +4,44 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::Shared;
 use super::cm::{State, unreachable};
 use super::faults::Operation;
+use super::profile::MemoryWindows;
 use super::wire::Queue;
 use super::world::World;
 use crate::address::Place;
 use crate::fabric::rc::{
-    self, Buffers, Limits, MAX_TRANSFER_BYTES, Primed, Queues, Reservation, SendRequest, Window,
-    WorkCompletion, WorkId,
+    self, Buffers, Limits, MAX_TRANSFER_BYTES, Pools, Posting, Primed, Queues, Registration,
+    Reservation, SendRequest, Window, WorkCompletion, WorkId,
 };
 use crate::fabric::{Event, Id, Manager, PendingLink, WorkerId};
+use crate::memory::Mapping;
 use crate::memory::region::Loan;
 use crate::os::wakeup;
 use crate::ring::Ring;
+use crate::terms::{Features, Terms};
 use crate::{Error, ErrorKind, Result, Settings};
 
 pub(super) struct SimManager {
     world: Shared,
     node: usize,
     queues: Queues<CompletionQueue>,
+    pools: Pools,
     links: BTreeMap<Id, Primed<QueuePair>>,
     queue_pairs: BTreeMap<Id, Arc<QueuePair>>,
 }
 
 impl SimManager {
     pub fn new(world: Shared, node: usize) -> Self {
+        let queues = Queues::new(world.lock().profile.leaves_dangling);
         Self {
             world,
             node,
-            queues: Queues::default(),
+            queues,
+            pools: Pools::default(),
             links: BTreeMap::new(),
             queue_pairs: BTreeMap::new(),
         }
@@ -50,6 +57,14 @@ impl SimManager {
         world.attempt(self.node, operation)
     }
 
+    fn register(&self, id: Id, memory: &Mapping) -> Result<Registration> {
+        self.attempt(Operation::Register, id)?;
+        let (mut world, (start, len)) = (self.world.lock(), memory.whole());
+        let key = world.new_handle() as u32;
+        world.regions.insert(key, (self.node, start.addr()..start.addr() + len));
+        Ok(Registration { key, guard: Box::new(Region(self.world.clone(), key)) })
+    }
+
     fn check_device(&self) -> Result<()> {
         if self.world.lock().nodes[self.node].has_device {
             return Ok(());
@@ -60,6 +75,7 @@ impl SimManager {
 
 impl Manager for SimManager {
     const RING: Ring = Ring::VERBS;
+    const RESTART_AFTER: Option<Duration> = Some(Duration::from_secs(2));
 
     fn look_up(
         &mut self,
@@ -115,9 +131,21 @@ impl Manager for SimManager {
         Ok(id)
     }
 
-    fn prepare(&mut self, id: Id, worker: WorkerId, ring: Ring) -> Result<()> {
-        self.attempt(Operation::Register, id)?;
-        let (buffers, world, node) = (Arc::new(Buffers::new(ring)?), self.world.clone(), self.node);
+    fn prepare(
+        &mut self,
+        id: Id,
+        worker: WorkerId,
+        ring: Ring,
+        may_be_lean: bool,
+    ) -> Result<Features> {
+        let (world, node) = (self.world.clone(), self.node);
+        let profile = world.lock().profile;
+        let has_features = world.lock().nodes[node].has_features;
+        let pool = self.pools.get(worker, ring, profile.pool);
+        let register = |memory: &_| self.register(id, memory);
+        let buffers =
+            Buffers::new(pool, ring, may_be_lean && has_features, profile.inline_bytes, &register);
+        let buffers = Arc::new(buffers?);
         self.queues.retain(|queue| !world.lock().queues[&queue.handle].is_ruined);
         let limit = world.lock().faults.max_queue_entries.max(128);
         let reservation = self.queues.reserve(worker, ring, limit, |capacity| {
@@ -135,13 +163,15 @@ impl Manager for SimManager {
             world.lock().create_queue_pair(id, reservation.queue().handle, buffers.clone());
         let (link, queue_pair) =
             Primed::new(QueuePair { world, node, handle, reservation, buffers })?;
+        let features = if has_features { link.features(None) } else { Features::default() };
         self.links.insert(id, link);
         self.queue_pairs.insert(id, queue_pair);
-        Ok(())
+        Ok(features)
     }
 
-    fn link(&mut self, id: Id, _: Ring) -> Result<Box<dyn PendingLink>> {
-        Ok(Box::new(self.links.remove(&id).expect("a link is taken once, after prepare")))
+    fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>> {
+        let link = self.links.remove(&id).expect("a link is taken once, after prepare");
+        link.agree(terms, &|memory| self.register(id, memory))
     }
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
@@ -179,6 +209,15 @@ impl Manager for SimManager {
     }
 }
 
+/// The registration of a chunk, by its key.
+struct Region(Shared, u32);
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.0.lock().regions.remove(&self.1);
+    }
+}
+
 struct CompletionQueue {
     world: Shared,
     handle: u64,
@@ -205,7 +244,7 @@ impl rc::CompletionQueue for CompletionQueue {
     /// arm.
     fn arm(&self) -> io::Result<()> {
         let mut world = self.world.lock();
-        world.advance(std::time::Duration::from_micros(10));
+        world.advance(Duration::from_micros(10));
         world.queues.get_mut(&self.handle).expect("the queue is live").armed =
             Some(self.channel().clone());
         Ok(())
@@ -246,6 +285,9 @@ impl QueuePair {
         requests: &[T],
         post: fn(&mut World, u64, T),
     ) -> io::Result<()> {
+        if requests.is_empty() {
+            return Ok(());
+        }
         let mut world = self.world.lock();
         let outcome = world.attempt(self.node, operation).map_err(io::Error::other);
         let queued =
@@ -269,12 +311,8 @@ impl rc::QueuePair for QueuePair {
     }
 
     unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
-        let mut world = self.world.lock();
-        world.bill.doorbells += requests.len().div_ceil(rc::BATCH);
-        world.bill.requests += requests.len();
-        world.bill.signalled += requests.iter().filter(|request| request.signalled).count();
-        drop(world);
-        self.post(Operation::PostSend, requests, World::post_send)
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.post_chain(&[], requests) }
     }
 
     unsafe fn post_receives(&self, requests: &[WorkId]) -> io::Result<()> {
@@ -283,10 +321,12 @@ impl rc::QueuePair for QueuePair {
 
     /// Keeps transfers short, so that small tests split them too.
     fn limits(&self) -> Limits {
+        let profile = self.world.lock().profile;
         Limits {
-            max_transfer_bytes: (64 * self.buffers.sends.slot_bytes()).min(MAX_TRANSFER_BYTES),
+            max_transfer_bytes: (64 * self.buffers.ring.slot_bytes()).min(MAX_TRANSFER_BYTES),
             read_depth: 1,
-            reads_need_remote_write: false,
+            has_windows: profile.windows != MemoryWindows::None,
+            is_iwarp: profile.is_iwarp,
         }
     }
 
@@ -296,25 +336,55 @@ impl rc::QueuePair for QueuePair {
 
     fn open_window(&self, loan: &Loan) -> Result<Window> {
         self.register(loan)?;
-        Ok(Window {
-            handle: 0,
-            key: self.world.lock().new_handle() as u32,
-            local_key: 0,
-            is_bound: true,
-        })
+        let mut world = self.world.lock();
+        if !matches!(world.profile.windows, MemoryWindows::UpTo(_)) {
+            return Err(Error::os("ibv_alloc_mw", rustix::io::Errno::OPNOTSUPP));
+        }
+        Ok(Window { handle: 0, key: world.new_handle() as u32, local_key: 0, is_bound: true })
     }
 
-    fn close_window(&self, _: Window) {}
+    fn open_region(&self, loan: &Loan) -> Result<Window> {
+        self.register(loan)?;
+        let mut world = self.world.lock();
+        let key = world.new_handle() as u32;
+        world.windows(self.handle).bind(key, loan);
+        Ok(Window { handle: 0, key, local_key: 0, is_bound: false })
+    }
 
-    unsafe fn post_operation(&self, id: WorkId, operation: &rc::Operation) -> io::Result<()> {
-        self.post(Operation::PostSend, &[(id, operation)], |world, handle, (id, operation)| {
-            world.post_operation(handle, id, operation)
-        })
+    fn close_window(&self, window: Window) {
+        if !window.is_bound {
+            self.world.lock().windows(self.handle).invalidate(window.key);
+        }
+    }
+
+    unsafe fn post_chain(
+        &self,
+        operations: &[Posting<'_>],
+        sends: &[SendRequest],
+    ) -> io::Result<()> {
+        let mut world = self.world.lock();
+        let is_too_long = |posting: &Posting<'_>| match (posting.operation, world.profile.windows) {
+            (rc::Operation::Bind { loan, .. }, MemoryWindows::UpTo(limit)) => loan.size() > limit,
+            _ => false,
+        };
+        if operations.iter().any(is_too_long) {
+            return Err(rustix::io::Errno::OPNOTSUPP.into());
+        }
+        let signals =
+            operations.iter().map(|it| it.signalled).chain(sends.iter().map(|it| it.signalled));
+        world.bill.doorbells += sends.len().div_ceil(rc::BATCH).max(operations.len().min(1));
+        world.bill.requests += operations.len() + sends.len();
+        world.bill.signalled += signals.filter(|signalled| *signalled).count();
+        drop(world);
+        self.post(Operation::PostSend, operations, World::post_operation)?;
+        self.post(Operation::PostSend, sends, World::post_send)
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        self.world.lock().stop(self.handle, rc::status::FLUSHED);
+        rc::reap(self, || {});
         self.world.lock().destroy_queue_pair(self.handle);
     }
 }

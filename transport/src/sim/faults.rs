@@ -23,6 +23,8 @@ pub struct Faults {
     pub fail_after: Vec<(Operation, usize)>,
     /// Operations that start and never end. Only lookups and resolution can stall.
     pub stalled: Vec<Operation>,
+    /// The connection manager waits for ever before it sends a message again.
+    pub resends_nothing: bool,
     /// Every request to connect is rejected as stale.
     pub always_stale: bool,
     /// Send completions come this much later than they could.

@@ -10,6 +10,7 @@
 mod cm;
 mod device;
 mod faults;
+mod profile;
 mod remote;
 mod wire;
 mod world;
@@ -23,9 +24,11 @@ use std::time::Duration;
 
 use self::device::SimManager;
 pub use self::faults::{CmMessage, Faults, Operation, Trouble};
+pub use self::profile::{MemoryWindows, Profile};
 pub use self::world::Bill;
 use self::world::World;
 use crate::control::{Control, Driver};
+pub use crate::fabric::rc::PoolLimits;
 use crate::host::{Host, INSTALLED, Simulation, Turn};
 use crate::os::lock::lock;
 use crate::time::{Clock, Time};
@@ -76,8 +79,13 @@ pub struct Task {
 impl Sim {
     /// Creates a network without faults.
     pub fn new(seed: u64) -> Self {
+        Self::with_devices(seed, Profile::SOFT_ROCE)
+    }
+
+    /// The same, with another kind of device.
+    pub fn with_devices(seed: u64, profile: Profile) -> Self {
         let clock = Arc::<AtomicU64>::default();
-        let world = Shared(Arc::new(Mutex::new(World::new(seed, clock.clone()))));
+        let world = Shared(Arc::new(Mutex::new(World::new(seed, profile, clock.clone()))));
         let schedule = Rc::new(Schedule {
             world,
             clock,
@@ -271,6 +279,18 @@ impl Node {
     /// Whether the process has neither crashed nor been killed.
     pub fn is_running(&self) -> bool {
         self.world.lock().nodes[self.index].is_running
+    }
+
+    /// How much memory the host has registered for packets.
+    pub fn registered_bytes(&self) -> usize {
+        let world = self.world.lock();
+        let ours = world.regions.values().filter(|(node, _)| *node == self.index);
+        ours.map(|(_, range)| range.len()).sum()
+    }
+
+    /// Makes the host's later connections offer no features, as those of the first release.
+    pub fn forget_features(&self) {
+        self.world.lock().nodes[self.index].has_features = false;
     }
 
     /// Makes something happen to the host.

@@ -9,7 +9,8 @@ use super::cm::State;
 use super::remote::{Access, Windows};
 use super::world::World;
 use crate::fabric::rc::{
-    Buffers, OPERATION_SLOTS, Operation, SendRequest, WorkCompletion, WorkId, status,
+    Buffers, Failure, OPERATION_SLOTS, Operation, Places, Posting, SendRequest, WorkCompletion,
+    WorkId, status,
 };
 use crate::fabric::{Event, Id};
 use crate::time::Time;
@@ -53,11 +54,15 @@ pub(super) struct QueuePair {
     retries: u32,
     /// When the latest packet arrives. No later packet may overtake it.
     last_arrival: Time,
+    /// When the latest bind or invalidation completes. Those keep their order too.
+    last_local: Time,
 }
 
 struct Outgoing {
     request: SendRequest,
     access: Option<Access>,
+    /// Whether it has completed already, as on iWARP, where that takes no acknowledgement.
+    is_complete: bool,
     /// The bytes to send as they were when the request was posted, or what a READ has fetched.
     bytes: Vec<u8>,
 }
@@ -67,9 +72,9 @@ impl QueuePair {
         if let Some(access) = access {
             return access.outgoing();
         }
-        let len = request.len.unwrap_or(0);
+        let Some(len) = request.len else { return Vec::new() };
         // SAFETY: the slot is the device's until it completes, and the simulation is one thread.
-        unsafe { std::slice::from_raw_parts(self.buffers.sends.slot(request.id.slot(), len), len) }
+        unsafe { std::slice::from_raw_parts(self.buffers.sends.address(request.id.slot()), len) }
             .to_vec()
     }
 }
@@ -106,6 +111,7 @@ impl World {
             silent_sends: 0,
             retries: 0,
             last_arrival: Time::default(),
+            last_local: Time::default(),
         };
         self.queue_pairs.insert(handle, queue_pair);
         handle
@@ -126,10 +132,23 @@ impl World {
         self.queue_pairs.get_mut(&handle).expect("the queue pair exists")
     }
 
+    pub fn windows(&mut self, handle: u64) -> &mut Windows {
+        &mut self.queue_pair(handle).windows
+    }
+
+    /// Checks that the first `len` bytes of a place are registered under its key.
+    fn check_registered(&mut self, places: &Places, id: WorkId, len: usize) {
+        let (address, key) = places.registered(id.slot());
+        let (start, region) = (address.addr(), self.regions.get(&key));
+        if !region.is_some_and(|(_, range)| range.start <= start && start + len <= range.end) {
+            self.violation("the device met memory that is not registered");
+        }
+    }
+
     pub fn check_ring_is_posted(&mut self, id: Id) {
         let queue_pair = self.sockets[&id].queue_pair.map(|handle| &self.queue_pairs[&handle]);
         if !queue_pair.is_some_and(|ours| {
-            ours.is_stopped || ours.receives.len() == ours.buffers.receives.slots()
+            ours.is_stopped || ours.receives.len() == ours.buffers.receive_places(true).count()
         }) {
             self.violation("a connect or an accept came before the whole ring was posted");
         }
@@ -151,21 +170,32 @@ impl World {
 
     /// Moves to the error state. The oldest send gets `cause`, and the rest are flushed or, as on
     /// some devices, never heard of again.
-    fn stop(&mut self, handle: u64, cause: u32) {
+    pub fn stop(&mut self, handle: u64, cause: u32) {
         let flushes = self.rng.u8(..4) > 0;
         let ours = self.queue_pair(handle);
         ours.is_stopped = true;
-        let sends: Vec<_> = ours.sends.drain(..).map(|sent| sent.request.id).collect();
+        let sends: Vec<_> = ours
+            .sends
+            .drain(..)
+            .filter(|sent| !sent.is_complete)
+            .map(|sent| sent.request.id)
+            .collect();
         let failed = sends.into_iter().chain(std::mem::take(&mut ours.receives));
         let statuses = [cause].into_iter().chain(std::iter::repeat(status::FLUSHED));
         for (id, status) in
             failed.zip(statuses).filter(|(_, status)| flushes || *status != status::FLUSHED)
         {
-            self.complete(handle, id, Err(status), 0);
+            self.complete(handle, id, Err(Failure::new(status)), 0);
         }
     }
 
-    fn complete(&mut self, handle: u64, id: WorkId, outcome: Result<u32, u32>, freed_slots: usize) {
+    fn complete(
+        &mut self,
+        handle: u64,
+        id: WorkId,
+        outcome: Result<u32, Failure>,
+        freed_slots: usize,
+    ) {
         let queue = self
             .queues
             .get_mut(&self.queue_pairs[&handle].queue)
@@ -182,11 +212,16 @@ impl World {
     /// Takes completions from a queue. Nothing else frees a send slot.
     pub fn poll(&mut self, queue: u64, limit: usize, into: &mut Vec<WorkCompletion>) {
         let entries = &mut self.queues.get_mut(&queue).expect("the queue exists").entries;
+        let mut has_dangled = false;
         for (completion, handle, freed_slots) in entries.drain(..limit.min(entries.len())) {
-            if let Some(queue_pair) = self.queue_pairs.get_mut(&handle) {
-                queue_pair.send_slots_in_use -= freed_slots;
+            match self.queue_pairs.get_mut(&handle) {
+                Some(queue_pair) => queue_pair.send_slots_in_use -= freed_slots,
+                None => has_dangled = self.profile.leaves_dangling,
             }
             into.push(completion);
+        }
+        if has_dangled {
+            self.violation("a completion of a destroyed queue pair was polled");
         }
     }
 
@@ -195,52 +230,74 @@ impl World {
         if ours.receives.contains(&id) {
             return self.violation("a receive slot was posted twice");
         }
-        // The slot is the device's now, so whoever still reads it gets nonsense.
-        // SAFETY: the slot is this long, and the simulation is one thread.
-        unsafe { ours.buffers.receives.slot(id.slot(), 16).write_bytes(0xdd, 16) };
         ours.receives.push_back(id);
         if ours.is_stopped {
-            self.stop(handle, status::FLUSHED);
+            return self.stop(handle, status::FLUSHED);
         }
+        // The slot is the device's now, so whoever still reads it gets nonsense.
+        // SAFETY: the slot is this long, and the simulation is one thread.
+        unsafe { ours.buffers.receives.address(id.slot()).write_bytes(0xdd, 16) };
     }
 
     /// Posts a one-sided operation. A bind takes effect at once and an invalidation after a delay,
     /// and both complete after that delay.
-    pub fn post_operation(&mut self, handle: u64, id: WorkId, operation: &Operation) {
+    pub fn post_operation(
+        &mut self,
+        handle: u64,
+        Posting { id, operation, signalled }: Posting<'_>,
+    ) {
         let invalidated = match operation {
             Operation::Bind { window, loan } => {
-                self.queue_pair(handle).windows.bind(window.key, loan);
+                self.windows(handle).bind(window.key, loan);
                 None
             }
             Operation::Invalidate { window } => Some(window.key),
-            Operation::Transfer { .. } => {
-                let request = SendRequest { id, len: None, signalled: true };
-                return self.post(handle, request, Access::of(operation));
+            Operation::Transfer { .. } | Operation::Probe => {
+                let access = Access::of(operation);
+                let is_read = access.is_none_or(|access| access.is_read);
+                self.queue_pair(handle).has_transferred = true;
+                return self.post(
+                    handle,
+                    SendRequest { id, len: None, signalled },
+                    access,
+                    is_read,
+                );
             }
         };
-        let delay = self.travel_time();
-        self.after(delay, move |world| {
+        let earliest = self.now() + self.travel_time();
+        let ours = self.queue_pair(handle);
+        ours.last_local = ours.last_local.max(earliest);
+        let done = ours.last_local;
+        self.at(done, move |world| {
             if let Some(ours) = world.queue_pairs.get_mut(&handle).filter(|ours| !ours.is_stopped) {
                 if let Some(key) = invalidated {
                     ours.windows.invalidate(key);
                 }
-                world.complete(handle, id, Ok(0), 0);
+                if signalled {
+                    world.complete(handle, id, Ok(0), 0);
+                }
             }
         });
     }
 
     pub fn post_send(&mut self, handle: u64, request: SendRequest) {
-        self.post(handle, request, None);
+        if let Some(len) = request.len.filter(|len| *len > self.profile.inline_bytes) {
+            let buffers = self.queue_pair(handle).buffers.clone();
+            self.check_registered(&buffers.sends, request.id, len);
+        }
+        self.post(handle, request, None, false);
     }
 
-    fn post(&mut self, handle: u64, request: SendRequest, access: Option<Access>) {
+    fn post(&mut self, handle: u64, request: SendRequest, access: Option<Access>, is_read: bool) {
+        let is_complete = self.profile.is_iwarp && !is_read;
         let ours = self.queue_pair(handle);
         ours.send_slots_in_use += 1;
-        ours.has_transferred |= access.is_some();
-        ours.sends.push_back(Outgoing { request, access, bytes: ours.read(request, access) });
+        let (is_complete, bytes) = (is_complete && !ours.is_stopped, ours.read(request, access));
+        ours.sends.push_back(Outgoing { request, access, is_complete, bytes });
         let (position, may_send) = (ours.sends.len() - 1, ours.may_send);
         let transfers = if ours.has_transferred { OPERATION_SLOTS } else { 0 };
-        if ours.send_slots_in_use > ours.buffers.sends.slots() + transfers {
+        let marker = usize::from(ours.is_stopped);
+        if ours.send_slots_in_use > ours.buffers.sends.len() + transfers + marker {
             self.violation("a send queue overflowed");
         } else if ours.is_stopped {
             self.stop(handle, status::FLUSHED);
@@ -251,6 +308,19 @@ impl World {
             if position == 0 {
                 self.start_timer(handle);
             }
+            if is_complete {
+                self.finish_send(handle, request);
+            }
+        }
+    }
+
+    /// Ends a request, with a completion if it has asked for one.
+    fn finish_send(&mut self, handle: u64, request: SendRequest) {
+        let ours = self.queue_pair(handle);
+        ours.silent_sends += 1;
+        if request.signalled {
+            let freed_slots = std::mem::take(&mut ours.silent_sends);
+            self.complete(handle, request.id, Ok(0), freed_slots);
         }
     }
 
@@ -258,7 +328,7 @@ impl World {
         let (earliest, is_lost) =
             (self.now() + self.travel_time(), self.chance(self.faults.packet_loss));
         let ours = self.queue_pair(handle);
-        let (&Outgoing { request, access, ref bytes }, sequence) =
+        let (&Outgoing { request, access, ref bytes, .. }, sequence) =
             (&ours.sends[position], ours.oldest_sequence + position as u64);
         let (payload, node) =
             ((request.len.is_some() || access.is_some()).then(|| bytes.clone()), ours.node);
@@ -290,7 +360,7 @@ impl World {
             };
             let Some(ours) = world.queue_pairs.get_mut(&handle).filter(is_waiting) else { return };
             ours.retries += 1;
-            if ours.retries > RETRIES {
+            if ours.retries > RETRIES && !world.profile.is_iwarp {
                 return world.stop(handle, status::RETRIES_EXCEEDED);
             }
             for position in 0..ours.sends.len() {
@@ -355,16 +425,19 @@ impl World {
     fn land(&mut self, handle: u64, bytes: Vec<u8>) {
         let ours = self.queue_pair(handle);
         let Some(id) =
-            ours.receives.pop_front().filter(|_| bytes.len() <= ours.buffers.receives.slot_bytes())
+            ours.receives.pop_front().filter(|_| bytes.len() <= ours.buffers.ring.slot_bytes())
         else {
             self.violation("a packet met no receive that it fits");
             return self.stop(handle, status::FLUSHED);
         };
+        let buffers = ours.buffers.clone();
+        self.check_registered(&buffers.receives, id, bytes.len());
+        let ours = self.queue_pair(handle);
         // SAFETY: the slot is posted and long enough, and the simulation is one thread.
         unsafe {
             ours.buffers
                 .receives
-                .slot(id.slot(), bytes.len())
+                .address(id.slot())
                 .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
         };
         let (was_first, socket, node) =
@@ -388,15 +461,14 @@ impl World {
         (ours.oldest_sequence, ours.retries) = (next_sequence, 0);
         for _ in 0..count {
             let ours = self.queue_pair(handle);
-            let Outgoing { request, access, bytes } =
+            let Outgoing { request, access, is_complete, bytes } =
                 ours.sends.pop_front().expect("it was counted");
+            if is_complete {
+                continue;
+            }
             let read = access.filter(|access| access.is_read).inspect(|read| read.land(&bytes));
             let was_changed = read.is_none() && ours.read(request, access) != bytes;
-            ours.silent_sends += 1;
-            if request.signalled {
-                let freed_slots = std::mem::take(&mut ours.silent_sends);
-                self.complete(handle, request.id, Ok(0), freed_slots);
-            }
+            self.finish_send(handle, request);
             if was_changed {
                 self.violation("bytes to send were written while the device had them");
             }

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::cm::Socket;
 use super::faults::{Faults, Operation, Trouble};
+use super::profile::Profile;
 use super::wire::{Queue, QueuePair};
 use crate::fabric::{Event, Id};
 use crate::time::{Nanos, Time};
@@ -21,6 +23,7 @@ type Happening = Box<dyn FnOnce(&mut World) + Send>;
 pub(super) struct World {
     clock: Arc<AtomicU64>,
     pub rng: fastrand::Rng,
+    pub profile: Profile,
     pub faults: Faults,
     agenda: BTreeMap<(Time, u64), Happening>,
     last_handle: u64,
@@ -28,6 +31,8 @@ pub(super) struct World {
     pub sockets: BTreeMap<Id, Socket>,
     pub queue_pairs: BTreeMap<u64, QueuePair>,
     pub queues: BTreeMap<u64, Queue>,
+    /// The chunks of pools, by key: the node and the addresses of each.
+    pub regions: BTreeMap<u32, (usize, Range<usize>)>,
     pub violations: Vec<String>,
     pub history: Vec<(Operation, (Time, u64, u32))>,
     pub bill: Bill,
@@ -52,6 +57,7 @@ pub(super) struct Node {
     pub is_running: bool,
     pub is_plugged: bool,
     pub has_device: bool,
+    pub has_features: bool,
     pub events: VecDeque<(Id, Event)>,
     /// The handles of the host's queue pairs, by number.
     pub numbers: BTreeMap<u32, u64>,
@@ -61,10 +67,11 @@ pub(super) struct Node {
 }
 
 impl World {
-    pub fn new(seed: u64, clock: Arc<AtomicU64>) -> Self {
+    pub fn new(seed: u64, profile: Profile, clock: Arc<AtomicU64>) -> Self {
         Self {
             clock,
             rng: fastrand::Rng::with_seed(seed),
+            profile,
             faults: Faults::default(),
             agenda: BTreeMap::new(),
             last_handle: 0,
@@ -72,6 +79,7 @@ impl World {
             sockets: BTreeMap::new(),
             queue_pairs: BTreeMap::new(),
             queues: BTreeMap::new(),
+            regions: BTreeMap::new(),
             violations: Vec::new(),
             history: Vec::new(),
             bill: Bill::default(),
@@ -90,6 +98,7 @@ impl World {
             is_running: true,
             is_plugged: true,
             has_device: true,
+            has_features: true,
             events: VecDeque::new(),
             numbers: BTreeMap::new(),
             timewait: BTreeMap::new(),

@@ -80,7 +80,7 @@ fn started_calls_end_in_any_order(net: &Net) {
 }
 
 fn a_started_call_is_sent_without_being_waited_for(net: &Net) {
-    let served = net.serve();
+    let served = net.serve_with_whole_window();
     let probe = served.client();
     let _calls = [1, 2, 3].map(|id| probe.hold(id).start());
     net.until(|| served.tally.holding.get() == 3);

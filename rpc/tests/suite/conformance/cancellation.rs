@@ -15,9 +15,9 @@ on_every_fabric![
     shutdown_waits_for_a_protected_handler_but_only_for_its_grace,
     a_nested_call_inherits_the_cancellation,
     a_chain_back_to_its_first_server_inherits_the_deadline,
-    a_million_cancelled_calls_leave_memory_flat,
     a_reply_is_given_later_from_another_thread,
-    a_reply_sees_that_its_call_was_cancelled,
+    a_reply_sees_that_its_call_was_cancelled;
+    slow: a_million_cancelled_calls_leave_memory_flat
 ];
 
 fn dropping_a_call_drops_its_handler_and_frees_its_place(net: &Net) {
@@ -39,7 +39,7 @@ fn a_handler_is_dropped_at_its_deadline_though_its_client_is_away(net: &Net) {
 }
 
 fn a_request_that_has_expired_is_not_run(net: &Net) {
-    let served = net.serve();
+    let served = net.serve_with_whole_window();
     let (model, probe) = served.clients();
     fails(probe.record(1, vec![]).timeout(millis(0)).wait(), TimedOut, "");
 

@@ -53,7 +53,7 @@ fn calls_and_errors_are_counted_by_method(net: &Net) {
 
 fn connections_and_their_registered_bytes_come_and_go(net: &Net) {
     let served = net.serve();
-    let each = if served.address().as_ref().starts_with("rdma") { 412 << 10 } else { 0 };
+    let each = if served.address().as_ref().starts_with("rdma") { net.own_bytes } else { 0 };
     let until_there_are = |count| {
         net.until(|| {
             (served.stats().connections, served.stats().registered_bytes) == (count, count * each)

@@ -132,7 +132,7 @@ fn a_clients_abort_is_no_clean_end(net: &Net) {
 }
 
 fn dropping_a_stream_drops_its_handler(net: &Net) {
-    let served = net.serve();
+    let served = net.serve_with_whole_window();
     let model = served.model();
     let (words, (mut sender, mirrored)) =
         (model.words("hang").wait().unwrap(), model.mirror().wait().unwrap());

@@ -4,13 +4,16 @@ mod chaos;
 mod connecting;
 mod crowd;
 mod data_path;
+mod devices;
 mod disconnecting;
 mod hoarding;
+mod pooling;
 mod turns;
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use spinrpc_transport::sim::{Node, Sim};
+use spinrpc_transport::sim::{Node, Profile, Sim};
 
 use crate::support::{Fabric, Net};
 
@@ -40,8 +43,25 @@ impl Scene<'_> {
 
 /// Runs `scenario` as the client. It must break no rule of the device, and leave nothing behind.
 fn scene(scenario: impl FnOnce(Scene<'_>)) {
-    Net::sim().run(|net| {
+    scene_on(Profile::SOFT_ROCE, scenario);
+}
+
+/// The same, on another kind of device.
+fn scene_on(profile: Profile, scenario: impl FnOnce(Scene<'_>)) {
+    Net::sim_on(profile).run(|net| {
         let Fabric::Sim { sim, server, client } = &net.fabric else { unreachable!() };
         scenario(Scene { net, sim, server, client });
     });
+}
+
+/// Runs `test` for each seed of `SPINRPC_SEEDS=FIRST..END`, or else of `usual`.
+fn seeds(usual: Range<u64>, mut test: impl FnMut(u64)) {
+    let chosen = std::env::var("SPINRPC_SEEDS").map(|seeds| {
+        let (first, end) = seeds.split_once("..").expect("write FIRST..END");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    for seed in chosen.unwrap_or(usual) {
+        catch_unwind(AssertUnwindSafe(|| test(seed)))
+            .unwrap_or_else(|_| panic!("to replay it, set SPINRPC_SEEDS={seed}..{}", seed + 1));
+    }
 }

@@ -20,14 +20,22 @@ use spinrpc::{Error, ErrorKind, Result};
 pub use self::net::{Fabric, Net};
 pub use self::served::Served;
 
-/// Makes tests of each `fn(&Net)`: on each fabric, with threads that spin and with ones that sleep.
+/// Makes tests of each `fn(&Net)`: on each fabric, with threads that spin and with ones that sleep,
+/// and on each simulated family of NICs. Those after `slow:` leave the families out.
 macro_rules! on_every_fabric {
-    ($($test:ident),* $(,)?) => {
-        on_fabric!(on_shm, shm, $($test),*);
-        on_fabric!(on_tcp, tcp, $($test),*);
-        on_fabric!(on_sim, sim, $($test),*);
+    ($($test:ident),* $(,)? $(; slow: $($slow:ident),*)?) => {
+        on_fabric!(on_shm, shm, $($test),* $($(, $slow)*)?);
+        on_fabric!(on_tcp, tcp, $($test),* $($(, $slow)*)?);
+        on_fabric!(on_sim, sim, $($test),* $($(, $slow)*)?);
         #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-        on_fabric!(on_verbs, verbs, $($test),*);
+        on_fabric!(on_verbs, verbs, $($test),* $($(, $slow)*)?);
+
+        mod on_each_nic {$(
+            #[test]
+            fn $test() {
+                crate::support::Net::each_simulated_nic().for_each(|net| net.run(super::$test));
+            }
+        )*}
     };
 }
 

@@ -6,9 +6,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{process, thread};
 
-use spinrpc::{Idle, Server, ServerBuilder};
+use spinrpc::{Idle, Server, ServerBuilder, Settings};
 use spinrpc_transport::engine::{Host, Time};
-use spinrpc_transport::sim::{Node, Sim};
+use spinrpc_transport::sim::{Node, PoolLimits, Profile, Sim};
 
 use super::Served;
 
@@ -21,6 +21,8 @@ type Step<T> = fn(&Net, &mut T);
 pub struct Net {
     pub fabric: Fabric,
     pub policy: Idle,
+    /// What each of a worker's first connections registers on `rdma`.
+    pub own_bytes: u64,
 }
 
 pub enum Fabric {
@@ -37,7 +39,7 @@ pub enum Fabric {
 
 impl Net {
     fn new(fabric: Fabric) -> Self {
-        Self { fabric, policy: Idle::Spin }
+        Self { fabric, policy: Idle::Spin, own_bytes: 408 << 10 }
     }
 
     pub fn shm() -> Self {
@@ -57,8 +59,22 @@ impl Net {
     }
 
     pub fn sim() -> Self {
-        let sim = Sim::new(1);
-        Self::new(Fabric::Sim { server: sim.boot(1), client: sim.boot(2), sim })
+        Self::sim_on(Profile::SOFT_ROCE)
+    }
+
+    /// One simulated network for each family of NICs. Every other one has only lean connections.
+    pub fn each_simulated_nic() -> impl Iterator<Item = Self> {
+        (0..).zip(&Profile::ALL[1..]).map(|(index, profile)| {
+            println!("on {}", profile.name);
+            let pool = PoolLimits { full_connections: index % 2 * 8, ..profile.pool };
+            Self::sim_on(Profile { pool, ..*profile })
+        })
+    }
+
+    pub fn sim_on(profile: Profile) -> Self {
+        let sim = Sim::with_devices(1, profile);
+        let net = Self::new(Fabric::Sim { server: sim.boot(1), client: sim.boot(2), sim });
+        if profile.pool.full_connections == 0 { Self { own_bytes: 48 << 10, ..net } } else { net }
     }
 
     /// Its threads sleep as soon as they can, which is when a wake-up is most easily lost.
@@ -84,6 +100,7 @@ impl Net {
         client.enter(|| {
             test(self);
             self.until(|| sim.live_objects() == 0);
+            assert_eq!(client.registered_bytes(), 0);
         });
         assert_eq!(sim.violations(), [""; 0]);
     }
@@ -147,6 +164,11 @@ impl Net {
 
     pub fn serve(&self) -> Served {
         self.serve_with(Server::builder())
+    }
+
+    /// For a test whose client sends several packets without polling for credit.
+    pub fn serve_with_whole_window(&self) -> Served {
+        self.serve_with(Server::builder().settings(Settings::new().shared_receives(false)))
     }
 
     /// Adds the probe service and a fresh address to `builder`, and starts it.

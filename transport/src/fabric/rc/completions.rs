@@ -10,18 +10,23 @@ use std::sync::{Arc, Weak};
 
 use slab::Slab;
 
-use super::{CompletionQueue, OPERATION_SLOTS, WorkCompletion, WorkId};
+use super::reap::Stash;
+use super::{CompletionQueue, WorkCompletion, WorkId, queue_depths};
 use crate::Result;
 use crate::fabric::WorkerId;
 use crate::ring::Ring;
 use crate::sync::atomic::{AtomicUsize, Ordering};
 use crate::sync::{Mutex, MutexGuard, lock};
 
-/// A worker's first queue takes 15 default connections. Its entries are locked memory on a NIC.
+/// A worker's first queue takes 14 default connections. Its entries are locked memory on a NIC.
 const FIRST_CAPACITY: usize = 1023;
 /// Each further queue is four times as large as the last, up to this many times. That keeps seats
 /// within 16 bits.
 const MAX_GROWTHS: usize = 5;
+
+/// A bit of [`Shared::retired`] that is always set on a queue with a stash, so that the worker's one
+/// check of that number leads it to [`Shared::poll`].
+const HAS_STASH: usize = 1 << (usize::BITS - 1);
 
 /// A completion queue, with the account of its entries that control and the worker share.
 pub(crate) struct Shared<C: ?Sized> {
@@ -31,6 +36,8 @@ pub(crate) struct Shared<C: ?Sized> {
     /// The entries of destroyed queue pairs. They count until the worker has seen the queue empty.
     retired: AtomicUsize,
     state: Mutex<State>,
+    /// What control has polled, on a device whose queue pairs it must [reap](super::reap).
+    pub(super) stash: Option<std::sync::Mutex<Stash>>,
     pub(super) queue: C,
 }
 
@@ -49,7 +56,8 @@ impl<C: CompletionQueue + ?Sized> Shared<C> {
         self.capacity
     }
 
-    /// How many entries of destroyed queue pairs wait for a [`poll`](Self::poll) to free them.
+    /// Not zero if the queue must be polled through [`poll`](Self::poll), as when entries of destroyed
+    /// queue pairs wait to be freed.
     #[inline]
     pub(super) fn retired(&self) -> usize {
         self.retired.load(Ordering::Relaxed)
@@ -57,8 +65,11 @@ impl<C: CompletionQueue + ?Sized> Shared<C> {
 
     /// Appends up to `limit` completions, and returns whether that emptied the queue.
     pub(super) fn poll(&self, limit: usize, into: &mut Vec<WorkCompletion>) -> io::Result<bool> {
-        let (retired, before) = (self.retired.load(Ordering::Acquire), into.len());
-        self.queue.poll(limit, into)?;
+        let (retired, before) = (self.retired.load(Ordering::Acquire) & !HAS_STASH, into.len());
+        match &self.stash {
+            Some(stash) => crate::os::lock::lock_briefly(stash).poll(&self.queue, limit, into)?,
+            None => self.queue.poll(limit, into)?,
+        }
         let emptied = into.len() - before < limit;
         if retired > 0 && emptied {
             self.retired.fetch_sub(retired, Ordering::Relaxed);
@@ -103,15 +114,17 @@ impl<C> Drop for Reservation<C> {
 }
 
 /// The completion queues of one device, by worker. A queue lasts as long as a reservation on it.
-pub(crate) struct Queues<C>(BTreeMap<WorkerId, Vec<Weak<Shared<C>>>>);
-
-impl<C> Default for Queues<C> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
+pub(crate) struct Queues<C> {
+    by_worker: BTreeMap<WorkerId, Vec<Weak<Shared<C>>>>,
+    needs_reaping: bool,
 }
 
 impl<C> Queues<C> {
+    /// `needs_reaping` tells whether the device's queue pairs must be [reaped](super::reap).
+    pub fn new(needs_reaping: bool) -> Self {
+        Self { by_worker: BTreeMap::new(), needs_reaping }
+    }
+
     /// Finds room for a queue pair. Not every device can resize a queue, so a worker that outgrows
     /// its queues gets another from `create`, four times as large.
     pub fn reserve(
@@ -122,8 +135,9 @@ impl<C> Queues<C> {
         create: impl FnOnce(usize) -> Result<C>,
     ) -> Result<Reservation<C>> {
         self.retain(|_| true);
-        let entries = ring.slots() + ring.send_depth() + OPERATION_SLOTS;
-        let queues = self.0.entry(worker).or_default();
+        let (sends, receives) = queue_depths(ring);
+        let entries = sends + receives;
+        let queues = self.by_worker.entry(worker).or_default();
         let has_room = |shared: &Arc<Shared<C>>| {
             shared.reserved.load(Ordering::Acquire) + entries <= shared.capacity
         };
@@ -136,7 +150,8 @@ impl<C> Queues<C> {
                     queue: create(capacity)?,
                     capacity,
                     reserved: AtomicUsize::new(0),
-                    retired: AtomicUsize::new(0),
+                    retired: AtomicUsize::new(if self.needs_reaping { HAS_STASH } else { 0 }),
+                    stash: self.needs_reaping.then(Default::default),
                     state: Mutex::default(),
                 });
                 queues.push(Arc::downgrade(&shared));
@@ -154,7 +169,7 @@ impl<C> Queues<C> {
 
     /// Makes no more reservations on the queues that `keep` turns down.
     pub fn retain(&mut self, keep: impl Fn(&C) -> bool) {
-        self.0.retain(|_, queues| {
+        self.by_worker.retain(|_, queues| {
             queues.retain(|queue| queue.upgrade().is_some_and(|shared| keep(&shared.queue)));
             !queues.is_empty()
         });
@@ -193,8 +208,8 @@ mod model {
     #[test]
     fn a_destroyed_queue_pairs_entries_are_not_given_away_while_they_are_in_the_queue() {
         loom::model(|| {
-            let (ring, entries) = (Ring::new(1, 64).unwrap(), 6 + OPERATION_SLOTS);
-            let mut queues = Queues::default();
+            let (ring, entries) = (Ring::new(1, 64).unwrap(), 8 + super::super::OPERATION_SLOTS);
+            let mut queues = Queues::new(false);
             let mut reserve =
                 || queues.reserve(WorkerId(0), ring, entries, |_| Ok(Counted::default())).unwrap();
             let old = reserve();

@@ -3,29 +3,46 @@
 //! Everything that a driver could get wrong lives here, once: who owns which buffer, when a send
 //! slot is free, which completion belongs to which connection. A device only moves requests.
 
+mod buffers;
 mod completions;
 mod handle;
 mod operations;
 mod pool;
+mod reap;
 mod receive;
 mod send;
+pub(crate) mod status;
 
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+pub(crate) use self::buffers::{Buffers, Places};
 pub(crate) use self::completions::{Queues, Reservation};
-pub(crate) use self::operations::{MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Window};
-pub(crate) use self::pool::{Buffers, Pool};
+pub(crate) use self::operations::{
+    MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Posting, Window,
+};
+pub use self::pool::PoolLimits;
+pub(crate) use self::pool::{Pool, Pools, Register, Registration};
+pub(crate) use self::reap::reap;
 pub(crate) use self::receive::QueuePoller;
 pub(crate) use self::send::SendQueue;
-use super::{Completion, Key, Link, Pollers};
+pub(crate) use self::status::Failure;
+use super::{Key, Link, Pollers};
 use crate::fabric::PendingLink;
 use crate::memory::region::Loan;
+use crate::ring::Ring;
+use crate::terms::{Features, Side, Terms};
 use crate::{Error, Result};
 
 /// The most work requests in one post, and the most completions in one poll.
 pub(crate) const BATCH: usize = 32;
+
+/// How many requests a queue pair's send queue and its receive queue must hold. Each has one place
+/// for a [marker](reap).
+pub(crate) fn queue_depths(ring: Ring) -> (usize, usize) {
+    (ring.send_depth() + OPERATION_SLOTS + 1, ring.slots() + 1)
+}
 
 /// A queue pair with its registered buffers.
 pub(crate) trait QueuePair: Send + Sync + 'static {
@@ -59,30 +76,41 @@ pub(crate) trait QueuePair: Send + Sync + 'static {
     /// Registers the memory that `loan` is part of, unless it is, and returns the local key.
     fn register(&self, loan: &Loan) -> Result<u32>;
 
-    /// Prepares a key for the peer. The loan must be held until the window is closed, or be given
-    /// to [`Buffers::keep`].
+    /// Prepares a memory window for the peer, which works once it is bound. The loan must be held
+    /// until the window is closed, or be given to [`Buffers::keep`].
     fn open_window(&self, loan: &Loan) -> Result<Window>;
+
+    /// As [`open_window`](Self::open_window), but registers the loan as a region of its own.
+    fn open_region(&self, loan: &Loan) -> Result<Window>;
 
     /// Frees a window. One that is bound must have been invalidated first.
     fn close_window(&self, window: Window);
 
-    /// Posts a one-sided operation, signalled.
+    /// Posts up to [`OPERATION_SLOTS`] operations and then sends, as [`post_sends`](Self::post_sends)
+    /// does. The operations share the first doorbell.
     ///
     /// # Safety
     ///
-    /// The operation's loan must be held until it has completed successfully, or be given to
-    /// [`Buffers::keep`].
-    unsafe fn post_operation(&self, id: WorkId, operation: &Operation) -> io::Result<()>;
+    /// As for `post_sends`. Each operation's loan must be held until it or a later operation has
+    /// completed successfully, or be given to [`Buffers::keep`].
+    unsafe fn post_chain(
+        &self,
+        operations: &[Posting<'_>],
+        sends: &[SendRequest],
+    ) -> io::Result<()>;
 }
 
-/// What a queue pair's one-sided transfers must keep to.
+/// What a queue pair's one-sided operations must keep to.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub max_transfer_bytes: usize,
     /// How many READs the queue pair may have out. The device holds further ones back.
     pub read_depth: u8,
-    /// Whether a READ's target needs remote rights, as on iWARP, where the answer is a WRITE.
-    pub reads_need_remote_write: bool,
+    /// Whether the device has memory windows.
+    pub has_windows: bool,
+    /// On iWARP the answer to a READ is a WRITE, so its target needs remote rights. And a SEND or a
+    /// WRITE completes once TCP has the bytes, so only a READ shows that the peer is there.
+    pub is_iwarp: bool,
 }
 
 /// A completion queue, whose descriptor is its completion channel.
@@ -111,8 +139,8 @@ pub(crate) struct SendRequest {
 #[derive(Debug)]
 pub(crate) struct WorkCompletion {
     pub id: WorkId,
-    /// The length that a receive got, or the `ibv_wc_status` of a failure.
-    pub outcome: Result<u32, u32>,
+    /// The length that a receive got, or what went wrong.
+    pub outcome: Result<u32, Failure>,
 }
 
 /// Names a work request, in the 64 bits that a device hands back.
@@ -167,57 +195,64 @@ impl WorkId {
     }
 }
 
-/// A queue pair whose whole receive ring is posted, and which nothing else has used.
-pub(crate) struct Primed<Q>(Arc<Q>);
+/// A queue pair whose receive ring is posted, and which nothing else has used.
+pub(crate) struct Primed<Q> {
+    queue_pair: Arc<Q>,
+    limits: Limits,
+}
 
 impl<Q: QueuePair> Primed<Q> {
     /// Posts the receive ring. Also returns a handle that keeps the queue pair alive, for the
     /// control thread to drop last.
     pub fn new(queue_pair: Q) -> Result<(Self, Arc<Q>)> {
-        let slots = 0..queue_pair.buffers().receives.slots() as u16;
-        let ring: Vec<_> = slots.map(|slot| queue_pair.reservation().id.receive(slot)).collect();
+        let primed = Self { limits: queue_pair.limits(), queue_pair: Arc::new(queue_pair) };
+        let queue_pair = primed.queue_pair.clone();
+        primed.post(&queue_pair.buffers().receive_places(true).collect::<Vec<_>>())?;
+        Ok((primed, queue_pair))
+    }
+
+    fn post(&self, places: &[u16]) -> Result<()> {
+        let id = self.queue_pair.reservation().id;
+        let receives: Vec<_> = places.iter().map(|place| id.receive(*place)).collect();
         // SAFETY: only a `Receiver` reads these slots, each after its completion.
-        unsafe { queue_pair.post_receives(&ring) }
-            .map_err(|error| Error::os("posting the receive ring", error))?;
-        let queue_pair = Arc::new(queue_pair);
-        Ok((Self(queue_pair.clone()), queue_pair))
+        unsafe { self.queue_pair.post_receives(&receives) }
+            .map_err(|error| Error::os("posting the receive ring", error))
+    }
+
+    /// What to offer the peer, from a port that has this MTU if it is RoCE.
+    pub fn features(&self, mtu: Option<u16>) -> Features {
+        let is_lean = self.queue_pair.buffers().is_lean();
+        Features { can_grow: true, is_lean, serves_probes: self.limits.is_iwarp, mtu }
+    }
+
+    #[cfg(all(test, rdma))]
+    pub fn forgo_windows(&mut self) {
+        self.limits.has_windows = false;
+    }
+
+    /// Fits the queue pair to what the handshake settled.
+    pub fn agree(mut self, terms: &Terms, register: Register<'_>) -> Result<Box<dyn PendingLink>> {
+        // A server that knows only fixed windows takes the whole of ours as granted. It sends
+        // nothing before our first packet, so there is still time to fill the ring.
+        if terms.features.is_lean && !terms.grows() {
+            let buffers = self.queue_pair.buffers();
+            let vacant: Vec<_> = buffers.receive_places(false).collect();
+            buffers.fill_ring(&vacant, register)?;
+            self.post(&vacant)?;
+        }
+        let limits = &mut self.limits;
+        limits.max_transfer_bytes =
+            limits.max_transfer_bytes.min(terms.narrow_mtu().unwrap_or(usize::MAX));
+        if terms.side == Side::Client {
+            limits.read_depth = u8::from(limits.is_iwarp && terms.peer_features.serves_probes);
+        }
+        Ok(Box::new(self))
     }
 }
 
 impl<Q: QueuePair> PendingLink for Primed<Q> {
     fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Link {
-        pollers.queues.add(key, self.0.clone());
-        Link::Rc(SendQueue::new(self.0.reservation().id, self.0))
-    }
-}
-
-/// Values of `ibv_wc_status`, which are fixed by the kernel's interface.
-pub(crate) mod status {
-    pub const LOCAL_LENGTH: u32 = 1;
-    #[cfg(feature = "sim")]
-    pub const FLUSHED: u32 = 5;
-    pub const REMOTE_INVALID_REQUEST: u32 = 9;
-    pub const REMOTE_ACCESS: u32 = 10;
-    pub const RETRIES_EXCEEDED: u32 = 12;
-    pub const RECEIVER_NOT_READY: u32 = 13;
-}
-
-#[cold]
-fn describe_failure(code: u32) -> Completion<'static> {
-    let failed = |cause| Completion::Failed(Error::lost(cause));
-    match code {
-        status::LOCAL_LENGTH => {
-            Completion::Failed(Error::protocol("it sent a packet longer than a slot"))
-        }
-        status::REMOTE_INVALID_REQUEST | status::REMOTE_ACCESS => {
-            failed("the peer's device refused a packet, or access to its memory")
-        }
-        status::RETRIES_EXCEEDED => {
-            failed("the peer's device stopped answering; its process or host is down, or cut off")
-        }
-        status::RECEIVER_NOT_READY => failed("receiver not ready: the peer had no receive posted"),
-        _ => Completion::Stopped(Error::lost(format_args!(
-            "the device stopped the queue pair (ibv_wc_status {code})"
-        ))),
+        pollers.queues.add(key, self.queue_pair.clone());
+        Link::Rc(SendQueue::new(self.queue_pair.reservation().id, self.queue_pair, self.limits))
     }
 }

@@ -9,7 +9,7 @@ use std::{io, mem, slice};
 
 use super::completions::Shared;
 use super::handle::Handle;
-use super::{BATCH, CompletionQueue, Pool, QueuePair, WorkCompletion, WorkId, describe_failure};
+use super::{BATCH, Buffers, CompletionQueue, Failure, QueuePair, WorkCompletion, WorkId};
 use crate::Error;
 use crate::fabric::{Completion, Key, Poller, Sink};
 use crate::os::epoll::{SleepSet, Watched};
@@ -19,7 +19,7 @@ struct Receiver {
     key: Key,
     id: WorkId,
     queue_pair: Handle<dyn QueuePair>,
-    pool: Pool,
+    buffers: Handle<dyn QueuePair, Buffers>,
     /// Room for the receives of one run, which are posted again at its end.
     consumed: [WorkId; BATCH],
 }
@@ -40,13 +40,12 @@ impl Receiver {
             match outcome {
                 Ok(len) if !id.is_send() => {
                     self.consumed[received] = id;
-                    received += 1;
-                    self.lend(id.slot().into(), len, sink);
+                    received += usize::from(self.lend(id.slot().into(), len, sink));
                 }
                 _ => self.report(id, outcome, sink),
             }
         }
-        debug_assert!(received <= self.pool.slots());
+        debug_assert!(received <= self.buffers.ring.slots());
         if received > 0 {
             self.post_again(&self.consumed[..received], sink);
         }
@@ -56,16 +55,23 @@ impl Receiver {
     /// The slot that `id` names, if that is one of this queue pair's receives.
     #[inline]
     fn slot_of(&self, id: WorkId) -> Option<usize> {
-        usize::try_from(id.0 ^ self.id.0).ok().filter(|slot| *slot < self.pool.slots())
+        usize::try_from(id.0 ^ self.id.0).ok().filter(|slot| *slot < self.buffers.receives.len())
     }
 
-    /// Lends out the packet of a receive that has completed, and has not been posted again.
+    /// Lends out the packet of a receive that has completed, and has not been posted again. Returns
+    /// whether it is to be, which it is unless the packet has made a lean ring shrink.
     #[inline(always)]
-    fn lend(&self, slot: usize, len: u32, sink: &mut impl Sink) {
-        let slot = self.pool.slot(slot, len as usize);
+    fn lend(&self, slot: usize, len: u32, sink: &mut impl Sink) -> bool {
+        let address = self.buffers.receives.address(slot);
+        assert!(len as usize <= self.buffers.ring.slot_bytes(), "a slot is shorter than that");
         // SAFETY: the completion gave the slot back, and the sink's borrow ends before the slot goes to the
-        // device again.
-        sink.take_packet(self.key, unsafe { slice::from_raw_parts(slot, len as usize) });
+        // device again or to the pool.
+        sink.take_packet(self.key, unsafe { slice::from_raw_parts(address, len as usize) });
+        let is_retiring = self.buffers.is_retiring();
+        if is_retiring {
+            self.buffers.retire(slot);
+        }
+        !is_retiring
     }
 
     #[inline(always)]
@@ -78,8 +84,11 @@ impl Receiver {
 
     /// Reports a send's completion or a failure, both of which are far rarer than a packet.
     #[cold]
-    fn report(&self, id: WorkId, outcome: Result<u32, u32>, sink: &mut impl Sink) {
-        sink.take(self.key, outcome.map_or_else(describe_failure, |_| Completion::Sent(id.slot())));
+    fn report(&self, id: WorkId, outcome: Result<u32, Failure>, sink: &mut impl Sink) {
+        sink.take(
+            self.key,
+            outcome.map_or_else(Failure::describe, |_| Completion::Sent(id.slot())),
+        );
     }
 
     #[cold]
@@ -117,8 +126,9 @@ impl Queue {
             && let Some(Some(receiver)) = self.receivers.get(id.seat())
             && let Some(slot) = receiver.slot_of(*id)
         {
-            receiver.lend(slot, *len, sink);
-            receiver.post_again(slice::from_ref(id), sink);
+            if receiver.lend(slot, *len, sink) {
+                receiver.post_again(slice::from_ref(id), sink);
+            }
             self.batch.clear();
         } else if self.batch.is_empty() {
             return false;
@@ -205,16 +215,17 @@ impl QueuePoller {
             });
             self.0.len() - 1
         });
-        let (id, pool) = (reservation.id, queue_pair.buffers().receives.clone());
+        let id = reservation.id;
         let Queue { receivers, seats, .. } = &mut self.0[index];
         seats.insert(key, id.seat());
         receivers.resize_with(receivers.len().max(id.seat() + 1), || None);
+        let buffers = Handle::<dyn QueuePair, _>::to_part(queue_pair.clone(), |it| it.buffers());
         let (consumed, queue_pair) = ([id; BATCH], Handle::<dyn QueuePair>::new(queue_pair));
         let earlier = receivers[id.seat()].replace(Box::new(Receiver {
             key,
             id,
             queue_pair,
-            pool,
+            buffers,
             consumed,
         }));
         debug_assert!(earlier.is_none(), "a seat is free only after its link is released");

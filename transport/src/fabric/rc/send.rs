@@ -2,13 +2,18 @@
 //!
 //! A slot is free again only when its own or a later send's completion has been polled. A reply
 //! from the peer frees nothing, though on Soft-RoCE it would seem to.
+//!
+//! On a lean connection, a place in the queue holds only a packet that goes inline. A longer packet
+//! takes the slot that the connection keeps at hand, and is signalled, so that the slot comes back
+//! even if nothing follows. The next one is borrowed. If the pool has none to lend, the queue has no
+//! room until a slot of its own comes back, so no connection ever waits for another.
 
-use std::io;
 use std::sync::Arc;
+use std::{io, mem};
 
 use super::handle::Handle;
 use super::operations::{FIRST_SLOT, Operations};
-use super::{Pool, QueuePair, SendRequest, WorkId};
+use super::{BATCH, Buffers, Limits, QueuePair, SendRequest, WorkId};
 use crate::fabric::{OneSided, Sender, Token};
 use crate::hint::rarely;
 use crate::memory::copy::copy;
@@ -17,14 +22,20 @@ use crate::{Error, Result};
 pub(crate) struct SendQueue {
     id: WorkId,
     queue_pair: Handle<dyn QueuePair>,
-    /// The send pool, which has a slot for each place in the queue.
-    pool: Pool,
+    buffers: Handle<dyn QueuePair, Buffers>,
+    /// The longest packet that needs no slot from the pool.
+    cell_bytes: usize,
+    depth: usize,
     /// The slot of the next request.
     head: usize,
     /// The end of the half of the queue that `head` is in.
     half_end: usize,
-    /// How many slots are free. The others are queued here or posted, and not known to be complete.
+    /// How many slots are free. The others are queued here or posted, and not known to be complete,
+    /// or they are `blocked`.
     free: usize,
+    /// The places that would be free, if a lean connection had a slot at hand.
+    blocked: usize,
+    is_lean: bool,
     /// The slot of the last signalled request, until it is complete.
     last_signalled: Option<u16>,
     /// The requests that the next flush posts.
@@ -33,18 +44,23 @@ pub(crate) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(id: WorkId, queue_pair: Arc<dyn QueuePair>) -> Self {
-        let pool = queue_pair.buffers().sends.clone();
+    pub(super) fn new(id: WorkId, queue_pair: Arc<dyn QueuePair>, limits: Limits) -> Self {
+        let buffers = Handle::to_part(queue_pair.clone(), |queue_pair| queue_pair.buffers());
+        let depth = buffers.sends.len();
         Self {
             id,
-            operations: Operations::new(id, queue_pair.clone()),
+            operations: Operations::new(id, queue_pair.clone(), limits),
             queue_pair: Handle::new(queue_pair),
+            cell_bytes: buffers.cell_bytes,
+            depth,
             head: 0,
-            half_end: pool.slots() / 2,
-            free: pool.slots(),
+            half_end: depth / 2,
+            free: depth,
+            blocked: 0,
+            is_lean: buffers.is_lean(),
             last_signalled: None,
-            queued: Vec::with_capacity(pool.slots()),
-            pool,
+            queued: Vec::with_capacity(depth),
+            buffers,
         }
     }
 
@@ -57,25 +73,48 @@ impl SendQueue {
         self.head += 1;
         let mut request = SendRequest { id: self.id.send(slot), len, signalled: false };
         if self.head == self.half_end {
-            self.head %= self.pool.slots();
-            self.half_end = self.head + self.pool.slots() / 2;
+            self.head %= self.depth;
+            self.half_end = self.head + self.depth / 2;
             (request.signalled, self.last_signalled) = rarely((true, Some(slot)));
         }
         request
     }
 
     /// Copies a packet into the next slot, and returns the request that sends it.
+    ///
+    /// # Safety
+    ///
+    /// The packet must fit the memory that the place has.
     #[inline(always)]
-    fn fill_slot(&mut self, head: &[u8], body: &[u8]) -> SendRequest {
-        let len = head.len() + body.len();
-        let slot = self.pool.slot(self.head, len);
+    unsafe fn fill_slot(&mut self, head: &[u8], body: &[u8]) -> SendRequest {
+        let slot = self.buffers.sends.address(self.head);
         assert!(self.free > 0, "the send queue has no room");
-        // SAFETY: the slot holds `len` bytes, and is free.
+        // SAFETY: the slot is free, and the caller vouches for its length.
         unsafe {
             slot.copy_from_nonoverlapping(head.as_ptr(), head.len());
             copy(body.as_ptr(), slot.add(head.len()), body.len());
         }
-        self.take_slot(Some(len))
+        self.take_slot(Some(head.len() + body.len()))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_apart(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
+        self.post(head, body)?;
+        self.flush()
+    }
+
+    /// Queues a packet of a lean connection that is too long to go inline.
+    fn queue_in_slot_at_hand(&mut self, head: &[u8], body: &[u8]) {
+        assert!(head.len() + body.len() <= self.buffers.ring.slot_bytes() && self.free > 0);
+        let has_another = self.buffers.spend_send_slot(self.head);
+        // SAFETY: the place now has a whole slot.
+        let request = unsafe { self.fill_slot(head, body) };
+        self.queued.push(SendRequest { signalled: true, ..request });
+        self.last_signalled = Some(request.id.slot());
+        if !has_another {
+            self.blocked = mem::take(&mut self.free);
+        }
     }
 }
 
@@ -99,20 +138,32 @@ impl Sender for SendQueue {
     }
 
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
-        let request = self.fill_slot(head, body);
-        self.queued.push(request);
+        if head.len() + body.len() > self.cell_bytes {
+            self.queue_in_slot_at_hand(head, body);
+        } else {
+            // SAFETY: every place holds that much.
+            let request = unsafe { self.fill_slot(head, body) };
+            self.queued.push(request);
+        }
         Ok(())
     }
 
     #[inline(always)]
     fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         debug_assert!(self.is_clear());
-        let requests = [self.fill_slot(head, body)];
+        if head.len() + body.len() > self.cell_bytes {
+            return self.post_apart(head, body);
+        }
+        // SAFETY: every place holds that much.
+        let requests = [unsafe { self.fill_slot(head, body) }];
         // SAFETY: `free` keeps the slot from `take_slot` until `complete` has covered it.
         unsafe { self.queue_pair.post_sends(&requests) }.map_err(post_failed)
     }
 
     fn confirm(&mut self) {
+        if self.operations.probes_by_reading() {
+            return self.operations.ask_for_probe();
+        }
         if self.queued.is_empty() && self.last_signalled.is_none() {
             let probe = self.take_slot(None);
             self.queued.push(probe);
@@ -123,33 +174,62 @@ impl Sender for SendQueue {
         }
     }
 
-    fn registered_bytes(&self) -> usize {
-        self.queue_pair.buffers().whole().1
+    fn is_confirmed(&self) -> bool {
+        if self.operations.probes_by_reading() {
+            return !self.operations.is_probing();
+        }
+        self.free == self.depth
     }
 
-    fn is_confirmed(&self) -> bool {
-        self.free == self.pool.slots()
+    fn proves_life(&self, slot: u16) -> bool {
+        !self.operations.probes_by_reading() || self.operations.is_probe(slot)
+    }
+
+    fn resize_ring(&mut self, borrowed: u16, wanted: u16) -> u16 {
+        if wanted < borrowed || (borrowed > 0 && self.buffers.has_too_many_receives()) {
+            self.buffers.ask_to_retire();
+            return borrowed - 1;
+        }
+        let (mut receives, mut count) = ([self.id; BATCH], 0);
+        let vacant = self.buffers.receive_places(false).take(BATCH.min((wanted - borrowed).into()));
+        for place in vacant.take_while(|place| self.buffers.borrow_receive(*place)) {
+            receives[count] = self.id.receive(place);
+            count += 1;
+        }
+        // SAFETY: only a `Receiver` reads these slots, each after its completion.
+        match unsafe { self.queue_pair.post_receives(&receives[..count]) } {
+            Ok(()) => borrowed + count as u16,
+            // The slots stay with the queue pair, which may have some of them, and none is granted.
+            Err(_) => borrowed,
+        }
+    }
+
+    fn registered_bytes(&self) -> usize {
+        self.buffers.own_bytes()
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.operations.flush().map_err(post_failed)?;
-        if !self.queued.is_empty() {
-            // SAFETY: `free` keeps these slots from `take_slot` until `complete` has covered them.
-            let posted = unsafe { self.queue_pair.post_sends(&self.queued) };
-            self.queued.clear();
-            posted.map_err(post_failed)?;
-        }
-        Ok(())
+        // SAFETY: `free` keeps these slots from `take_slot` until `complete` has covered them.
+        let posted = unsafe { self.operations.flush(&self.queued) };
+        self.queued.clear();
+        posted.map_err(post_failed)
     }
 
     fn complete(&mut self, slot: u16) -> Option<Token> {
         if slot >= FIRST_SLOT {
             return self.operations.complete(slot);
         }
-        let depth = self.pool.slots();
+        let (depth, in_use) = (self.depth, self.depth - self.free - self.blocked);
         let after_it = (self.head + depth - 1 - usize::from(slot)) % depth;
-        debug_assert!((self.queued.len()..depth - self.free).contains(&after_it));
-        self.free = depth - after_it;
+        debug_assert!((self.queued.len()..in_use).contains(&after_it));
+        (self.free, self.blocked) = (depth - after_it, 0);
+        if self.is_lean {
+            let completed =
+                (0..in_use - after_it).map(|back| (usize::from(slot) + depth - back) % depth);
+            if !completed.fold(true, |_, place| self.buffers.recover_send_slot(place)) {
+                self.blocked = mem::take(&mut self.free);
+            }
+        }
         self.last_signalled.take_if(|last| *last == slot);
         None
     }

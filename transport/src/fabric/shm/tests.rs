@@ -6,8 +6,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::*;
-use crate::channel::Side;
 use crate::connect::{Greeting, Protocol, Refusal};
+use crate::terms::Side;
 use crate::{Connection, Listener};
 
 const RING: Ring = Ring::new(1, 64).unwrap();
@@ -60,6 +60,7 @@ fn hello() -> Vec<u8> {
         protocol: Protocol::MESSAGES,
         nonce: 0,
         ring: RING,
+        features: Default::default(),
         max_message_bytes: 100,
         payload: Vec::new(),
     }

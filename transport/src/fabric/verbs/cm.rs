@@ -226,18 +226,15 @@ impl CmId {
         check(unsafe { sys::rdma_resolve_route(self.raw, millis(timeout)) })
     }
 
-    /// Sends the connect request. Only a server starts READs, so a client says how many it will
-    /// serve.
-    pub fn connect(&self, private_data: &[u8], responder_resources: u8) -> io::Result<()> {
-        let mut parameters =
-            sys::rdma_conn_param { responder_resources, ..parameters(private_data) };
+    /// Sends the connect request.
+    pub fn connect(&self, private_data: &[u8], read_depths: (u8, u8)) -> io::Result<()> {
+        let mut parameters = parameters(private_data, read_depths);
         // SAFETY: the id is live, and the private data is copied during the call.
         check(unsafe { sys::rdma_connect(self.raw, &mut parameters) })
     }
 
-    /// Accepts a client, and says how many READs this server will have out at a time.
-    pub fn accept(&self, private_data: &[u8], initiator_depth: u8) -> io::Result<()> {
-        let mut parameters = sys::rdma_conn_param { initiator_depth, ..parameters(private_data) };
+    pub fn accept(&self, private_data: &[u8], read_depths: (u8, u8)) -> io::Result<()> {
+        let mut parameters = parameters(private_data, read_depths);
         // SAFETY: the id is live, and the private data is copied during the call.
         check(unsafe { sys::rdma_accept(self.raw, &mut parameters) })
     }
@@ -271,15 +268,19 @@ impl Drop for CmId {
     }
 }
 
-fn parameters(private_data: &[u8]) -> sys::rdma_conn_param {
+/// The depths are how many READs this side will have out at a time, and how many it will serve.
+fn parameters(
+    private_data: &[u8],
+    (initiator_depth, responder_resources): (u8, u8),
+) -> sys::rdma_conn_param {
     sys::rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
         private_data_len: private_data.len() as u8,
         retry_count: RETRY_COUNT,
         // Credits make a missing receive impossible, so one must be loud and never a silent stall.
         rnr_retry_count: 0,
-        responder_resources: 0,
-        initiator_depth: 0,
+        responder_resources,
+        initiator_depth,
         flow_control: 0,
         srq: 0,
         qp_num: 0,

@@ -3,12 +3,13 @@
 use std::mem::{self, MaybeUninit};
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::queue::CompletionQueue;
 use super::region::Registry;
 use super::sys::{self, check, created, ibv_event_type::*};
-use crate::fabric::rc::{OPERATION_SLOTS, Queues};
+use super::traits::Traits;
+use super::workers::Workers;
 use crate::memory::region::Loan;
 use crate::os::epoll::Readiness;
 use crate::os::lock::lock;
@@ -21,14 +22,11 @@ use crate::{Error, Result};
 pub(super) struct Device {
     context: NonNull<sys::ibv_context>,
     domain: NonNull<sys::ibv_pd>,
-    pub max_queue_entries: usize,
-    /// How many READs a queue pair may have out, and how many it can serve.
-    pub read_depths: (u8, u8),
-    pub has_windows: bool,
-    pub is_iwarp: bool,
-    pub is_soft_roce: bool,
+    pub traits: Traits,
+    /// The most inline data that a queue pair here has been given. Asking for more would fail again.
+    pub known_inline_bytes: AtomicU32,
     registry: Registry,
-    queues: Mutex<Queues<CompletionQueue>>,
+    workers: Mutex<Workers>,
     readiness: Arc<Readiness>,
 }
 
@@ -36,6 +34,15 @@ pub(super) struct Device {
 unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
+
+/// `IBV_LINK_LAYER_ETHERNET`, from an anonymous enum that the bindings leave out.
+const LINK_LAYER_ETHERNET: u8 = 2;
+
+pub(super) struct Port {
+    pub max_message_bytes: usize,
+    /// The active MTU, where nothing but us checks that the two hosts agree on it.
+    pub roce_mtu: Option<u16>,
+}
 
 /// An asynchronous event that matters here. Objects are named by their address.
 pub(super) enum DeviceEvent {
@@ -54,30 +61,20 @@ impl Device {
         context: NonNull<sys::ibv_context>,
         readiness: &Arc<Readiness>,
     ) -> Result<Self> {
-        // SAFETY: the context is open, and all zeros is a valid value of the attributes.
-        let (attributes, domain) = unsafe {
-            let mut attributes = mem::zeroed::<sys::ibv_device_attr>();
-            check(sys::ibv_query_device(context.as_ptr(), &mut attributes))
-                .map_err(|error| Error::os("ibv_query_device", error))?;
-            (attributes, created(sys::ibv_alloc_pd(context.as_ptr())))
+        // SAFETY: the context is open, and nothing else has the domain if the probe fails.
+        let (domain, traits) = unsafe {
+            let domain = created(sys::ibv_alloc_pd(context.as_ptr()))
+                .map_err(|error| Error::os("ibv_alloc_pd", error))?;
+            let traits = Traits::probe(context, domain.as_ptr());
+            (domain, traits.inspect_err(|_| _ = sys::ibv_dealloc_pd(domain.as_ptr()))?)
         };
-        // SAFETY: the context is open, and so its device is live.
-        let is_iwarp = unsafe { (*context.as_ref().device).transport_type }
-            == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
-        // Soft-RoCE's driver gives no vendor, or one of all ones.
-        let is_soft_roce = !is_iwarp && matches!(attributes.vendor_id, 0 | 0xff_ffff);
-        let window_flag = sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
-        let depth = |limit: i32| limit.clamp(0, OPERATION_SLOTS as i32) as u8;
         let device = Self {
             context,
-            domain: domain.map_err(|error| Error::os("ibv_alloc_pd", error))?,
-            max_queue_entries: attributes.max_cqe as usize,
-            read_depths: (depth(attributes.max_qp_init_rd_atom), depth(attributes.max_qp_rd_atom)),
-            has_windows: attributes.device_cap_flags & window_flag != 0 && !is_iwarp,
-            is_iwarp,
-            is_soft_roce,
+            domain,
+            workers: Mutex::new(Workers::new(traits.needs_reaping)),
+            traits,
+            known_inline_bytes: AtomicU32::new(u32::MAX),
             registry: Registry::default(),
-            queues: Mutex::default(),
             readiness: readiness.clone(),
         };
         rustix::io::ioctl_fionbio(device.events_fd(), true)
@@ -96,8 +93,7 @@ impl Device {
         self.domain.as_ptr()
     }
 
-    /// The longest message of a port.
-    pub fn max_message_bytes(&self, port: u8) -> Result<usize> {
+    pub fn port(&self, port: u8) -> Result<Port> {
         // SAFETY: the context is open, and all zeros is a valid value of the attributes.
         unsafe {
             let mut attributes = mem::zeroed::<sys::ibv_port_attr>();
@@ -105,20 +101,24 @@ impl Device {
                 sys::___ibv_query_port(self.context.as_ptr(), port, &mut attributes),
                 std::ptr::null_mut(),
             );
-            queried
-                .map(|()| attributes.max_msg_sz as usize)
-                .map_err(|error| Error::os("ibv_query_port", error))
+            queried.map_err(|error| Error::os("ibv_query_port", error))?;
+            let is_roce = attributes.link_layer == LINK_LAYER_ETHERNET && !self.traits.is_iwarp;
+            let mtu = attributes.active_mtu;
+            Ok(Port {
+                max_message_bytes: attributes.max_msg_sz as usize,
+                roce_mtu: (is_roce && (1..=5).contains(&mtu)).then(|| 128 << mtu),
+            })
         }
     }
 
     /// The registration of the memory that `loan` is part of, and its local key.
     pub fn register(&self, loan: &Loan) -> Result<(*mut sys::ibv_mr, u32)> {
         // SAFETY: it is our one domain, and `drop` clears the registry first.
-        unsafe { self.registry.get(self.domain(), loan, self.has_windows) }
+        unsafe { self.registry.get(self.domain(), loan, &self.traits) }
     }
 
-    pub fn queues(&self) -> MutexGuard<'_, Queues<CompletionQueue>> {
-        lock(&self.queues)
+    pub fn workers(&self) -> MutexGuard<'_, Workers> {
+        lock(&self.workers)
     }
 
     fn events_fd(&self) -> BorrowedFd<'_> {

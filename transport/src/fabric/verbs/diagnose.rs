@@ -37,21 +37,27 @@ pub(super) fn no_device(error: io::Error) -> Error {
     Error::new(ErrorKind::NoDevice, message)
 }
 
+const USE_THE_INTERFACE: &str = "even on one host, use the address of the RDMA device's interface \
+                                 (see `rdma link` and `ip address`)";
+
 /// Fails for an address that RDMA cannot use. A loopback address has no network interface, so RoCE
-/// can find no route with it.
+/// can find no route with it, and iWARP only where it has a device on `lo`.
 pub(super) fn check_address(address: SocketAddr) -> Result<()> {
-    let is_roce = |device: &PathBuf| {
+    let lacks_loopback = |device: &PathBuf| {
         let is_ethernet = |port: &PathBuf| file_contains(port.join("link_layer"), "Ethernet");
-        !file_contains(device.join("node_type"), "RNIC")
-            && entries(device.join("ports")).iter().all(is_ethernet)
+        let is_on_lo =
+            fs::read_to_string(device.join("parent")).is_ok_and(|name| name.trim() == "lo");
+        entries(device.join("ports")).iter().all(is_ethernet)
+            && !(is_on_lo && file_contains(device.join("node_type"), "RNIC"))
     };
     let problem = match address {
-        _ if address.ip().is_loopback() && entries(DEVICES).iter().all(is_roce) => {
-            "RoCE cannot use a loopback address; even on one host, use the address of the RDMA \
-             device's interface (see `rdma link` and `ip address`)"
+        _ if address.ip().to_canonical().is_loopback()
+            && entries(DEVICES).iter().all(lacks_loopback) =>
+        {
+            format!("iWARP and RoCE cannot use a loopback address; {USE_THE_INTERFACE}")
         }
         SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => {
-            "a link-local address needs its interface, as in [fe80::1%eth0]"
+            "a link-local address needs its interface, as in [fe80::1%eth0]".into()
         }
         _ => return Ok(()),
     };
@@ -86,7 +92,7 @@ pub(super) fn no_route(error: io::Error) -> Error {
 }
 
 /// RLIMIT_MEMLOCK in bytes, if it binds this process.
-fn memlock_limit() -> Option<u64> {
+pub(super) fn memlock_limit() -> Option<u64> {
     let is_exempt =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)

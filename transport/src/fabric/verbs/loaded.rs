@@ -6,22 +6,12 @@ use std::ptr::NonNull;
 
 pub use rdma_mummy_sys::{ibv_query_port as ___ibv_query_port, *};
 
+use super::sys::find_loaded as find;
+
 const VERBS: &CStr = c"libibverbs.so.1";
 const CM: &CStr = c"librdmacm.so.1";
 
 pub const IBV_FORK_DISABLED: c_int = 0;
-
-/// A function of a library that the bindings loaded as the program started, and never unload.
-fn find(library: &CStr, function: &CStr) -> Option<NonNull<c_void>> {
-    // SAFETY: both are C strings, and nothing is loaded, so no initializer runs.
-    unsafe {
-        let handle =
-            NonNull::new(libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
-        let found = NonNull::new(libc::dlsym(handle.as_ptr(), function.as_ptr()));
-        libc::dlclose(handle.as_ptr());
-        found
-    }
-}
 
 /// Whether this host has rdma-core.
 pub fn is_installed() -> bool {

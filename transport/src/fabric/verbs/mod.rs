@@ -6,20 +6,26 @@
 mod cm;
 mod device;
 mod diagnose;
+mod domain;
 #[cfg(feature = "verbs-dlopen")]
 mod loaded;
+mod mlx5;
 mod queue;
 mod queue_pair;
 mod region;
+mod requests;
 mod sys;
 #[cfg(test)]
 mod tests;
+mod traits;
+mod workers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use self::cm::{CmEvent, CmId, EventChannel};
 use self::device::{Device, DeviceEvent};
@@ -31,6 +37,7 @@ use crate::address::Place;
 use crate::os::epoll::Readiness;
 use crate::os::fork::Process;
 use crate::ring::Ring;
+use crate::terms::{Features, Terms};
 use crate::{Error, ErrorKind, Result, Settings};
 
 /// InfiniBand's reasons for a reject. iWARP gives a negative error number instead.
@@ -60,8 +67,8 @@ struct Socket {
 }
 
 impl Socket {
-    fn read_depths(&self) -> (u8, u8) {
-        self.queue_pair.as_ref().map_or((0, 0), |queue_pair| queue_pair.read_depths())
+    fn queue_pair(&self) -> &QueuePair {
+        self.queue_pair.as_ref().expect("a socket is prepared before it connects or accepts")
     }
 }
 
@@ -191,7 +198,7 @@ impl Verbs {
     /// Passes a device's event on to each connection that it concerns.
     fn on_device_event(&mut self, device: &Device, event: &DeviceEvent) {
         if let DeviceEvent::QueueFailed { queue } = *event {
-            device.queues().retain(|candidate| candidate.as_ptr().addr() != queue);
+            device.workers().queues.retain(|candidate| candidate.as_ptr().addr() != queue);
         }
         for (&id, socket) in &self.sockets {
             let (Some(ours), Some((context, our_port))) = (&socket.queue_pair, socket.id.device())
@@ -234,11 +241,39 @@ fn rejection(status: i32, private_data: Vec<u8>) -> Rejection {
     }
 }
 
+/// Notes the choices that depend on the peer.
+fn note_terms(device: &Device, terms: &Terms) {
+    if let Some((ours, theirs)) = terms.features.mtu.zip(terms.peer_features.mtu) {
+        let outcome = match terms.narrow_mtu() {
+            _ if ours == theirs => Ok(format!("{ours} bytes on both hosts")),
+            Some(mtu) => Err(format!(
+                "{ours} bytes here and {theirs} on the peer; packets and transfers are cut to {mtu}"
+            )),
+            None => {
+                Err(format!("{ours} bytes here and {theirs} on the peer; both use the client's"))
+            }
+        };
+        device.traits.note("equal MTUs", outcome);
+    }
+    if terms.features.is_lean {
+        let outcome = if terms.grows() {
+            Ok("a worker's further connections borrow from its pool")
+        } else {
+            Err("the peer is of an older release, and gets a fixed window")
+        };
+        device.traits.note("growing windows", outcome);
+    }
+}
+
 impl Manager for Verbs {
     const RING: Ring = Ring::VERBS;
 
+    /// The kernel sends a lost request again after 4 s on RoCE and 6 s on InfiniBand, which can be past
+    /// the whole of `connect_timeout`.
+    const RESTART_AFTER: Option<Duration> = Some(Duration::from_secs(2));
+
     fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
-        diagnose::check_memlock(crate::settings::locked_bytes(settings))?;
+        diagnose::check_memlock(crate::settings::locked_bytes(settings, 1))?;
         let (id, cm_id, address) = self.open(place, settings)?;
         cm_id.listen(address).map_err(diagnose::bind_failed)?;
         let bound = cm_id.local_address().unwrap_or(address);
@@ -257,22 +292,33 @@ impl Manager for Verbs {
         Ok(id)
     }
 
-    fn prepare(&mut self, id: Id, worker: WorkerId, ring: Ring) -> Result<()> {
+    fn prepare(
+        &mut self,
+        id: Id,
+        worker: WorkerId,
+        ring: Ring,
+        may_be_lean: bool,
+    ) -> Result<Features> {
         let (cm_id, read_depth) = (self.socket(id).id.clone(), self.socket(id).read_depth);
+        let device = self.device(&cm_id)?;
         let (link, queue_pair) =
-            Primed::new(QueuePair::new(&cm_id, &self.device(&cm_id)?, worker, ring, read_depth)?)?;
-        let socket = self.socket(id);
+            Primed::new(QueuePair::new(&cm_id, &device, worker, (ring, may_be_lean), read_depth)?)?;
+        let (features, socket) = (link.features(queue_pair.roce_mtu), self.socket(id));
         (socket.link, socket.queue_pair) = (Some(link), Some(queue_pair));
-        Ok(())
+        Ok(features)
     }
 
-    fn link(&mut self, id: Id, _: Ring) -> Result<Box<dyn PendingLink>> {
-        Ok(Box::new(self.socket(id).link.take().expect("a link is taken once, after prepare")))
+    fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>> {
+        let socket = self.socket(id);
+        let link = socket.link.take().expect("a link is taken once, after prepare");
+        let device = &socket.queue_pair().device;
+        note_terms(device, terms);
+        link.agree(terms, &|memory| workers::register_chunk(device, memory))
     }
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
         let socket = self.socket(id);
-        match socket.id.connect(private_data, socket.read_depths().1) {
+        match socket.id.connect(private_data, socket.queue_pair().client_read_depths()) {
             // siw makes its TCP connection inside the call.
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 self.events.push_back((id, Event::Rejected(Rejection::NoListener)));
@@ -286,7 +332,7 @@ impl Manager for Verbs {
 
     fn accept(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
         let socket = self.socket(id);
-        let accepted = socket.id.accept(private_data, socket.read_depths().0);
+        let accepted = socket.id.accept(private_data, socket.queue_pair().server_read_depths());
         accepted.map_err(|error| {
             Error::lost(format_args!("the peer left during the handshake: {error}"))
         })

@@ -2,14 +2,16 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use super::device::Device;
 use super::diagnose::locking_failed;
-use super::sys::{self, created, ibv_wc_status::IBV_WC_SUCCESS};
-use crate::fabric::rc::{self, BATCH, WorkCompletion, WorkId};
+use super::mlx5;
+use super::sys::{self, created};
+use crate::fabric::rc::{self, BATCH, Failure, WorkCompletion, WorkId};
 use crate::{Error, Result};
 
 pub(super) struct CompletionQueue {
@@ -50,21 +52,31 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    pub fn new(device: &Arc<Device>, entries: usize) -> Result<Self> {
+    /// Creates a queue whose events interrupt on `vector`.
+    pub fn new(device: &Arc<Device>, entries: usize, vector: u32) -> Result<Self> {
         let channel =
             Channel::new(device).map_err(|error| Error::os("ibv_create_comp_channel", error))?;
+        let (context, events) = (device.context(), channel.raw.as_ptr());
         // SAFETY: the context is open, and the queue holds the channel, which holds the device.
-        let raw = unsafe {
-            sys::ibv_create_cq(
-                device.context().as_ptr(),
+        let wide = unsafe { mlx5::create_queue(context, entries as u32, events, vector) };
+        device.traits.note(
+            "128-byte completions",
+            match &wide {
+                Ok(_) => Ok("a packet of up to 64 bytes arrives inside its completion".into()),
+                Err(error) => Err(format!("{error}; completions have the provider's usual size")),
+            },
+        );
+        // SAFETY: as above.
+        let raw = wide.or_else(|_| unsafe {
+            created(sys::ibv_create_cq(
+                context.as_ptr(),
                 entries as i32,
                 null_mut(),
-                channel.raw.as_ptr(),
-                0,
-            )
-        };
-        let raw = created(raw).map_err(|error| locking_failed("ibv_create_cq", error))?;
-        Ok(Self { raw, channel })
+                events,
+                vector as i32,
+            ))
+        });
+        Ok(Self { raw: raw.map_err(|error| locking_failed("ibv_create_cq", error))?, channel })
     }
 
     pub fn as_ptr(&self) -> *mut sys::ibv_cq {
@@ -101,14 +113,15 @@ impl rc::CompletionQueue for CompletionQueue {
         // SAFETY: the queue is live, and the batch has room.
         let count = unsafe { sys::ibv_poll_cq(self.as_ptr(), limit.min(BATCH) as i32, batch) };
         for index in 0..usize::try_from(count).map_err(|_| io::ErrorKind::Other)? {
-            // SAFETY: the poll set these fields: the length only on success, where we read it.
+            // SAFETY: the poll set these fields: the length only for a receive that succeeded, and
+            // `vendor_err` only on failure.
             into.push(unsafe {
                 let work = batch.add(index);
                 let (id, status) = (WorkId((*work).wr_id), (*work).status);
-                let outcome = match status {
-                    IBV_WC_SUCCESS if id.is_send() => Ok(0),
-                    IBV_WC_SUCCESS => Ok((*work).byte_len),
-                    failure => Err(failure),
+                let outcome = match NonZeroU32::new(status) {
+                    None if id.is_send() => Ok(0),
+                    None => Ok((*work).byte_len),
+                    Some(status) => Err(Failure { status, vendor_err: (*work).vendor_err }),
                 };
                 WorkCompletion { id, outcome }
             });

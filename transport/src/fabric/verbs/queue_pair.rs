@@ -1,54 +1,131 @@
 //! A queue pair, with the registered memory that it sends from and receives into.
 
 use std::io;
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::cm::CmId;
 use super::device::Device;
 use super::diagnose::locking_failed;
 use super::queue::CompletionQueue;
-use super::region::{MemoryRegion, Windows, remote_rights};
-use super::sys::{self, check, created, ibv_send_flags, ibv_wr_opcode, posted};
+use super::region::Windows;
+use super::requests;
+use super::sys::{self, check, created};
+use super::workers::{WorkerPlace, register_chunk};
 use crate::Result;
 use crate::fabric::WorkerId;
 use crate::fabric::rc::{
-    self, BATCH, Buffers, Limits, MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Pool,
-    Reservation, SendRequest, Window, WorkId,
+    self, Buffers, Limits, MAX_TRANSFER_BYTES, Operation, Posting, Reservation, SendRequest,
+    Window, WorkId,
 };
-use crate::memory::region::{Loan, Rights};
+use crate::memory::region::Loan;
 use crate::os::lock::lock;
 use crate::ring::Ring;
 
 /// The limits on inline data to ask for, in order. No limit is portable, and too high a one fails.
-/// Above 220 bytes a work request takes more than four cache lines on ConnectX, and a DMA read is
-/// as quick.
-const INLINE_BYTES_TO_TRY: [u32; 3] = [220, 60, 0];
+/// These are the most that ConnectX should get, and that Intel's E810, older Broadcom, Soft-iWARP,
+/// most others and Intel's X722 take.
+const INLINE_BYTES_TO_TRY: [u32; 7] = [220, 101, 96, 80, 60, 48, 0];
+
+/// ConnectX grants more than it is asked for. Above this a work request takes a fifth cache line, and
+/// no longer goes to the device with its doorbell.
+const MAX_INLINE_BYTES: u32 = 236;
 
 /// A queue pair. `drop` destroys it first, and then the fields go in the order of their
 /// declaration, each before what it depends on.
 pub(super) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
-    max_inline_bytes: usize,
-    local_key: u32,
+    pub max_inline_bytes: usize,
     limits: Limits,
-    /// Whether loans get memory windows, as the device allows. A test clears this to try regions.
-    pub has_windows: AtomicBool,
-    windows: Mutex<Windows>,
-    #[cfg_attr(not(test), expect(dead_code))]
-    region: MemoryRegion,
+    pub roce_mtu: Option<u16>,
+    pub windows: Mutex<Windows>,
+    pub buffers: Arc<Buffers>,
     reservation: Reservation<CompletionQueue>,
-    device: Arc<Device>,
+    _place: Arc<WorkerPlace>,
+    pub device: Arc<Device>,
     id: Arc<CmId>,
-    buffers: Arc<Buffers>,
 }
 
-// SAFETY: libibverbs is thread-safe. Control may stop a queue pair while its worker posts.
+// SAFETY: libibverbs is thread-safe, but for posts in a thread domain. While a worker has a link there,
+// only it posts sends. Control posts receives only before the worker has the link, which rings no shared
+// doorbell. It may stop a queue pair at any time.
 unsafe impl Send for QueuePair {}
 // SAFETY: as above.
 unsafe impl Sync for QueuePair {}
+
+/// Creates the queue pair of `id`, and returns it with its limit on inline data.
+///
+/// # Safety
+///
+/// The id, the domain and the queue must outlast the queue pair.
+unsafe fn create(
+    id: &CmId,
+    device: &Device,
+    domain: *mut sys::ibv_pd,
+    queue: &CompletionQueue,
+    ring: Ring,
+) -> io::Result<(NonNull<sys::ibv_qp>, usize)> {
+    let (sends, receives) = rc::queue_depths(ring);
+    let mut failure = None;
+    let known = device.known_inline_bytes.load(Relaxed);
+    for max_inline_data in INLINE_BYTES_TO_TRY.into_iter().filter(|bytes| *bytes <= known) {
+        let mut attributes = sys::ibv_qp_init_attr {
+            qp_context: null_mut(),
+            send_cq: queue.as_ptr(),
+            recv_cq: queue.as_ptr(),
+            srq: null_mut(),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: sends as u32,
+                max_recv_wr: receives as u32,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            },
+            qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the caller vouches for all three.
+        let made = unsafe {
+            check(sys::rdma_create_qp(id.as_ptr(), domain, &mut attributes))
+                .and_then(|()| created((*id.as_ptr()).qp))
+        };
+        match made {
+            Ok(raw) => {
+                // A lack of memory says nothing about the next queue pair.
+                if failure.is_none_or(|error: io::Error| error.raw_os_error() != Some(libc::ENOMEM))
+                {
+                    device.known_inline_bytes.store(max_inline_data, Relaxed);
+                }
+                let bytes = attributes.cap.max_inline_data.min(MAX_INLINE_BYTES);
+                let outcome = match bytes {
+                    0 => Err("the device takes none, and reads each packet from memory".into()),
+                    _ => Ok(format!("up to {bytes} bytes")),
+                };
+                device.traits.note("inline sends", outcome);
+                return Ok((raw, bytes as usize));
+            }
+            Err(error) => failure = Some(error),
+        }
+    }
+    Err(failure.expect("the last limit is always tried"))
+}
+
+/// Destroys a queue pair, and returns `errno`. `rdma_destroy_qp` would hide a failure, so its second
+/// half is done by hand.
+///
+/// # Safety
+///
+/// It must be the id's, nothing else may hold it, and its events must have been acknowledged.
+unsafe fn destroy(id: &CmId, raw: NonNull<sys::ibv_qp>) -> i32 {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        (*id.as_ptr()).qp = null_mut();
+        sys::ibv_destroy_qp(raw.as_ptr())
+    }
+}
 
 impl QueuePair {
     /// Creates a queue pair on `id`, which must be bound to `device`. `read_depth` is how many
@@ -57,81 +134,49 @@ impl QueuePair {
         id: &Arc<CmId>,
         device: &Arc<Device>,
         worker: WorkerId,
-        ring: Ring,
+        (ring, may_be_lean): (Ring, bool),
         read_depth: u8,
     ) -> Result<Self> {
+        let port = device.port(id.device().map_or(1, |(_, port)| port))?;
         let limits = Limits {
-            max_transfer_bytes: device
-                .max_message_bytes(id.device().map_or(1, |(_, port)| port))?
-                .min(MAX_TRANSFER_BYTES),
-            read_depth: read_depth.min(device.read_depths.0),
-            reads_need_remote_write: device.is_iwarp,
+            max_transfer_bytes: port.max_message_bytes.min(MAX_TRANSFER_BYTES),
+            read_depth: read_depth.min(device.traits.read_depths.0),
+            has_windows: device.traits.has_windows,
+            is_iwarp: device.traits.is_iwarp,
         };
-        let buffers = Arc::new(Buffers::new(ring)?);
-        // No remote rights: a peer can reach this memory only through a receive that we posted.
-        // SAFETY: the device and the buffers are dropped after the region.
-        let region = unsafe {
-            MemoryRegion::new(
-                device.domain(),
-                buffers.whole(),
-                sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
-            )
-        }?;
-        let create_queue = |entries| CompletionQueue::new(device, entries);
-        let reservation =
-            device.queues().reserve(worker, ring, device.max_queue_entries, create_queue)?;
-
-        let create = |max_inline_data| {
-            let (max_send_wr, max_recv_wr) =
-                ((ring.send_depth() + OPERATION_SLOTS) as u32, ring.slots() as u32);
-            let mut attributes = sys::ibv_qp_init_attr {
-                qp_context: null_mut(),
-                send_cq: reservation.queue().as_ptr(),
-                recv_cq: reservation.queue().as_ptr(),
-                srq: null_mut(),
-                cap: sys::ibv_qp_cap {
-                    max_send_wr,
-                    max_recv_wr,
-                    max_send_sge: 1,
-                    max_recv_sge: 1,
-                    max_inline_data,
-                },
-                qp_type: sys::ibv_qp_type::IBV_QPT_RC,
-                sq_sig_all: 0,
-            };
-            // SAFETY: the id, the domain and the queue are live, and the result holds all three.
-            let raw = unsafe {
-                check(sys::rdma_create_qp(id.as_ptr(), device.domain(), &mut attributes))?;
-                created((*id.as_ptr()).qp)?
-            };
-            io::Result::Ok((raw, attributes.cap.max_inline_data as usize))
-        };
-        let [most, smaller @ ..] = INLINE_BYTES_TO_TRY;
-        let (raw, max_inline_bytes) = smaller
-            .into_iter()
-            .fold(create(most), |made, bytes| made.or_else(|_| create(bytes)))
-            .map_err(|error| locking_failed("rdma_create_qp", error))?;
-        let (local_key, has_windows, windows) =
-            (region.keys().0, device.has_windows.into(), Mutex::default());
-        let (device, id) = (device.clone(), id.clone());
+        let (place, reservation, pool) = device.workers().admit(device, worker, ring)?;
+        let domain = place.domain.as_ref().map_or(device.domain(), |domain| domain.as_ptr());
+        // SAFETY: the result holds all three.
+        let (raw, max_inline_bytes) =
+            unsafe { create(id, device, domain, reservation.queue(), ring) }
+                .map_err(|error| locking_failed("rdma_create_qp", error))?;
+        let register = |memory: &_| register_chunk(device, memory);
+        let buffers = Buffers::new(pool, ring, may_be_lean, max_inline_bytes, &register)
+            // SAFETY: it has just been made, and has done nothing.
+            .inspect_err(|_| _ = unsafe { destroy(id, raw) })?;
         Ok(Self {
             raw,
             max_inline_bytes,
-            local_key,
             limits,
-            has_windows,
-            windows,
-            region,
+            roce_mtu: port.roce_mtu,
+            windows: Mutex::default(),
+            buffers: Arc::new(buffers),
             reservation,
-            device,
-            id,
-            buffers,
+            _place: place,
+            device: device.clone(),
+            id: id.clone(),
         })
     }
 
-    /// How many READs the queue pair may have out, and how many it will serve.
-    pub fn read_depths(&self) -> (u8, u8) {
-        (self.limits.read_depth, self.device.read_depths.1)
+    /// How many READs the queue pair may have out as a client, and how many it will serve. Only a
+    /// server moves loans, but on iWARP each side probes the other with a READ.
+    pub fn client_read_depths(&self) -> (u8, u8) {
+        (self.limits.is_iwarp.into(), self.device.traits.read_depths.1)
+    }
+
+    /// The same as a server.
+    pub fn server_read_depths(&self) -> (u8, u8) {
+        (self.limits.read_depth, self.limits.is_iwarp.into())
     }
 
     pub fn as_ptr(&self) -> *mut sys::ibv_qp {
@@ -151,33 +196,6 @@ impl QueuePair {
             );
         }
     }
-
-    #[inline]
-    fn segment(&self, pool: &Pool, id: WorkId, len: usize) -> sys::ibv_sge {
-        let addr = pool.slot(id.slot(), len).expose_provenance() as u64;
-        sys::ibv_sge { addr, length: len as u32, lkey: self.local_key }
-    }
-}
-
-/// Builds a linked list of work requests on the stack for each batch, and lends it to `post`.
-///
-/// `build` gets an item, the place for its segment, and the next request.
-#[inline]
-fn chain<T, W>(
-    items: &[T],
-    build: impl Fn(&T, &mut MaybeUninit<sys::ibv_sge>, *mut W) -> W,
-    post: impl Fn(*mut W, &mut *mut W) -> i32,
-) -> io::Result<()> {
-    let mut storage = [const { (MaybeUninit::uninit(), MaybeUninit::uninit()) }; BATCH];
-    for batch in items.chunks(BATCH) {
-        let mut first = null_mut();
-        for (item, (request, segment)) in batch.iter().zip(&mut storage).rev() {
-            first = request.write(build(item, segment, first));
-        }
-        let mut bad = null_mut();
-        posted(post(first, &mut bad), bad)?;
-    }
-    Ok(())
 }
 
 impl rc::QueuePair for QueuePair {
@@ -195,42 +213,14 @@ impl rc::QueuePair for QueuePair {
 
     #[inline]
     unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()> {
-        let build = |&SendRequest { id, len, signalled }: &_,
-                     segment: &mut MaybeUninit<_>,
-                     next| {
-            // SAFETY: all zeros is a valid request: for a WRITE, one to address 0 with key 0.
-            let mut request = sys::ibv_send_wr { wr_id: id.0, next, ..unsafe { mem::zeroed() } };
-            request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
-            if let Some(len) = len {
-                request.opcode = ibv_wr_opcode::IBV_WR_SEND;
-                (request.sg_list, request.num_sge) =
-                    (segment.write(self.segment(&self.buffers.sends, id, len)), 1);
-                if len <= self.max_inline_bytes {
-                    request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
-                }
-            }
-            if signalled {
-                request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
-            }
-            request
-        };
-        // SAFETY: the queue pair is live, the list is valid, and the caller vouches for the slots.
-        chain(requests, build, |first, bad| unsafe {
-            sys::ibv_post_send(self.as_ptr(), first, bad)
-        })
+        // SAFETY: the caller vouches for the slots.
+        unsafe { requests::post_sends(self, requests) }
     }
 
     #[inline]
     unsafe fn post_receives(&self, requests: &[WorkId]) -> io::Result<()> {
-        let build = |&id: &WorkId, segment: &mut MaybeUninit<_>, next| {
-            let pool = &self.buffers.receives;
-            let sg_list = segment.write(self.segment(pool, id, pool.slot_bytes()));
-            sys::ibv_recv_wr { wr_id: id.0, next, sg_list, num_sge: 1 }
-        };
-        // SAFETY: the queue pair is live, the list is valid, and the caller vouches for the slots.
-        chain(requests, build, |first, bad| unsafe {
-            sys::ibv_post_recv(self.as_ptr(), first, bad)
-        })
+        // SAFETY: the caller vouches for the slots.
+        unsafe { requests::post_receives(self, requests) }
     }
 
     fn limits(&self) -> Limits {
@@ -242,104 +232,56 @@ impl rc::QueuePair for QueuePair {
     }
 
     fn open_window(&self, loan: &Loan) -> Result<Window> {
-        let (mut windows, domain) = (lock(&self.windows), self.device.domain());
-        if !self.has_windows.load(Ordering::Relaxed) {
-            // SAFETY: the windows are dropped before the device, and the caller holds the loan.
-            return unsafe { windows.register(domain, loan) };
-        }
-        let fenced =
-            (self.device.is_soft_roce && loan.size() < loan.region().whole().1).then_some(loan);
+        let is_part = loan.size() < loan.region().whole().1;
+        let fenced = (self.device.traits.is_soft_roce && is_part).then_some(loan);
         if fenced.is_none() {
             self.device.register(loan)?;
         }
-        // SAFETY: as above.
-        unsafe { windows.take_window(domain, fenced) }
+        // SAFETY: the windows are dropped before the device, and the caller holds the loan.
+        unsafe { lock(&self.windows).take_window(self.device.domain(), fenced) }
+            .inspect_err(|error| self.device.traits.note_windows(Err(error.to_string())))
+    }
+
+    fn open_region(&self, loan: &Loan) -> Result<Window> {
+        let (domain, ordering) = (self.device.domain(), self.device.traits.bulk_ordering);
+        // SAFETY: the windows are dropped before the device, and the caller holds the loan.
+        unsafe { lock(&self.windows).register(domain, loan, ordering) }
     }
 
     fn close_window(&self, window: Window) {
         lock(&self.windows).close(window);
     }
 
-    unsafe fn post_operation(&self, id: WorkId, operation: &Operation) -> io::Result<()> {
-        let send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
-        // SAFETY: all zeros is a valid request.
-        let mut request = sys::ibv_send_wr { wr_id: id.0, send_flags, ..unsafe { mem::zeroed() } };
-        let mut segment;
-        match operation {
-            Operation::Bind { window, loan } => {
-                let whole = || {
-                    self.device.register(loan).map(|(region, _)| region).map_err(io::Error::other)
-                };
-                let mr = lock(&self.windows).fence(*window).map_or_else(whole, Ok)?;
-                let bind_info = sys::ibv_mw_bind_info {
-                    mr,
-                    addr: loan.address(),
-                    length: loan.size() as u64,
-                    mw_access_flags: remote_rights(loan).0,
-                };
-                request.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
-                request.bind_mw_tso_union.bind_mw = sys::bind_mw_t {
-                    mw: lock(&self.windows).as_ptr(*window),
-                    rkey: window.key,
-                    bind_info,
-                };
-            }
-            Operation::Invalidate { window } => {
-                request.opcode = ibv_wr_opcode::IBV_WR_LOCAL_INV;
-                request.imm_data_invalidated_rkey_union.invalidated_rkey = window.key;
-            }
-            &Operation::Transfer { ref local, local_key, address, key } => {
-                request.opcode = if local.rights() == Rights::Write {
-                    ibv_wr_opcode::IBV_WR_RDMA_READ
-                } else {
-                    ibv_wr_opcode::IBV_WR_RDMA_WRITE
-                };
-                segment = sys::ibv_sge {
-                    addr: local.address(),
-                    length: local.size() as u32,
-                    lkey: local_key,
-                };
-                (request.sg_list, request.num_sge) = (&raw mut segment, 1);
-                request.wr.rdma = sys::rdma_t { remote_addr: address, rkey: key };
-            }
+    unsafe fn post_chain(
+        &self,
+        operations: &[Posting<'_>],
+        sends: &[SendRequest],
+    ) -> io::Result<()> {
+        // SAFETY: the caller vouches for the loans and the slots.
+        let posted = unsafe { requests::post_chain(self, operations, sends) };
+        if let (Err(error), [Posting { operation: Operation::Bind { loan, .. }, .. }], []) =
+            (&posted, operations, sends)
+        {
+            let why = format!("binding {} bytes failed: {error}", loan.size());
+            self.device.traits.note_windows(Err(why));
         }
-        let mut bad = null_mut();
-        // SAFETY: the queue pair is live, the request is valid, and the caller holds its loan.
-        posted(unsafe { sys::ibv_post_send(self.as_ptr(), &mut request, &mut bad) }, bad)?;
-        if let Operation::Bind { window, .. } = operation {
-            lock(&self.windows).note_bound(*window);
-        }
-        Ok(())
+        posted
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // A window that is still bound holds its queue pair, so they go first.
         self.stop();
+        rc::reap(self, || std::thread::sleep(Duration::from_millis(1)));
+        // A window that is still bound holds its queue pair, so they go first.
         *lock(&self.windows) = Windows::default();
         // SAFETY: nothing else holds the queue pair, and its events have been acknowledged.
-        // `rdma_destroy_qp` would hide a failure, so its second half is done by hand.
-        let errno = unsafe {
-            (*self.id.as_ptr()).qp = null_mut();
-            sys::ibv_destroy_qp(self.as_ptr())
-        };
-        // `EIO` means that the device is gone. Otherwise it may still write to the buffers.
+        let errno = unsafe { destroy(&self.id, self.raw) };
+        // `EIO` means that the device is gone. Otherwise it may still write to the buffers. Their
+        // registration holds the device, whose context only the id keeps open.
         if errno != 0 && errno != libc::EIO {
             tracing::error!("ibv_destroy_qp failed with errno {errno}; leaking its buffers");
-            mem::forget(self.buffers.clone());
+            mem::forget((self.buffers.clone(), self.id.clone()));
         }
-    }
-}
-
-#[cfg(test)]
-impl QueuePair {
-    /// Returns what a peer would need to reach the receive ring: its address, and its real key.
-    pub fn ring_key(&self) -> crate::fabric::RemoteKey {
-        crate::fabric::RemoteKey([
-            self.buffers.whole().0.addr() as u64,
-            self.region.keys().1.into(),
-            8,
-        ])
     }
 }

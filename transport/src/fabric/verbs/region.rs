@@ -7,6 +7,7 @@ use slab::Slab;
 
 use super::diagnose::locking_failed;
 use super::sys::{self, created, ibv_access_flags as access};
+use super::traits::Traits;
 use crate::fabric::rc::Window;
 use crate::memory::region::{Loan, Rights};
 use crate::os::lock::lock;
@@ -80,7 +81,7 @@ impl Registry {
         &self,
         domain: *mut sys::ibv_pd,
         loan: &Loan,
-        has_windows: bool,
+        traits: &Traits,
     ) -> Result<(*mut sys::ibv_mr, u32)> {
         let mut held = lock(&loan.region().registrations);
         held.retain(|held| {
@@ -93,7 +94,8 @@ impl Registry {
             Some(Held(_, registration)) => registration.clone(),
             None => {
                 let rights = access::IBV_ACCESS_LOCAL_WRITE
-                    | if has_windows { access::IBV_ACCESS_MW_BIND } else { access(0) };
+                    | traits.bulk_ordering
+                    | if traits.has_windows { access::IBV_ACCESS_MW_BIND } else { access(0) };
                 // SAFETY: `Held` ends it before the memory goes, and `clear` before the domain
                 // does.
                 let region = unsafe { MemoryRegion::new(domain, loan.region().whole(), rights) }?;
@@ -145,7 +147,7 @@ impl Drop for MemoryWindow {
     }
 }
 
-/// The windows of one queue pair, or on a device without them, a region for each loan.
+/// The windows of one queue pair, and the regions of its loans that have none.
 #[derive(Default)]
 pub(super) struct Windows {
     windows: Vec<MemoryWindow>,
@@ -178,9 +180,11 @@ impl Windows {
         if self.unbound.is_empty() {
             // SAFETY: the domain is live, and so is what it returns.
             let window = unsafe {
-                let raw = sys::ibv_alloc_mw(domain, sys::ibv_mw_type::IBV_MW_TYPE_2)
-                    .unwrap_or(std::ptr::null_mut());
-                created(raw).map(|raw| MemoryWindow { raw, key: raw.as_ref().rkey, fence: None })
+                sys::alloc_window(domain).map(|raw| MemoryWindow {
+                    raw,
+                    key: raw.as_ref().rkey,
+                    fence: None,
+                })
             };
             self.windows.push(window.map_err(|error| Error::os("ibv_alloc_mw", error))?);
             self.unbound.push_back(self.windows.len() - 1);
@@ -192,18 +196,27 @@ impl Windows {
         Ok(Window { handle, key: *key, local_key: 0, is_bound: true })
     }
 
-    /// Registers just the loan with remote rights, for a device that has no windows.
+    /// Registers just the loan with remote rights, where it cannot have a window.
     ///
     /// # Safety
     ///
     /// The domain must outlast `self`, and the loan must be held until the window or `self` is
     /// gone.
-    pub unsafe fn register(&mut self, domain: *mut sys::ibv_pd, loan: &Loan) -> Result<Window> {
+    pub unsafe fn register(
+        &mut self,
+        domain: *mut sys::ibv_pd,
+        loan: &Loan,
+        ordering: access,
+    ) -> Result<Window> {
         let local =
             if loan.rights() == Rights::Write { access::IBV_ACCESS_LOCAL_WRITE } else { access(0) };
         // SAFETY: the caller vouches for both.
         let region = unsafe {
-            MemoryRegion::new(domain, (loan.as_ptr(), loan.size()), local | remote_rights(loan))
+            MemoryRegion::new(
+                domain,
+                (loan.as_ptr(), loan.size()),
+                local | ordering | remote_rights(loan),
+            )
         }?;
         let (local_key, key) = region.keys();
         Ok(Window { key, local_key, handle: self.regions.insert(region), is_bound: false })

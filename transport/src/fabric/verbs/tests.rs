@@ -1,11 +1,11 @@
 //! The fabric by itself, on the guest's device.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::*;
 use crate::fabric::{Completion, Lease, Link, Pollers, Progress, RemoteKey, Sender};
 use crate::memory::region::{Loan, Span};
+use crate::terms::Side;
 
 const RING: Ring = Ring::new(4, 64).unwrap();
 
@@ -33,6 +33,11 @@ fn eventually<T>(mut poll: impl FnMut() -> Option<T>) -> T {
 
 impl Pair {
     fn new() -> Self {
+        Self::with_windows(true)
+    }
+
+    /// Without windows, loans get regions.
+    fn with_windows(has_windows: bool) -> Self {
         let (mut verbs, settings) = (Verbs::new().expect("this is not the guest"), Settings::new());
         let (_, place) =
             verbs.listen(&Place::Socket("192.0.2.1:0".parse().unwrap()), &settings).unwrap();
@@ -40,12 +45,12 @@ impl Pair {
         let server = eventually(|| {
             match verbs.next_event()? {
                 (id, Event::Resolved) => verbs
-                    .prepare(id, WorkerId(0), RING)
-                    .and_then(|()| verbs.connect(id, b"?"))
+                    .prepare(id, WorkerId(0), RING, false)
+                    .and_then(|_| verbs.connect(id, b"?"))
                     .unwrap(),
                 (id, Event::Requested(_)) => verbs
-                    .prepare(id, WorkerId(1), RING)
-                    .and_then(|()| verbs.accept(id, b"!"))
+                    .prepare(id, WorkerId(1), RING, false)
+                    .and_then(|_| verbs.accept(id, b"!"))
                     .unwrap(),
                 (id, Event::Established(_)) if id != client => server = Some(id),
                 _ => {}
@@ -53,10 +58,15 @@ impl Pair {
             server
         });
         let mut pollers = Pollers::default();
-        let sender = verbs.link(client, RING).unwrap().attach(0, &mut pollers);
+        let terms = |side| Terms::plain(side, RING, 100);
+        if !has_windows {
+            verbs.socket(client).link.as_mut().unwrap().forgo_windows();
+        }
+        let sender = verbs.link(client, &terms(Side::Client)).unwrap().attach(0, &mut pollers);
         let ids = [client, server];
         let mut server_pollers = Pollers::default();
-        let server = verbs.link(server, RING).unwrap().attach(1, &mut server_pollers);
+        let server =
+            verbs.link(server, &terms(Side::Server)).unwrap().attach(1, &mut server_pollers);
         Self { sender, server, server_pollers, pollers, verbs, ids }
     }
 
@@ -67,14 +77,10 @@ impl Pair {
         complete(&mut *self.sender, &mut self.pollers)
     }
 
-    /// Lends `loan` to the server, under a window or a region.
-    fn lend(&mut self, loan: &Loan, has_windows: bool) -> (RemoteKey, Lease) {
-        let queue_pair = self.verbs.socket(self.ids[0]).queue_pair.clone().unwrap();
-        assert!(queue_pair.has_windows.swap(has_windows, Ordering::Relaxed), "rxe has windows");
+    /// Lends `loan` to the server. A packet behind the bind shows that it is done.
+    fn lend(&mut self, loan: &Loan) -> (RemoteKey, Lease) {
         let lent = self.sender.one_sided().unwrap().lend(loan).unwrap().unwrap();
-        if has_windows {
-            complete(&mut *self.sender, &mut self.pollers).unwrap();
-        }
+        self.send().unwrap();
         lent
     }
 
@@ -121,7 +127,9 @@ fn is_refused(outcome: Result<()>) {
 #[test]
 fn a_peer_cannot_write_to_a_receive_ring_even_with_its_key() {
     let mut pair = Pair::new();
-    let remote_key = pair.verbs.socket(pair.ids[0]).queue_pair.as_ref().unwrap().ring_key();
+    // On Soft-RoCE the two keys of a region are one number.
+    let (address, key) = pair.verbs.socket(pair.ids[0]).queue_pair().buffers.receives.registered(0);
+    let remote_key = RemoteKey([address.addr() as u64, key.into(), 8]);
     is_refused(pair.reach(remote_key, 0, false));
 }
 
@@ -130,15 +138,17 @@ fn the_device_refuses_what_is_outside_a_loan_its_rights_or_its_time() {
     for (has_windows, misuse) in
         [true, false].into_iter().flat_map(|windows| (0..4).map(move |misuse| (windows, misuse)))
     {
-        let (mut pair, mut memory) = (Pair::new(), Span::allocate(100).unwrap());
-        let (remote_key, lease) = pair.lend(&memory.lend_mut(11..27).unwrap(), has_windows);
+        let (mut pair, mut memory) =
+            (Pair::with_windows(has_windows), Span::allocate(100).unwrap());
+        let (remote_key, lease) = pair.lend(&memory.lend_mut(11..27).unwrap());
         pair.reach(remote_key, 8, false).unwrap();
         is_refused(match misuse {
             0 => pair.reach(remote_key, 9, false),
             1 => pair.reach(remote_key, usize::MAX, false),
             2 => pair.reach(remote_key, 0, true),
             _ => {
-                if !pair.sender.one_sided().unwrap().revoke(lease, 0) {
+                assert_ne!(pair.sender.one_sided().unwrap().revoke(lease, 0), has_windows);
+                if has_windows {
                     assert!(memory.get(11..27).is_err());
                     complete(&mut *pair.sender, &mut pair.pollers).unwrap();
                 }
@@ -158,6 +168,7 @@ fn a_windows_key_is_useless_on_another_connection() {
     // domain.
     let (remote_key, _lease) =
         pair.server.one_sided().unwrap().lend(&memory.lend_mut(0..8).unwrap()).unwrap().unwrap();
+    pair.server.confirm();
     complete(&mut *pair.server, &mut pair.server_pollers).unwrap();
     is_refused(pair.reach(remote_key, 0, false));
 }

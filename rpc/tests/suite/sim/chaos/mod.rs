@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use spinrpc::{Context, Idle, Outcome, Server, ServerInterceptor, Settings};
-use spinrpc_transport::sim::{Faults, Node, Sim, Task, Trouble};
+use spinrpc_transport::sim::{Faults, Node, PoolLimits, Profile, Sim, Task, Trouble};
 
 use self::caller::Ledger;
 use crate::support::model::User;
@@ -26,14 +26,11 @@ const KEEP_ALIVE: Duration = millis(100);
 
 #[test]
 fn every_seed_keeps_the_invariants() {
-    let seeds = std::env::var("SPINRPC_SEEDS").unwrap_or("0..2000".into());
-    let (first, end) = seeds.split_once("..").expect("write FIRST..END");
     let (mut answered, mut failed) = (0, 0);
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let ledger = std::panic::catch_unwind(|| run(seed))
-            .unwrap_or_else(|_| panic!("to replay it, set SPINRPC_SEEDS={seed}..{}", seed + 1));
+    super::seeds(0..2000, |seed| {
+        let ledger = run(seed);
         (answered, failed) = (answered + ledger.answered.len(), failed + ledger.failures);
-    }
+    });
     println!("{answered} calls were answered, and {failed} failed");
     assert!(answered > failed, "the faults leave too little to check");
 }
@@ -58,6 +55,7 @@ impl Run {
         let limits = Settings::new().connect_timeout(patience).close_timeout(patience);
         limits
             .window(rng.usize(1..=6))
+            .shared_receives(true)
             .slot_size(rng.usize(64..300))
             .keep_alive(KEEP_ALIVE)
             .ack_timeout(millis(2))
@@ -80,6 +78,13 @@ impl Run {
             self.sim.step();
         }
     }
+}
+
+/// Any family of devices, with a pool that these few connections can exhaust.
+fn profile(rng: &mut Rng) -> Profile {
+    let (full_connections, spare_bytes) = (rng.usize(..3), rng.usize(..4000));
+    let pool = PoolLimits { full_connections, spare_bytes, rounds_up: false };
+    Profile { pool, ..rng.choice(Profile::ALL).unwrap() }
 }
 
 fn faults(rng: &mut Rng, is_calm: bool) -> Faults {
@@ -194,7 +199,7 @@ fn run(seed: u64) -> Ledger {
     let rng = &mut Rng::with_seed(seed);
     let (ledger, unfinished_programs) = Default::default();
     let run = Rc::new(Run {
-        sim: Sim::new(rng.u64(..)),
+        sim: Sim::with_devices(rng.u64(..), profile(rng)),
         is_calm: rng.u8(..4) == 0,
         ledger,
         unfinished_programs,

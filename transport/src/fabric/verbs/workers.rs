@@ -1,0 +1,106 @@
+//! What a device keeps for each worker: its completion queues, its pools and its thread domain.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::{Arc, Weak};
+
+use super::device::Device;
+use super::diagnose::memlock_limit;
+use super::domain::ThreadDomain;
+use super::queue::CompletionQueue;
+use super::region::MemoryRegion;
+use super::sys::ibv_access_flags as access;
+use crate::Result;
+use crate::fabric::WorkerId;
+use crate::fabric::rc::{Pool, PoolLimits, Pools, Queues, Registration, Reservation};
+use crate::memory::{HUGE_PAGE_BYTES, Mapping};
+use crate::ring::Ring;
+
+pub(super) struct Workers {
+    pub queues: Queues<CompletionQueue>,
+    pools: Pools,
+    places: BTreeMap<WorkerId, Weak<WorkerPlace>>,
+}
+
+/// One worker's place on a device. It lasts as long as a queue pair of that worker.
+pub(super) struct WorkerPlace {
+    /// The lowest number that no other worker had when this one came.
+    number: u32,
+    pub domain: Option<ThreadDomain>,
+}
+
+impl Workers {
+    pub fn new(needs_reaping: bool) -> Self {
+        Self {
+            queues: Queues::new(needs_reaping),
+            pools: Pools::default(),
+            places: BTreeMap::new(),
+        }
+    }
+
+    /// Finds what a new queue pair of `worker` needs, and makes what is missing.
+    pub fn admit(
+        &mut self,
+        device: &Arc<Device>,
+        worker: WorkerId,
+        ring: Ring,
+    ) -> Result<(Arc<WorkerPlace>, Reservation<CompletionQueue>, Arc<Pool>)> {
+        let known = self.places.get(&worker).and_then(Weak::upgrade);
+        let place = known.unwrap_or_else(|| self.new_place(device, worker));
+        let vector = place.number % device.traits.completion_vectors;
+        let create = |entries| CompletionQueue::new(device, entries, vector);
+        let reservation =
+            self.queues.reserve(worker, ring, device.traits.max_queue_entries, create)?;
+        let limits = PoolLimits { rounds_up: memlock_limit().is_none(), ..PoolLimits::DEFAULT };
+        Ok((place, reservation, self.pools.get(worker, ring, limits)))
+    }
+
+    fn new_place(&mut self, device: &Arc<Device>, worker: WorkerId) -> Arc<WorkerPlace> {
+        self.places.retain(|_, place| place.strong_count() > 0);
+        let mut taken: Vec<_> =
+            self.places.values().filter_map(|place| Some(place.upgrade()?.number)).collect();
+        taken.sort_unstable();
+        let number = (0..).zip(taken).take_while(|(free, taken)| free == taken).count() as u32;
+        // Reaping posts from the control thread, which a thread domain forbids.
+        let domain = if device.traits.needs_reaping {
+            Err("closing needs to post from another thread".into())
+        } else {
+            ThreadDomain::new(device).map_err(|error| error.to_string())
+        };
+        device.traits.note(
+            "thread domains",
+            match &domain {
+                Ok(_) => Ok("each worker has one".into()),
+                Err(why) => Err(format!("{why}; the provider takes its own locks")),
+            },
+        );
+        let place = Arc::new(WorkerPlace { number, domain: domain.ok() });
+        self.places.insert(worker, Arc::downgrade(&place));
+        place
+    }
+}
+
+/// Places a chunk of a pool on the device's NUMA node, and registers it.
+pub(super) fn register_chunk(device: &Arc<Device>, memory: &Mapping) -> Result<Registration> {
+    let placed = match device.traits.numa_node.map(|node| (node, memory.prefer_node(node))) {
+        Some((node, Ok(()))) => Ok(format!("rings are on node {node}")),
+        Some((_, Err(error))) => Err(format!("mbind failed: {error}; the kernel places the rings")),
+        None => Err("the device names no node; the kernel places the rings".into()),
+    };
+    device.traits.note("NUMA placement", placed);
+    if memory.whole().1.is_multiple_of(HUGE_PAGE_BYTES) {
+        let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+        let pages = if setting.is_ok_and(|setting| !setting.contains("[never]")) {
+            Ok("a worker's pool grows in chunks of 2 MiB")
+        } else {
+            Err("transparent huge pages are off; rings are in small pages")
+        };
+        device.traits.note("huge pages", pages);
+    }
+    // No remote rights: a peer can reach this memory only through a receive that we posted.
+    // SAFETY: the guard drops the region before the device, and the pool drops it before the memory.
+    let region = unsafe {
+        MemoryRegion::new(device.domain(), memory.whole(), access::IBV_ACCESS_LOCAL_WRITE)
+    }?;
+    Ok(Registration { key: region.keys().0, guard: Box::new((region, device.clone())) })
+}

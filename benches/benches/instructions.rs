@@ -2,6 +2,7 @@
 //!
 //! The client and the server take turns, so no idle poll is counted and the figures repeat, but for a
 //! few instructions: the server's counters time more calls on a slower machine.
+//! The case `verbs` runs only under `scripts/native-device`.
 //! `SPINRPC_BENCH_ALLOWANCE` raises the limits by that many percent, for a build without LTO.
 //! `SPINRPC_BENCH_PROFILES` names a folder in which to keep the profiles, for `callgrind_annotate`.
 
@@ -11,7 +12,9 @@ use std::sync::mpsc::channel;
 use std::{env, fs, process, thread};
 
 use spinrpc::{Context, Pending, Server, ServerInterceptor, Worker};
-use spinrpc_benches::{EchoClient, EchoServer, Mirror, is_bench};
+use spinrpc_benches::{
+    EchoClient, EchoServer, Mirror, NATIVE_ADDRESS, has_native_device, is_bench,
+};
 
 const CALLS: usize = 12_800;
 const DEPTH: usize = 32;
@@ -30,15 +33,19 @@ enum Case {
     /// A plain call that goes over the data path of RDMA, where the others go over `shm`. The device is
     /// a stand-in, whose own instructions do not count.
     Rc,
+    /// A plain call through all of the verbs code, as far as the provider's entry points. The provider
+    /// is the native device, whose own instructions do not count.
+    Verbs,
 }
 
 /// Each case has a name, and a limit for both sides together.
-const CASES: [(&str, Case, usize); 5] = [
+const CASES: [(&str, Case, usize); 6] = [
     ("plain", Case::Plain, 1400),
     ("async", Case::Async, 1700),
     ("pipelined", Case::Pipelined, 850),
     ("traced", Case::Traced, 2200),
     ("rc", Case::Rc, 1500),
+    ("verbs", Case::Verbs, 2050),
 ];
 
 struct TraceReader;
@@ -56,7 +63,7 @@ type Calls = Vec<Pending<Vec<u8>>>;
 fn counted_start(client: &EchoClient, case: Case, calls: &mut Calls) {
     let payload = std::hint::black_box(&[7; 32][..]);
     match case {
-        Case::Plain | Case::Rc => calls.push(client.echo(payload).start()),
+        Case::Plain | Case::Rc | Case::Verbs => calls.push(client.echo(payload).start()),
         Case::Async => calls.push(client.echo_async(payload).start()),
         Case::Traced => {
             calls.push(client.echo(payload).metadata("traceparent", TRACEPARENT).start())
@@ -86,6 +93,8 @@ fn make_calls(case: Case) {
     if case == Case::Rc {
         spinrpc_transport::engine::use_null_device();
         address = "rdma://127.0.0.1:7471".into();
+    } else if case == Case::Verbs {
+        address = NATIVE_ADDRESS.into();
     }
     let (server, mut seats) = builder.listen(address).embed().unwrap();
     let client = EchoClient::connect(&server.addresses()[0]).unwrap();
@@ -130,15 +139,15 @@ fn count(name: &str, step: &str) -> usize {
     let total = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok());
     let total: usize = total.expect("the profile has a total");
     assert!(total > 0, "callgrind did not find `counted_{step}`");
-    (total - spent_in_null_device(&profile)) / CALLS
+    (total - spent_in_device(&profile)) / CALLS
 }
 
-/// Sums the calls into the null device. In a profile, each is a line that names the callee, a line with
-/// the number of calls, and a line that ends with their cost.
-fn spent_in_null_device(profile: &str) -> usize {
+/// Sums the calls into the null device or the native one. In a profile, each is a line that names the
+/// callee, a line with the number of calls, and a line that ends with their cost.
+fn spent_in_device(profile: &str) -> usize {
     let (mut lines, mut is_inside, mut sum) = (profile.lines(), false, 0);
     while let Some(line) = lines.next() {
-        let is_device = line.contains("fabric::null::");
+        let is_device = line.contains("fabric::null::") || line.contains("fn=native_");
         if line.starts_with("fn=") {
             is_inside = is_device;
         } else if line.starts_with("cfn=") && is_device && !is_inside {
@@ -154,6 +163,12 @@ fn main() -> ExitCode {
     let allowance =
         env::var("SPINRPC_BENCH_ALLOWANCE").map_or(0, |percent| percent.parse().unwrap());
     for (name, case, limit) in CASES {
+        if case == Case::Verbs && !has_native_device() {
+            if is_bench() {
+                println!("{name:<10} not counted: it needs scripts/native-device");
+            }
+            continue;
+        }
         let limit = limit * (100 + allowance) / 100;
         if is_bench() {
             let [start, serve, finish] = ["start", "serve", "finish"].map(|step| count(name, step));

@@ -8,7 +8,9 @@ use futures::executor::block_on;
 use serde::{Deserialize, Serialize};
 use spinrpc::__private::{Encoder, Format, decode, find};
 use spinrpc::{Server, SharedConnection};
-use spinrpc_benches::{EchoClient, EchoServer, Layer, Mirror, address, serve_if_peer};
+use spinrpc_benches::{
+    EchoClient, EchoServer, Layer, Mirror, address, is_native, label, serve_if_peer,
+};
 
 const PAYLOAD: &[u8] = &[7; 32];
 
@@ -62,8 +64,10 @@ fn dispatch(criterion: &mut Criterion) {
 
 fn calls(criterion: &mut Criterion) {
     let (_peer, address) = Layer::Rpc.start(&address(), 0);
-    let (client, mut group) =
-        (EchoClient::connect(&address).unwrap(), criterion.benchmark_group("call"));
+    let (client, mut group) = (
+        EchoClient::connect(&address).unwrap(),
+        criterion.benchmark_group(label("call", &address)),
+    );
     group.throughput(Throughput::Elements(1));
     group.bench_function("plain", |bencher| bencher.iter(|| client.echo(PAYLOAD).wait().unwrap()));
     group.bench_function("async", |bencher| {
@@ -82,6 +86,10 @@ fn calls(criterion: &mut Criterion) {
         })
     });
 
+    // This worker sleeps, and the native device cannot wake it, so the time would be a timer's.
+    if is_native(&address) {
+        return;
+    }
     let shared = EchoClient::new(SharedConnection::lazy(&address));
     group.bench_function("shared-connection", |bencher| {
         bencher.iter(|| block_on(shared.echo(PAYLOAD).start()).unwrap())

@@ -7,15 +7,19 @@ use std::{env, process};
 use spinrpc::{Call, Pending, Server};
 use spinrpc_transport::{Connection, Listener};
 
+use crate::native::{MAX_BARE_BYTES, MAX_BARE_DEPTH, NATIVE_ADDRESS, has_native_device, is_native};
 use crate::peer::Peer;
 use crate::ring::Rings;
+#[cfg(feature = "verbs")]
+use crate::sends::Sends;
 use crate::socket::Polled;
 use crate::{EchoClient, EchoServer, Mirror};
 
 /// How much of the stack an echo goes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
-    /// None of it: a ring in shared memory, or for `tcp://` a polled socket.
+    /// None of it: a polled socket for `tcp://`, SENDs on the native device, and otherwise a ring in
+    /// shared memory.
     Bare,
     /// Plain messages.
     Transport,
@@ -27,7 +31,13 @@ pub enum Layer {
 
 /// Where the servers listen.
 pub fn address() -> String {
-    env::var("SPINRPC_BENCH_ADDRESS").unwrap_or(format!("shm://bench-{}", process::id()))
+    let default = if has_native_device() { NATIVE_ADDRESS.into() } else { shm_address() };
+    env::var("SPINRPC_BENCH_ADDRESS").unwrap_or(default)
+}
+
+/// Where the servers listen on `shm`.
+pub fn shm_address() -> String {
+    format!("shm://bench-{}", process::id())
 }
 
 impl Layer {
@@ -42,6 +52,13 @@ impl Layer {
             Layer::Rpc => "rpc",
             Layer::AsyncRpc => "rpc-async",
         }
+    }
+
+    /// Whether it can have `depth` echoes of `size` bytes under way at the usual [`address`]. Bare
+    /// SENDs have no fragments and no flow control.
+    pub fn can_carry(self, size: usize, depth: u64) -> bool {
+        let is_sends = self == Layer::Bare && is_native(&address());
+        !is_sends || (size <= MAX_BARE_BYTES && depth <= MAX_BARE_DEPTH)
     }
 
     /// Starts a peer for payloads of up to `size` bytes, and returns the address that it has bound.
@@ -59,6 +76,10 @@ impl Layer {
         let (is_tcp, (peer, address)) = (address.starts_with("tcp:"), self.start(address, size));
         let client = match self {
             Layer::Bare if is_tcp => Client::BareTcp(Polled::connect(&address), vec![0; size]),
+            #[cfg(feature = "verbs")]
+            Layer::Bare if is_native(&address) => {
+                Client::BareSends(Sends::connect(&address, size), Vec::new())
+            }
             Layer::Bare => Client::BareRing(Rings::open(&address), Vec::new()),
             Layer::Transport => Client::Transport(Box::new(Connection::connect(&address).unwrap())),
             Layer::Rpc => Client::Rpc(EchoClient::connect(&address).unwrap()),
@@ -77,6 +98,14 @@ impl Layer {
                 loop {
                     socket.receive(&mut message);
                     socket.send(&message);
+                }
+            }
+            #[cfg(feature = "verbs")]
+            Layer::Bare if is_native(address) => {
+                let (mut sends, mut message) = (Sends::accept(address, size, announce), Vec::new());
+                loop {
+                    sends.receive(&mut message);
+                    sends.send(&message);
                 }
             }
             Layer::Bare => {
@@ -121,6 +150,8 @@ pub struct Echoer {
 
 enum Client {
     BareRing(Rings, Vec<u8>),
+    #[cfg(feature = "verbs")]
+    BareSends(Sends, Vec<u8>),
     BareTcp(Polled, Vec<u8>),
     Transport(Box<Connection>),
     Rpc(EchoClient),
@@ -140,6 +171,12 @@ impl Echoer {
             Client::BareRing(rings, reply) => {
                 rings.send(payload);
                 rings.receive(reply);
+                assert!(reply == payload);
+            }
+            #[cfg(feature = "verbs")]
+            Client::BareSends(sends, reply) => {
+                sends.send(payload);
+                sends.receive(reply);
                 assert!(reply == payload);
             }
             Client::BareTcp(socket, reply) => {
@@ -181,6 +218,16 @@ impl Echoer {
                 }
                 if starts {
                     rings.send(payload);
+                }
+            }),
+            #[cfg(feature = "verbs")]
+            Client::BareSends(sends, reply) => steps.for_each(|(ends, starts)| {
+                if ends {
+                    sends.receive(reply);
+                    assert!(reply == payload);
+                }
+                if starts {
+                    sends.send(payload);
                 }
             }),
             Client::BareTcp(socket, reply) => steps.for_each(|(ends, starts)| {

@@ -286,12 +286,7 @@ impl<M: Manager> Driver<M> {
         let may_be_lean = connection.settings.may_be_lean() && hello.features.can_grow;
         let welcome = Greeting {
             ring,
-            features: self.manager.prepare(
-                connection.id(),
-                worker,
-                ring,
-                hello.features.can_grow,
-            )?,
+            features: self.manager.prepare(connection.id(), worker, ring, may_be_lean)?,
             max_message_bytes: connection.settings.max_message_size as u32,
             payload: admission.payload,
             ..hello

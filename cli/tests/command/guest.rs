@@ -58,6 +58,15 @@ fn a_server_and_eight_connections_fit_the_usual_memlock_limit() {
 }
 
 #[test]
+fn three_hundred_idle_connections_fit_32_mib_of_locked_memory() {
+    let (_server, address) = Running::serve(unprivileged(32 << 10, "serve rdma://192.0.2.1:0"));
+    let bench =
+        format!("bench {address} --idle-connections 300 --size 100000 --seconds 0.2 --json");
+    let report = json(&succeeds(unprivileged(32 << 10, &bench)));
+    assert!(report["calls"].as_u64() > Some(0) && report["errors"] == 0, "{report}");
+}
+
+#[test]
 fn a_low_memlock_limit_is_named_and_harms_only_the_newcomer() {
     let cure = "RLIMIT_MEMLOCK is 64 KiB; raise it with `ulimit -l`";
     fails(unprivileged(64, "serve rdma://192.0.2.1:0"), cure);

@@ -27,7 +27,8 @@ pub struct WorkerStats {
     pub worker: usize,
     /// Clients that are connected now.
     pub connections: u64,
-    /// The buffers that are registered with an RDMA device now. Lent [`Memory`](crate::Memory) is not among them.
+    /// The buffers that its connections have registered with an RDMA device for themselves. The spare ones of
+    /// the worker's pool and lent [`Memory`](crate::Memory) are not among them.
     pub registered_bytes: u64,
     /// Turns of its loop.
     pub turns: u64,

@@ -1,14 +1,17 @@
 //! What needs the guest: Soft-RoCE's counters, its IPv6 address, and a name for its host.
 
+use std::sync::Barrier;
 use std::time::Duration;
 
 use spinrpc::ErrorKind::*;
-use spinrpc::{Connection, Server};
+use spinrpc::{Connection, Idle, Server, Settings};
 
 use crate::conformance::flow_control;
 use crate::support::model::ModelClient;
 use crate::support::probe::{self, ProbeClient};
-use crate::support::{Net, fails};
+use crate::support::{Net, fails, pattern};
+
+const PATIENCE: Duration = Duration::from_secs(600);
 
 fn receiver_not_ready_counts() -> [u64; 2] {
     // The kernel serves the counters from a cache that lasts 10 ms.
@@ -24,6 +27,46 @@ fn the_rnr_counters_stay_at_zero_under_load() {
     Net::verbs().run(flow_control::a_deep_pipeline_over_a_window_of_four_finishes);
     Net::verbs().run(flow_control::slow_handlers_hold_no_receive_slot);
     assert_eq!(receiver_not_ready_counts(), [0, 0]);
+}
+
+/// Four threads each start a call of several packets on every connection at once. Two then stop polling,
+/// with backlogs and borrowed slots, until the other two have finished.
+fn burst(connections: usize) {
+    let served = Net::verbs().serve();
+    let (address, payload) = (served.address(), &pattern(40_000));
+    let (connected, served_first) = (&Barrier::new(4), &Barrier::new(4));
+    std::thread::scope(|scope| {
+        for stops in [false, true, false, true] {
+            scope.spawn(move || {
+                let options = Connection::builder().timeout(PATIENCE);
+                let options =
+                    options.settings(Settings::new().connect_timeout(PATIENCE).idle(Idle::SLEEP));
+                let connect = |_| ProbeClient::new(options.connect(address).unwrap());
+                let crowd: Vec<_> = (0..connections / 4).map(connect).collect();
+                connected.wait();
+                let calls: Vec<_> = crowd.iter().map(|probe| probe.echo(payload).start()).collect();
+                if stops {
+                    served_first.wait();
+                }
+                let outcomes: Vec<_> = calls.into_iter().map(|call| call.wait()).collect();
+                if !stops {
+                    served_first.wait();
+                }
+                outcomes.into_iter().for_each(|echo| assert!(echo.unwrap() == *payload));
+            });
+        }
+    });
+    assert_eq!(receiver_not_ready_counts(), [0, 0]);
+}
+
+#[test]
+fn sixty_connections_that_burst_at_once_meet_no_rnr() {
+    burst(60);
+}
+
+#[test]
+fn a_thousand_connections_that_burst_at_once_meet_no_rnr() {
+    burst(1000);
 }
 
 #[test]

@@ -453,6 +453,7 @@ impl World {
     }
 
     fn on_acknowledgement(&mut self, handle: u64, next_sequence: u64) {
+        let inline_bytes = self.profile.inline_bytes;
         let ours = self.queue_pair(handle);
         let count = next_sequence.wrapping_sub(ours.oldest_sequence);
         if count == 0 || count > ours.sends.len() as u64 {
@@ -467,7 +468,8 @@ impl World {
                 continue;
             }
             let read = access.filter(|access| access.is_read).inspect(|read| read.land(&bytes));
-            let was_changed = read.is_none() && ours.read(request, access) != bytes;
+            let was_inline = request.len.is_some_and(|len| len <= inline_bytes);
+            let was_changed = read.is_none() && !was_inline && ours.read(request, access) != bytes;
             self.finish_send(handle, request);
             if was_changed {
                 self.violation("bytes to send were written while the device had them");

@@ -6,7 +6,7 @@
 
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use super::pool::{Pool, Purpose, Register, Share, Slot};
@@ -87,8 +87,8 @@ pub(crate) struct Buffers {
     /// The longest packet that fits any place of the send queue as it is.
     pub(super) cell_bytes: usize,
     /// What a lean connection's places in the send queue point to while they have no slot. It is not
-    /// registered, and holds only packets that go inline.
-    cells: Box<[AtomicU32]>,
+    /// registered. It holds a packet that goes inline, until that is posted.
+    cell: Box<[AtomicU8]>,
     /// The slot that a lean connection has ready for its next longer packet.
     at_hand: Place,
     /// Whether the slot of the packet that is lent out goes back to the pool.
@@ -114,13 +114,13 @@ impl Buffers {
         let share = pool.join(ring, may_be_lean);
         let cell_bytes =
             if share.is_lean { inline_bytes.min(ring.slot_bytes()) } else { ring.slot_bytes() };
-        let cell_words = if share.is_lean { ring.send_depth() * cell_bytes.div_ceil(4) } else { 0 };
+        let cell = (0..if share.is_lean { cell_bytes } else { 0 }).map(|_| AtomicU8::new(0));
         let buffers = Self {
             receives: Places::vacant(ring.slots() + 1),
             sends: Places::vacant(ring.send_depth()),
             ring,
             cell_bytes,
-            cells: (0..cell_words).map(|_| AtomicU32::new(0)).collect(),
+            cell: cell.collect(),
             at_hand: Place::vacant(),
             is_retiring: AtomicBool::new(false),
             borrowed: Default::default(),
@@ -130,7 +130,7 @@ impl Buffers {
         };
         let (receives, sends) = (&buffers.receives.0, &buffers.sends.0);
         let own: Vec<_> = if share.is_lean {
-            (0..sends.len()).for_each(|place| _ = sends[place].vacate(buffers.cell(place)));
+            sends.iter().for_each(|place| _ = place.vacate(buffers.cell()));
             let floor = usize::from(ring.floor()) + Ring::LEAN_RESERVE;
             receives[..floor].iter().chain([&buffers.at_hand]).collect()
         } else {
@@ -146,9 +146,8 @@ impl Buffers {
         Ok(())
     }
 
-    fn cell(&self, place: usize) -> *mut u8 {
-        let words = self.cell_bytes.div_ceil(4);
-        self.cells[place * words..].as_ptr().cast_mut().cast()
+    fn cell(&self) -> *mut u8 {
+        self.cell.as_ptr().cast_mut().cast()
     }
 
     pub fn is_lean(&self) -> bool {
@@ -226,7 +225,7 @@ impl Buffers {
     /// Takes the slot, if any, from a lean connection's send that has completed. Returns whether a
     /// slot is at hand then.
     pub(super) fn recover_send_slot(&self, place: usize) -> bool {
-        match self.sends.0[place].vacate(self.cell(place)) {
+        match self.sends.0[place].vacate(self.cell()) {
             Some(slot) if self.at_hand.is_vacant() => self.at_hand.fill(slot),
             Some(slot) => self.give_back(Purpose::Send, slot),
             None => {}

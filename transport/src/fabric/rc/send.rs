@@ -3,7 +3,7 @@
 //! A slot is free again only when its own or a later send's completion has been polled. A reply
 //! from the peer frees nothing, though on Soft-RoCE it would seem to.
 //!
-//! On a lean connection, a place in the queue holds only a packet that goes inline. A longer packet
+//! On a lean connection, a packet that goes inline only passes through one small cell. A longer packet
 //! takes the slot that the connection keeps at hand, and is signalled, so that the slot comes back
 //! even if nothing follows. The next one is borrowed. If the pool has none to lend, the queue has no
 //! room until a slot of its own comes back, so no connection ever waits for another.
@@ -140,11 +140,16 @@ impl Sender for SendQueue {
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         if head.len() + body.len() > self.cell_bytes {
             self.queue_in_slot_at_hand(head, body);
-        } else {
-            // SAFETY: every place holds that much.
-            let request = unsafe { self.fill_slot(head, body) };
-            self.queued.push(request);
+            return Ok(());
         }
+        let is_in_cell =
+            |request: &SendRequest| request.len.is_some_and(|len| len <= self.cell_bytes);
+        if self.is_lean && self.queued.iter().any(is_in_cell) {
+            self.flush()?;
+        }
+        // SAFETY: every place holds that much.
+        let request = unsafe { self.fill_slot(head, body) };
+        self.queued.push(request);
         Ok(())
     }
 

@@ -109,7 +109,10 @@ fn a_million_cancelled_calls_leave_memory_flat(net: &Net) {
     let served = net.serve();
     let (model, probe) = served.clients();
     let cancel = |rounds: u32| {
-        for round in 0..rounds {
+        // After a long turn, a worker reads ahead, and does not start the calls that it finds
+        // cancelled. So a slow host needs further rounds to start as many.
+        let has_started_enough = || served.tally.ever_held.get() > 250 * rounds as usize;
+        for round in (0..10 * rounds).take_while(|round| *round < rounds || !has_started_enough()) {
             // The simulator shares this thread, and holds a timer for each send until its time has passed.
             if round % 100 == 0 && net.is_simulated() {
                 net.idle(millis(100));
@@ -127,7 +130,6 @@ fn a_million_cancelled_calls_leave_memory_flat(net: &Net) {
     // Under emulation a million take minutes. A leak of 50 bytes a call still shows in a twentieth.
     let rounds = if std::env::var_os("RXE_GUEST").is_some() { 100 } else { 2000 };
     let growth = cancel(rounds);
-    // After a long turn, a worker reads ahead, and does not start the calls that it finds cancelled.
     assert!(served.tally.ever_held.get() > 250 * rounds as usize);
     assert!(growth.iter().all(|bytes| *bytes < 2 << 20), "{growth:?}");
 }

@@ -42,10 +42,10 @@ enum Command {
     #[command(after_help = examples!("doctor", "doctor rdma://192.0.2.1:7471 --connections 1000"))]
     Doctor(doctor::Options),
     /// Serve an echo service until SIGINT or SIGTERM
-    #[command(after_help = examples!("serve shm://demo", "serve rdma://0.0.0.0:7471 tcp://0.0.0.0:7471 --cores 2-3"))]
+    #[command(after_help = examples!("serve shm://demo", "serve rdma://0.0.0.0:7471 tcp://0.0.0.0:7470 --cores 2-3"))]
     Serve(serve::Options),
     /// Check that one of a server's workers answers a call
-    #[command(after_help = examples!("ping rdma://192.0.2.1:7471,tcp://192.0.2.1:7471"))]
+    #[command(after_help = examples!("ping rdma://192.0.2.1:7471,tcp://192.0.2.1:7470"))]
     Ping(ping::Options),
     /// Show a server's services, with their signatures and doc comments
     #[command(after_help = examples!("list shm://demo"))]

@@ -1,5 +1,9 @@
 //! What needs root, and a device that may be broken: the guest.
 
+// The shim cannot get in front of libraries that a program opens itself.
+#[cfg(not(feature = "verbs-dlopen"))]
+mod quirks;
+
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 

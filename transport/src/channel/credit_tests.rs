@@ -173,16 +173,25 @@ fn explore(rules: Rules) -> Result<(), &'static str> {
     Ok(())
 }
 
+/// `SLOW=1` adds larger windows, which take a minute.
+fn is_slow() -> bool {
+    std::env::var_os("SLOW").is_some_and(|value| !value.is_empty())
+}
+
 #[test]
 fn fixed_windows_hold_in_every_interleaving() {
-    for window in 1..=4 {
+    for window in 1..=3 + u16::from(is_slow()) {
         assert_eq!(explore(Rules::fixed(window)), Ok(()), "window {window}");
     }
 }
 
 #[test]
 fn growing_windows_hold_in_every_interleaving() {
-    for windows in [[(1, 2), (1, 2)], [(1, 3), (2, 2)], [(3, 5), (1, 1)]] {
+    let mut cases = vec![[(1, 2), (1, 2)], [(1, 3), (2, 2)], [(3, 4), (1, 1)]];
+    if is_slow() {
+        cases.extend([[(2, 3), (2, 3)], [(3, 5), (1, 1)]]);
+    }
+    for windows in cases {
         assert_eq!(explore(Rules::growing(windows)), Ok(()), "windows {windows:?}");
     }
 }

@@ -64,6 +64,11 @@ struct Socket {
     settings: Settings,
     /// How many READs a server's client will serve.
     read_depth: u8,
+    /// Whether this is an iWARP client whose request has had no answer. To destroy it would block until
+    /// the answer comes, or for 10 s.
+    is_unanswered: bool,
+    /// Whether it is to be destroyed at its next event.
+    is_abandoned: bool,
 }
 
 impl Socket {
@@ -113,8 +118,15 @@ impl Verbs {
     }
 
     fn add(&mut self, id: Id, cm_id: CmId, settings: Settings) {
-        let socket =
-            Socket { link: None, queue_pair: None, id: Arc::new(cm_id), settings, read_depth: 0 };
+        let socket = Socket {
+            link: None,
+            queue_pair: None,
+            id: Arc::new(cm_id),
+            settings,
+            read_depth: 0,
+            is_unanswered: false,
+            is_abandoned: false,
+        };
         self.sockets.insert(id, socket);
     }
 
@@ -141,9 +153,17 @@ impl Verbs {
         &mut self,
         CmEvent { id, kind, status, private_data, read_depth, client }: CmEvent,
     ) {
-        let Some(socket) = self.sockets.get(&id) else { return };
+        let Some(socket) = self.sockets.get_mut(&id) else { return };
         if let Some(client) = client {
-            return self.on_request(id, client, socket.settings.clone(), private_data, read_depth);
+            let settings = socket.settings.clone();
+            return self.on_request(id, client, settings, private_data, read_depth);
+        }
+        socket.is_unanswered &= kind == RDMA_CM_EVENT_ADDR_CHANGE;
+        if socket.is_abandoned {
+            if kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
+                self.removed.extend(socket.id.context());
+            }
+            return self.destroy(id);
         }
         let errno = || io::Error::from_raw_os_error(status.abs());
         let event = match kind {
@@ -324,9 +344,14 @@ impl Manager for Verbs {
                 self.events.push_back((id, Event::Rejected(Rejection::NoListener)));
                 Ok(())
             }
-            done => done.map_err(|error| {
-                Error::new(ErrorKind::Unreachable, format_args!("rdma_connect failed: {error}"))
-            }),
+            Err(error) => Err(Error::new(
+                ErrorKind::Unreachable,
+                format_args!("rdma_connect failed: {error}"),
+            )),
+            Ok(()) => {
+                socket.is_unanswered = socket.queue_pair().device.traits.is_iwarp;
+                Ok(())
+            }
         }
     }
 
@@ -355,6 +380,10 @@ impl Manager for Verbs {
     }
 
     fn destroy(&mut self, id: Id) {
+        if let Some(socket) = self.sockets.get_mut(&id).filter(|socket| socket.is_unanswered) {
+            socket.is_abandoned = true;
+            return;
+        }
         let Some(Socket { link, queue_pair, id, .. }) = self.sockets.remove(&id) else { return };
         drop((link, queue_pair));
         if let Some(context) = id.context().filter(|context| self.removed.contains(context))

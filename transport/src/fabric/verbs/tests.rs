@@ -186,7 +186,11 @@ fn bypassing_the_credits_moves_the_rnr_counters_and_fails_at_once() {
     let (mut pair, before) = (Pair::new(), counters());
     (0..RING.slots()).for_each(|_| pair.send().unwrap());
     assert_eq!(counters(), before, "the whole ring was not posted");
-    assert!(pair.send().unwrap_err().to_string().contains("receiver not ready"));
+    let error = pair.send().unwrap_err().to_string();
+    // `scripts/test-guest` also runs this with a shim that sets the vendor's code.
+    let code = std::env::var("QUIRK_VENDOR_ERR").unwrap_or("0x0".into());
+    assert!(error.contains("receiver not ready"), "{error}");
+    assert!(error.contains(&format!("(IBV_WC_RNR_RETRY_EXC_ERR, vendor_err {code})")), "{error}");
     assert_eq!(counters(), before.map(|count| count + 1));
 }
 

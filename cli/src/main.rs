@@ -38,8 +38,8 @@ macro_rules! examples {
 #[command(name = "spinrpc", version)]
 #[command(after_help = examples!("doctor", "serve shm://demo &", "call shm://demo Echo.add '[1, 2]'", "bench shm://demo"))]
 enum Command {
-    /// Check this host's RDMA devices, limits and cores, and say how to cure what is wrong
-    #[command(after_help = examples!("doctor", "doctor rdma://192.0.2.1:7471 --connections 1000"))]
+    /// Check this host's RDMA devices, limits and cores, test them, and say how to cure what is wrong
+    #[command(after_help = examples!("doctor", "doctor rdma://192.0.2.1:7471 --connections 1000", "doctor --test", "doctor --test 192.0.2.1"))]
     Doctor(doctor::Options),
     /// Serve an echo service until SIGINT or SIGTERM
     #[command(after_help = examples!("serve shm://demo", "serve rdma://0.0.0.0:7471 tcp://0.0.0.0:7470 --cores 2-3"))]

@@ -6,14 +6,13 @@ use std::path::Path;
 
 use rustix::fs::{Access, access};
 use serde::Serialize;
-use spinrpc::ErrorKind;
+use spinrpc::{ErrorKind, Settings};
 
-use super::devices::{Device, Port, entries};
-use super::limits::Limits;
+use super::devices::{Device, Port};
+use super::entries;
+use super::limits::{Limits, connections_within, locked_bytes};
+use super::trial::Fault;
 use crate::cores::Cores;
-
-/// For the device's own queues. It is an allowance: their size is the provider's choice.
-const QUEUE_BYTES_PER_CONNECTION: u64 = 32 << 10;
 
 const SOFT_ROCE: &str =
     "load the NIC's driver. To try RDMA without one, add Soft-RoCE to an interface:
@@ -22,11 +21,20 @@ const SOFT_ROCE: &str =
   sudo rdma link add rxe0 type rxe netdev INTERFACE
 tcp:// and shm:// work without a device.";
 
-const RAISE_MEMLOCK: &str = "raise it with `ulimit -l unlimited` (`memlock` in /etc/security/limits.conf), LimitMEMLOCK=infinity in a \
+pub const RAISE_MEMLOCK: &str = "raise it with `ulimit -l unlimited` (`memlock` in /etc/security/limits.conf), LimitMEMLOCK=infinity in a \
 systemd unit, or `--ulimit memlock=-1` for a container. Lent memory counts too";
 
 const NEEDS_GID: &str = "give the device's interface an address (`ip address add`), and use that one. In a container, \
 use the host's network, or an SR-IOV or macvlan interface of the device: a veth address has no GID";
+
+const NEEDS_IP: &str = "give the device's interface an address (`ip address add`). On InfiniBand that is an IPoIB \
+interface, which `sudo modprobe ib_ipoib` makes";
+
+const ROCE_V1: &str =
+    "RoCE v1 crosses no router, and the peers must use it too; turn RoCE v2 on if the NIC has it";
+
+const NEEDS_VERBS: &str =
+    "install the command with `--features verbs`, or `--features verbs-dlopen`";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -98,13 +106,31 @@ fn port(name: &str, device: &Device, port: &Port) -> Finding {
         problem("port", format!("{name} is {}", port.state), cure)
     } else if is_roce(device, port) && port.usable_address().is_none() {
         problem("gid", format!("{name} has no RoCE v2 GID for a routable address"), NEEDS_GID)
+    } else if is_roce(device, port) && port.roce_v2_addresses().next().is_none() {
+        warning("gid", format!("{name} is active, but has only RoCE v1 GIDs"), ROCE_V1)
     } else if let Some(mtu @ ..4096) = port.mtu {
         let cure = format!(
-            "for large transfers, run `sudo ip link set {interface} mtu 4200` if the peers and switches allow it"
+            "for large transfers, run `sudo ip link set {interface} mtu 4200`. All hosts need the same MTU, so do that on every one, and on the switches, or on none"
         );
         warning("port", format!("{name} is active, with packets of only {mtu} bytes"), cure)
     } else {
         ok("port", format!("{name} is active"))
+    }
+}
+
+/// Why a port has no address to test at, and the cure.
+pub fn why_untestable(device: &Device, found: &Port) -> (String, String) {
+    let finding = port("the port", device, found);
+    match finding.cure {
+        Some(cure) if finding.level == Level::Problem => (finding.message, cure),
+        _ if device.is_iwarp && found.interface.is_none() => (
+            "the port's interface was not found; `rdma link` names it".into(),
+            "run `spinrpc serve` at that interface's address, and give that to `--test`".into(),
+        ),
+        _ => {
+            let cure = if is_roce(device, found) { NEEDS_GID } else { NEEDS_IP };
+            ("the port has no IP address in this network namespace".into(), cure.into())
+        }
     }
 }
 
@@ -132,10 +158,15 @@ fn files(root: &Path) -> Finding {
 
 /// `ip` is this host's end. Where a port needs no GID for it, only a call can tell.
 pub fn address(devices: &[Device], ip: IpAddr) -> Option<Finding> {
-    let has_it =
-        |port: &Port| port.is_active() && port.roce_v2_addresses().any(|known| known == ip);
-    if let Some((name, ..)) = ports(devices).find(|(.., port)| has_it(port)) {
-        return Some(ok("address", format!("{ip} has a RoCE v2 GID on {name}")));
+    let has_it = |port: &Port| port.is_active() && port.addresses.contains(&ip);
+    if let Some((name, device, port)) = ports(devices).find(|(.., port)| has_it(port)) {
+        return Some(if port.has_roce_v2_gid(ip) {
+            ok("address", format!("{ip} has a RoCE v2 GID on {name}"))
+        } else if is_roce(device, port) {
+            warning("address", format!("{ip} has only a RoCE v1 GID on {name}"), ROCE_V1)
+        } else {
+            ok("address", format!("{ip} is an address of {name}"))
+        });
     }
     let other = ports(devices).find_map(|(.., port)| port.usable_address());
     let cure = other.map_or(NEEDS_GID.into(), |other| format!("use {other}, or {NEEDS_GID}"));
@@ -149,9 +180,8 @@ fn has_only_roce(devices: &[Device]) -> bool {
         && ports(devices).all(|(_, device, port)| !port.is_active() || is_roce(device, port))
 }
 
-pub fn memlock(limits: &Limits, connections: u64, ring_bytes: u64) -> Finding {
-    let each = ring_bytes + QUEUE_BYTES_PER_CONNECTION;
-    let need = each.saturating_mul(connections);
+pub fn memlock(limits: &Limits, connections: u64, settings: &Settings) -> Finding {
+    let need = locked_bytes(settings, connections);
     let needed = format!("{connections} connections need about {} KiB", need >> 10);
     let Some(limit) = limits.memlock_bytes else {
         return ok("memlock", format!("locked memory is unlimited; {needed}"));
@@ -159,11 +189,11 @@ pub fn memlock(limits: &Limits, connections: u64, ring_bytes: u64) -> Finding {
     let message = format!(
         "RLIMIT_MEMLOCK is {} KiB, which fits {} connections; {needed}",
         limit >> 10,
-        limit / each
+        connections_within(limit, settings)
     );
     // Both ends of the call that proves the rest must fit.
     match limit {
-        _ if limit < 2 * each => problem("memlock", message, RAISE_MEMLOCK),
+        _ if limit < 2 * locked_bytes(settings, 1) => problem("memlock", message, RAISE_MEMLOCK),
         _ if limit < need => warning("memlock", message, RAISE_MEMLOCK),
         _ => ok("memlock", message),
     }
@@ -201,28 +231,41 @@ pub fn cores(Limits { cpuset, quota, .. }: &Limits, devices: &[Device]) -> Vec<F
     findings
 }
 
-pub fn call(ip: IpAddr, outcome: spinrpc::Result<()>) -> Finding {
-    let Err(error) = outcome else {
-        return ok("call", format!("a call to this host over RDMA at {ip} works"));
-    };
-    let cure = match error.kind() {
-        ErrorKind::Unsupported => {
+pub fn call(ip: IpAddr, outcome: Result<(), Fault>) -> Finding {
+    let call = format!("a call to this host over RDMA at {ip}");
+    match outcome {
+        Ok(()) => ok("call", format!("{call} works, and so do a bulk read and a bulk write")),
+        Err(Fault { kind: Some(ErrorKind::Unsupported), .. }) => {
             let message = "this build of the command has no RDMA support, so no call was tried";
-            return warning(
-                "call",
-                message,
-                "install it with `--features verbs`, or `--features verbs-dlopen`",
-            );
+            warning("call", message, NEEDS_VERBS)
         }
+        Err(Fault { kind, message }) => {
+            let cure = kind.and_then(cure_for).unwrap_or(
+                "try `rping` at that address; if it fails too, the fault is in the driver or the network",
+            );
+            problem("call", format!("{call} fails: {message}"), cure)
+        }
+    }
+}
+
+/// What to do about a connect or a call that failed, where the kind of its error tells.
+pub fn cure_for(kind: ErrorKind) -> Option<&'static str> {
+    Some(match kind {
+        ErrorKind::Unsupported => NEEDS_VERBS,
         ErrorKind::ResourceLimit => RAISE_MEMLOCK,
         ErrorKind::NoDevice | ErrorKind::InvalidAddress => {
             "use the address of the device's own interface, and install `rdma-core` and `ibverbs-providers`"
         }
-        _ => {
-            "try `rping` at that address; if it fails too, the fault is in the driver or the network"
+        ErrorKind::NotListening | ErrorKind::UnknownService => {
+            "run `spinrpc serve rdma://0.0.0.0:7471` on the peer, or give the port of the one that runs"
         }
-    };
-    problem("call", format!("a call to this host over RDMA at {ip} fails: {error}"), cure)
+        _ => return None,
+    })
+}
+
+/// `--test` found devices, and could test none.
+pub fn no_test() -> Finding {
+    problem("test", "no device can be tested", "see what each device's test says")
 }
 
 /// No address was given, and none is known to be both this host's and a device's.
@@ -233,8 +276,8 @@ pub fn no_call(devices: &[Device]) -> Finding {
         }
         false => warning(
             "call",
-            "no call was tried",
-            "run `spinrpc doctor IP`, with the address of the IPoIB or iWARP interface",
+            "no call was tried, as no IP address is known to be a device's",
+            format!("run `spinrpc doctor IP`, or {NEEDS_IP}"),
         ),
     }
 }

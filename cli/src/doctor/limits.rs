@@ -4,8 +4,34 @@ use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use spinrpc::Settings;
 
 use super::read;
+
+/// An allowance for the provider's own queues. On mlx5 the send queue takes 32 KiB, and the receive
+/// queue and the completions come on top.
+const QUEUE_BYTES_PER_CONNECTION: u64 = 48 << 10;
+
+/// The most memory that one worker's ends of that many connections lock.
+pub fn locked_bytes(settings: &Settings, connections: u64) -> u64 {
+    let count = usize::try_from(connections).unwrap_or(usize::MAX);
+    let rings = spinrpc::__private::locked_bytes(settings, count) as u64;
+    rings.saturating_add(QUEUE_BYTES_PER_CONNECTION.saturating_mul(connections))
+}
+
+/// How many connections of one worker fit in `limit` bytes of locked memory.
+pub fn connections_within(limit: u64, settings: &Settings) -> u64 {
+    let (mut fits, mut too_many) = (0, limit / QUEUE_BYTES_PER_CONNECTION + 1);
+    while too_many - fits > 1 {
+        let middle = fits.midpoint(too_many);
+        if locked_bytes(settings, middle) <= limit {
+            fits = middle;
+        } else {
+            too_many = middle;
+        }
+    }
+    fits
+}
 
 pub struct Limits {
     /// `None` if nothing binds this process.

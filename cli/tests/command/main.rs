@@ -29,6 +29,7 @@ macro_rules! on_each_fabric {
 }
 
 mod crowd;
+mod doctor;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod guest;
 mod lifecycle;

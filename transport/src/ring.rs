@@ -34,6 +34,12 @@ impl Ring {
     /// 408 KiB, so both ends of eight fit the usual limit of 8 MiB.
     pub const VERBS: Ring = Ring::new(16, (8 << 10) - 64).unwrap();
 
+    /// That much under a limit on locked memory. Lent memory needs room too.
+    pub fn spare_bytes(memlock_limit: Option<u64>) -> usize {
+        memlock_limit
+            .map_or(Self::SPARE_BYTES, |limit| (limit / 8).min(Self::SPARE_BYTES as u64) as usize)
+    }
+
     pub const fn new(window: usize, slot_bytes: usize) -> Option<Ring> {
         const fn within(range: RangeInclusive<usize>, value: usize) -> bool {
             *range.start() <= value && value <= *range.end()

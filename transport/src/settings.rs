@@ -230,13 +230,19 @@ fn check<T: PartialOrd + Debug>(name: &str, value: T, range: RangeInclusive<T>) 
     Err(Error::new(ErrorKind::InvalidSettings, message))
 }
 
-/// The most memory that one worker's ends of this many `rdma` connections lock, under a limit on
+/// The most memory that one worker's ends of this many `rdma` connections lock, under that limit on
 /// locked memory. The provider's own queues come on top.
-pub fn locked_bytes(settings: &Settings, connections: usize) -> usize {
+pub fn locked_bytes(settings: &Settings, connections: usize, memlock_limit: Option<u64>) -> usize {
     let ring = settings.ring(Ring::VERBS);
     let if_full = ring.pool_bytes().saturating_mul(connections);
     let lean = connections.saturating_sub(Ring::FULL_CONNECTIONS);
-    let pool = Ring::FULL_CONNECTIONS * ring.pool_bytes() + Ring::SPARE_BYTES + HUGE_PAGE_BYTES;
-    let shared = ring.lean_bytes().saturating_mul(lean).saturating_add(pool);
+    let spare = Ring::spare_bytes(memlock_limit);
+    let slack = if spare > HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
+    let pool = Ring::FULL_CONNECTIONS * ring.pool_bytes() + spare + slack;
+    let shared = ring
+        .lean_bytes()
+        .next_multiple_of(rustix::param::page_size())
+        .saturating_mul(lean)
+        .saturating_add(pool);
     if settings.may_be_lean() { shared.min(if_full) } else { if_full }
 }

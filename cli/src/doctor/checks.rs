@@ -181,7 +181,7 @@ fn has_only_roce(devices: &[Device]) -> bool {
 }
 
 pub fn memlock(limits: &Limits, connections: u64, settings: &Settings) -> Finding {
-    let need = locked_bytes(settings, connections);
+    let need = locked_bytes(settings, connections, limits.memlock_bytes);
     let needed = format!("{connections} connections need about {} KiB", need >> 10);
     let Some(limit) = limits.memlock_bytes else {
         return ok("memlock", format!("locked memory is unlimited; {needed}"));
@@ -193,7 +193,9 @@ pub fn memlock(limits: &Limits, connections: u64, settings: &Settings) -> Findin
     );
     // Both ends of the call that proves the rest must fit.
     match limit {
-        _ if limit < 2 * locked_bytes(settings, 1) => problem("memlock", message, RAISE_MEMLOCK),
+        _ if limit < 2 * locked_bytes(settings, 1, Some(limit)) => {
+            problem("memlock", message, RAISE_MEMLOCK)
+        }
         _ if limit < need => warning("memlock", message, RAISE_MEMLOCK),
         _ => ok("memlock", message),
     }

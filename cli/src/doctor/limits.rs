@@ -12,10 +12,10 @@ use super::read;
 /// queue and the completions come on top.
 const QUEUE_BYTES_PER_CONNECTION: u64 = 48 << 10;
 
-/// The most memory that one worker's ends of that many connections lock.
-pub fn locked_bytes(settings: &Settings, connections: u64) -> u64 {
+/// The most memory that one worker's ends of that many connections lock, under `limit`.
+pub fn locked_bytes(settings: &Settings, connections: u64, limit: Option<u64>) -> u64 {
     let count = usize::try_from(connections).unwrap_or(usize::MAX);
-    let rings = spinrpc::__private::locked_bytes(settings, count) as u64;
+    let rings = spinrpc::__private::locked_bytes(settings, count, limit) as u64;
     rings.saturating_add(QUEUE_BYTES_PER_CONNECTION.saturating_mul(connections))
 }
 
@@ -24,7 +24,7 @@ pub fn connections_within(limit: u64, settings: &Settings) -> u64 {
     let (mut fits, mut too_many) = (0, limit / QUEUE_BYTES_PER_CONNECTION + 1);
     while too_many - fits > 1 {
         let middle = fits.midpoint(too_many);
-        if locked_bytes(settings, middle) <= limit {
+        if locked_bytes(settings, middle, Some(limit)) <= limit {
             fits = middle;
         } else {
             too_many = middle;

@@ -175,7 +175,9 @@ fn the_connections_that_fit_a_limit_count_the_shared_pool() {
     for limit in [0, 64 << 10, 8 << 20, 64 << 20, 1 << 40] {
         let count = connections_within(limit, &settings);
         assert!(
-            (locked_bytes(&settings, count)..locked_bytes(&settings, count + 1)).contains(&limit)
+            (locked_bytes(&settings, count, Some(limit))
+                ..locked_bytes(&settings, count + 1, Some(limit)))
+                .contains(&limit)
         );
     }
     assert!(connections_within(64 << 20, &settings) > 500);

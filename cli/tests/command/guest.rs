@@ -62,6 +62,13 @@ fn a_server_and_eight_connections_fit_the_usual_memlock_limit() {
 }
 
 #[test]
+fn a_pools_spare_slots_leave_room_for_loans_under_the_usual_limit() {
+    let (_server, address) = Running::serve(spinrpc("serve rdma://192.0.2.1:0"));
+    let options = "--idle-connections 19 --bulk read --size 1000000 --seconds 0.1";
+    succeeds(unprivileged(8192, &format!("bench {address} {options}")));
+}
+
+#[test]
 fn three_hundred_idle_connections_fit_32_mib_of_locked_memory() {
     let (_server, address) = Running::serve(unprivileged(32 << 10, "serve rdma://192.0.2.1:0"));
     let bench =

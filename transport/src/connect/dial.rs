@@ -21,9 +21,9 @@ pub(crate) struct Dial {
     hello: Greeting,
     step: Step,
     stale_retries: u32,
-    /// How long the first request waits for an answer. Later ones wait until the deadline, so that
-    /// a server that is only slow gets at most one more.
-    restart_after: Option<Duration>,
+    /// Whether a silence has made it start over. It does that only once, so that a server which is
+    /// only slow gets at most one more request.
+    has_restarted: bool,
     rng: fastrand::Rng,
 }
 
@@ -36,13 +36,13 @@ enum Step {
 
 impl Dial {
     /// Prepares an attempt. `seed` drives the nonces and the jitter.
-    pub fn new(place: Place, hello: Greeting, restart_after: Option<Duration>, seed: u64) -> Self {
+    pub fn new(place: Place, hello: Greeting, seed: u64) -> Self {
         Self {
             place,
             hello,
             step: Step::Resolving,
             stale_retries: 0,
-            restart_after,
+            has_restarted: false,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -73,13 +73,17 @@ impl Dial {
         Ok(match (self.step, input) {
             (Step::BackingOff { .. }, Input::Deadline) => self.start(),
             (Step::Connecting { until }, Input::Deadline) if now >= until => {
+                self.has_restarted = true;
                 [Action::Retire].into_iter().chain(self.start()).collect()
             }
             (Step::Resolving, Input::Fabric(Event::Resolved)) => {
-                let until = self.restart_after.take().map_or(Time::NEVER, |limit| now + limit);
-                self.step = Step::Connecting { until };
+                self.step = Step::Connecting { until: Time::NEVER };
                 self.hello.nonce = self.rng.u32(..);
                 vec![Action::Connect(self.hello.clone())]
+            }
+            (Step::Connecting { .. }, Input::RestartAfter(limit)) if !self.has_restarted => {
+                self.step = Step::Connecting { until: now + limit };
+                vec![]
             }
             (Step::Connecting { .. }, Input::Fabric(Event::Established(data))) => {
                 let welcome = Greeting::parse(Side::Server, &data)?;

@@ -35,6 +35,9 @@ pub(crate) enum Input {
     Found(Result<Vec<Place>>),
     /// The answer to [`Action::Admit`]: the welcome, once a worker has the link.
     Admitted(Result<Greeting, Refusal>),
+    /// An answer to [`Action::Connect`]: the fabric is slow to send a lost request again, so the client
+    /// should start over after this long.
+    RestartAfter(Duration),
     /// The answer to [`Action::HandOver`].
     HandedOver,
     /// The worker no longer wants the connection that it asked for.

@@ -25,7 +25,7 @@ const HELLO: &[u8] =
 /// A client that has sent its hello, and that hello.
 fn connecting() -> (Machine, Greeting) {
     let (mut machine, _) =
-        Machine::dial(Dial::new(Place::Name("a".into()), greeting(), None, 1), Time::NEVER);
+        Machine::dial(Dial::new(Place::Name("a".into()), greeting(), 1), Time::NEVER);
     let actions = machine.step(Input::Fabric(Event::Resolved), Time::default());
     let [Action::Connect(hello)] = &actions[..] else { panic!("{actions:?}") };
     (machine, hello.clone())

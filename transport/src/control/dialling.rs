@@ -112,7 +112,7 @@ impl<M: Manager> Driver<M> {
             max_message_bytes: settings.max_message_size as u32,
             payload: payload.clone(),
         };
-        let dial = Dial::new(place, hello, M::RESTART_AFTER, self.rng.u64(..));
+        let dial = Dial::new(place, hello, self.rng.u64(..));
         let (machine, actions) = Machine::dial(dial, connect.deadline);
         let connection_id = ConnectionId::new();
         connect.attempts.push(connection_id);

@@ -34,6 +34,7 @@ pub(crate) struct Driver<M> {
     owners: BTreeMap<Id, ConnectionId>,
     pub(super) timers: Timers<ConnectionId>,
     pub(super) rng: fastrand::Rng,
+    has_warned_of_mtu: bool,
 }
 
 struct Listener {
@@ -78,6 +79,7 @@ impl<M: Manager> Driver<M> {
             owners: BTreeMap::new(),
             timers: Timers::default(),
             rng: fastrand::Rng::with_seed(seed),
+            has_warned_of_mtu: false,
         }
     }
 
@@ -238,6 +240,7 @@ impl<M: Manager> Driver<M> {
                 connection.features = hello.features;
                 self.destroy(connection.retired.take());
                 self.manager.connect(connection.id(), &hello.encode(Side::Client))?;
+                return Ok(self.manager.restart_after(connection.id()).map(Input::RestartAfter));
             }
             Action::HandOver { hello, welcome } => {
                 let hello = Greeting { features: connection.features, ..hello };
@@ -306,7 +309,9 @@ impl<M: Manager> Driver<M> {
     ) -> Result<()> {
         let terms = ours.agree(if tag.is_some() { Side::Server } else { Side::Client }, &theirs);
         let link = self.manager.link(connection.id(), &terms)?;
-        if let Some(mtu) = terms.narrow_mtu() {
+        if let Some(mtu) = terms.narrow_mtu()
+            && !std::mem::replace(&mut self.has_warned_of_mtu, true)
+        {
             log!(
                 warn,
                 "the server's RoCE MTU is {mtu}, below its client's, so packets and transfers \

@@ -55,10 +55,6 @@ pub(crate) trait Manager {
     /// The ring to use where the settings are silent.
     const RING: Ring;
 
-    /// How long a client waits for an answer before it starts over, where the fabric itself takes too
-    /// long to send a lost request again.
-    const RESTART_AFTER: Option<Duration> = None;
-
     /// Finds the places that a host name stands for, without blocking the caller.
     fn look_up(
         &mut self,
@@ -90,6 +86,12 @@ pub(crate) trait Manager {
     fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>>;
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()>;
+
+    /// How long a client that has connected waits for an answer before it starts over, where the fabric
+    /// itself takes too long to send a lost request again.
+    fn restart_after(&mut self, _id: Id) -> Option<Duration> {
+        None
+    }
 
     fn accept(&mut self, id: Id, private_data: &[u8]) -> Result<()>;
 

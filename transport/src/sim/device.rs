@@ -75,7 +75,6 @@ impl SimManager {
 
 impl Manager for SimManager {
     const RING: Ring = Ring::VERBS;
-    const RESTART_AFTER: Option<Duration> = Some(Duration::from_secs(2));
 
     fn look_up(
         &mut self,
@@ -176,6 +175,10 @@ impl Manager for SimManager {
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
         self.attempt(Operation::Connect, id).map(|()| self.world.lock().connect(id, private_data))
+    }
+
+    fn restart_after(&mut self, _: Id) -> Option<Duration> {
+        Some(Duration::from_secs(2))
     }
 
     fn accept(&mut self, id: Id, private_data: &[u8]) -> Result<()> {

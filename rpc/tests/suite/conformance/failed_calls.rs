@@ -150,7 +150,9 @@ fn a_call_ends_at_its_deadline_and_its_late_reply_goes_nowhere(net: &Net) {
         Connection::builder().timeout(millis(300)).connect(served.address()).unwrap(),
     );
     for (id, limit) in [(1, None), (2, Some(millis(30)))] {
-        let (start, call) = (net.now(), probe.hold(id));
+        // A long timeout runs from the scheduler's tick, which a virtual machine can hold up.
+        let start = if limit.is_some() { net.now() } else { net.last_tick() };
+        let call = probe.hold(id);
         let call = if let Some(limit) = limit { call.timeout(limit) } else { call };
         assert!(fails(call.wait(), TimedOut, "timed out").may_have_run());
         assert!(net.now().since(start) >= limit.unwrap_or(millis(300)));

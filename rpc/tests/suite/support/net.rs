@@ -192,6 +192,10 @@ impl Net {
         Host::current().clock().now()
     }
 
+    pub fn last_tick(&self) -> Time {
+        Host::current().clock().coarse()
+    }
+
     /// Lets time pass without polling.
     pub fn idle(&self, duration: Duration) {
         if let Fabric::Sim { sim, .. } = &self.fabric {

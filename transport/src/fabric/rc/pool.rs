@@ -175,7 +175,9 @@ impl Pool {
     fn chunk_bytes(&self, state: &State, slots: usize) -> usize {
         let (exact, huge) =
             (slots * self.stride, (slots * self.stride).next_multiple_of(HUGE_PAGE_BYTES));
-        let is_within_share = state.capacity + huge / self.stride <= state.if_full;
+        // A small spare means that locked memory is scarce.
+        let is_within_share = self.limits.spare_bytes > HUGE_PAGE_BYTES
+            && state.capacity + huge / self.stride <= state.if_full;
         if is_within_share || (self.limits.rounds_up && state.connections > 1) {
             huge
         } else {

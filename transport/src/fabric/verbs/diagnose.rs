@@ -41,20 +41,16 @@ const USE_THE_INTERFACE: &str = "even on one host, use the address of the RDMA d
                                  (see `rdma link` and `ip address`)";
 
 /// Fails for an address that RDMA cannot use. A loopback address has no network interface, so RoCE
-/// can find no route with it, and iWARP only where it has a device on `lo`.
+/// can find no route with it.
 pub(super) fn check_address(address: SocketAddr) -> Result<()> {
-    let lacks_loopback = |device: &PathBuf| {
+    let is_roce = |device: &PathBuf| {
         let is_ethernet = |port: &PathBuf| file_contains(port.join("link_layer"), "Ethernet");
-        let is_on_lo =
-            fs::read_to_string(device.join("parent")).is_ok_and(|name| name.trim() == "lo");
-        entries(device.join("ports")).iter().all(is_ethernet)
-            && !(is_on_lo && file_contains(device.join("node_type"), "RNIC"))
+        !file_contains(device.join("node_type"), "RNIC")
+            && entries(device.join("ports")).iter().all(is_ethernet)
     };
     let problem = match address {
-        _ if address.ip().to_canonical().is_loopback()
-            && entries(DEVICES).iter().all(lacks_loopback) =>
-        {
-            format!("iWARP and RoCE cannot use a loopback address; {USE_THE_INTERFACE}")
+        _ if address.ip().to_canonical().is_loopback() && entries(DEVICES).iter().all(is_roce) => {
+            format!("RoCE cannot use a loopback address; {USE_THE_INTERFACE}")
         }
         SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => {
             "a link-local address needs its interface, as in [fe80::1%eth0]".into()
@@ -76,8 +72,14 @@ pub(super) fn bind_failed(error: io::Error) -> Error {
 }
 
 /// Explains why no route to a host was found.
-pub(super) fn no_route(error: io::Error) -> Error {
+pub(super) fn no_route(error: io::Error, peer: Option<SocketAddr>) -> Error {
     match error.raw_os_error() {
+        _ if peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback()) => Error::new(
+            ErrorKind::Unreachable,
+            format_args!(
+                "no RDMA device serves the loopback address ({error}); {USE_THE_INTERFACE}"
+            ),
+        ),
         Some(libc::ENODEV) => Error::new(
             ErrorKind::NoDevice,
             "the route to it does not go through an RDMA device; compare `rdma link` with `ip route`",

@@ -170,7 +170,9 @@ impl Verbs {
             RDMA_CM_EVENT_ADDR_RESOLVED => {
                 match socket.id.resolve_route(socket.settings.connect_timeout) {
                     Ok(()) => return,
-                    Err(error) => Event::Failed(diagnose::no_route(error)),
+                    Err(error) => {
+                        Event::Failed(diagnose::no_route(error, socket.id.peer_address()))
+                    }
                 }
             }
             RDMA_CM_EVENT_ROUTE_RESOLVED => Event::Resolved,
@@ -178,7 +180,7 @@ impl Verbs {
             RDMA_CM_EVENT_REJECTED => Event::Rejected(rejection(status, private_data)),
             RDMA_CM_EVENT_DISCONNECTED => Event::Disconnected,
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
-                Event::Failed(diagnose::no_route(errno()))
+                Event::Failed(diagnose::no_route(errno(), socket.id.peer_address()))
             }
             RDMA_CM_EVENT_CONNECT_ERROR => {
                 Event::Failed(Error::lost(format_args!("the handshake failed: {}", errno())))
@@ -288,12 +290,8 @@ fn note_terms(device: &Device, terms: &Terms) {
 impl Manager for Verbs {
     const RING: Ring = Ring::VERBS;
 
-    /// The kernel sends a lost request again after 4 s on RoCE and 6 s on InfiniBand, which can be past
-    /// the whole of `connect_timeout`.
-    const RESTART_AFTER: Option<Duration> = Some(Duration::from_secs(2));
-
     fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
-        diagnose::check_memlock(crate::settings::locked_bytes(settings, 1))?;
+        diagnose::check_memlock(crate::settings::locked_bytes(settings, 1, None))?;
         let (id, cm_id, address) = self.open(place, settings)?;
         cm_id.listen(address).map_err(diagnose::bind_failed)?;
         let bound = cm_id.local_address().unwrap_or(address);
@@ -307,7 +305,9 @@ impl Manager for Verbs {
         if let Some(source) = settings.source_for(address)? {
             cm_id.bind(source).map_err(|error| diagnose::bind_failed(error).context("`source`"))?;
         }
-        cm_id.resolve_address(address, settings.connect_timeout).map_err(diagnose::no_route)?;
+        cm_id
+            .resolve_address(address, settings.connect_timeout)
+            .map_err(|error| diagnose::no_route(error, Some(address)))?;
         self.add(id, cm_id, settings.clone());
         Ok(id)
     }
@@ -353,6 +353,12 @@ impl Manager for Verbs {
                 Ok(())
             }
         }
+    }
+
+    /// The kernel sends a lost request again after 4 s on RoCE and 6 s on InfiniBand, which can be past
+    /// the whole of `connect_timeout`. On iWARP, TCP is quicker.
+    fn restart_after(&mut self, id: Id) -> Option<Duration> {
+        (!self.socket(id).queue_pair().device.traits.is_iwarp).then_some(Duration::from_secs(2))
     }
 
     fn accept(&mut self, id: Id, private_data: &[u8]) -> Result<()> {

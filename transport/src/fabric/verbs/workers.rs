@@ -51,7 +51,9 @@ impl Workers {
         let create = |entries| CompletionQueue::new(device, entries, vector);
         let reservation =
             self.queues.reserve(worker, ring, device.traits.max_queue_entries, create)?;
-        let limits = PoolLimits { rounds_up: memlock_limit().is_none(), ..PoolLimits::DEFAULT };
+        let memlock = memlock_limit();
+        let (spare_bytes, rounds_up) = (Ring::spare_bytes(memlock), memlock.is_none());
+        let limits = PoolLimits { spare_bytes, rounds_up, ..PoolLimits::DEFAULT };
         Ok((place, reservation, self.pools.get(worker, ring, limits)))
     }
 

@@ -112,7 +112,8 @@ impl Channel {
         is_early: bool,
     ) -> Option<Result<()>> {
         let fits = FRAME_PREFIX_BYTES + message.len() < steady_bytes;
-        if !fits || self.outbound.current_bytes() > 0 || !sender.is_clear() {
+        let packet_bytes = Header::BYTES + FRAME_PREFIX_BYTES + message.len();
+        if !fits || self.outbound.current_bytes() > 0 || !sender.is_clear_for(packet_bytes) {
             return rarely(None);
         }
         let departure = self.depart(sender, |credits| credits.send_granting(is_early))?;
@@ -123,7 +124,8 @@ impl Channel {
     /// or may not leave.
     #[inline(always)]
     pub fn post_current(&mut self, sender: &mut impl Sender, is_early: bool) -> Option<Result<()>> {
-        if self.outbound.current_bytes() == 0 || !sender.is_clear() {
+        let frame_bytes = self.outbound.current_bytes();
+        if frame_bytes == 0 || !sender.is_clear_for(Header::BYTES + frame_bytes) {
             return rarely(None);
         }
         let departure = self.depart(sender, |credits| credits.send_granting(is_early))?;

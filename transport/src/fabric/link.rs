@@ -84,7 +84,13 @@ pub(crate) trait Sender: Send {
         false
     }
 
-    /// [`Sender::post`] and then [`Sender::flush`], for a link that [is clear](Sender::is_clear).
+    /// Whether a packet of this length can go by [`Sender::post_and_flush`].
+    #[inline(always)]
+    fn is_clear_for(&self, _packet_bytes: usize) -> bool {
+        self.is_clear()
+    }
+
+    /// [`Sender::post`] and then [`Sender::flush`], for a link that [is clear](Sender::is_clear_for).
     #[inline(always)]
     fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         self.post(head, body)?;

@@ -123,12 +123,13 @@ impl Operations {
     /// may carry the remote key of a window that is not bound yet.
     #[inline]
     pub fn overflows(&self) -> bool {
-        self.are_waiting() && self.waiting.len() + self.posted.len() > OPERATION_SLOTS
+        !self.waiting.is_empty() && self.waiting.len() + self.posted.len() > OPERATION_SLOTS
     }
 
+    /// How many operations wait for a flush, or for a slot.
     #[inline]
-    pub fn are_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
     }
 
     /// Whether delivery is proved by a [`Probe`](Operation::Probe). An iWARP peer that serves no

@@ -97,13 +97,6 @@ impl SendQueue {
         self.take_slot(Some(head.len() + body.len()))
     }
 
-    #[cold]
-    #[inline(never)]
-    fn post_apart(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
-        self.post(head, body)?;
-        self.flush()
-    }
-
     /// Queues a packet of a lean connection that is too long to go inline.
     fn queue_in_slot_at_hand(&mut self, head: &[u8], body: &[u8]) {
         assert!(head.len() + body.len() <= self.buffers.ring.slot_bytes() && self.free > 0);
@@ -134,7 +127,15 @@ impl Sender for SendQueue {
         if self.free == 0 {
             return rarely(false);
         }
-        self.queued.is_empty() && !self.operations.are_waiting()
+        if self.queued.len() | self.operations.waiting() != 0 {
+            return rarely(false);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn is_clear_for(&self, packet_bytes: usize) -> bool {
+        if packet_bytes > self.cell_bytes { rarely(false) } else { self.is_clear() }
     }
 
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
@@ -156,9 +157,7 @@ impl Sender for SendQueue {
     #[inline(always)]
     fn post_and_flush(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         debug_assert!(self.is_clear());
-        if head.len() + body.len() > self.cell_bytes {
-            return self.post_apart(head, body);
-        }
+        assert!(head.len() + body.len() <= self.cell_bytes);
         // SAFETY: every place holds that much.
         let requests = [unsafe { self.fill_slot(head, body) }];
         // SAFETY: `free` keeps the slot from `take_slot` until `complete` has covered it.

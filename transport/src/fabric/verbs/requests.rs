@@ -1,7 +1,7 @@
 //! Builds work requests on the stack, and posts them as linked lists.
 
 use std::io;
-use std::mem::{self, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use super::queue_pair::QueuePair;
@@ -24,13 +24,23 @@ fn segment(places: &Places, place: u16, len: usize) -> sys::ibv_sge {
     sys::ibv_sge { addr: address.expose_provenance() as u64, length: len as u32, lkey }
 }
 
-/// A request with no segment. As it stands, it is a WRITE of nothing to address 0 with key 0.
+/// Builds a request with no segment. As it stands, it is a WRITE of nothing to address 0 with key 0.
 #[inline]
-fn empty_request(id: WorkId, signalled: bool, next: *mut sys::ibv_send_wr) -> sys::ibv_send_wr {
-    let send_flags = if signalled { flags::IBV_SEND_SIGNALED.0 } else { 0 };
-    let opcode = opcode::IBV_WR_RDMA_WRITE;
+fn empty_request(
+    room: &mut MaybeUninit<sys::ibv_send_wr>,
+    id: WorkId,
+    signalled: bool,
+    next: *mut sys::ibv_send_wr,
+) -> &mut sys::ibv_send_wr {
+    // It is built in place, since to copy it would wait for the stores that have just filled it.
     // SAFETY: all zeros is a valid request.
-    sys::ibv_send_wr { wr_id: id.0, next, opcode, send_flags, ..unsafe { mem::zeroed() } }
+    let request = unsafe {
+        room.as_mut_ptr().write_bytes(0, 1);
+        room.assume_init_mut()
+    };
+    (request.wr_id, request.next, request.opcode) = (id.0, next, opcode::IBV_WR_RDMA_WRITE);
+    request.send_flags = if signalled { flags::IBV_SEND_SIGNALED.0 } else { 0 };
+    request
 }
 
 /// Builds a send in `room`.
@@ -38,18 +48,18 @@ fn empty_request(id: WorkId, signalled: bool, next: *mut sys::ibv_send_wr) -> sy
 fn build_send(
     queue_pair: &QueuePair,
     SendRequest { id, len, signalled }: SendRequest,
-    (request, sge): &mut Room<sys::ibv_send_wr>,
+    (room, sge): &mut Room<sys::ibv_send_wr>,
     next: *mut sys::ibv_send_wr,
 ) -> *mut sys::ibv_send_wr {
-    let mut built = empty_request(id, signalled, next);
+    let request = empty_request(room, id, signalled, next);
     if let Some(len) = len {
         let sge = sge.write(segment(&queue_pair.buffers.sends, id.slot(), len));
-        (built.opcode, built.sg_list, built.num_sge) = (opcode::IBV_WR_SEND, sge, 1);
+        (request.opcode, request.sg_list, request.num_sge) = (opcode::IBV_WR_SEND, sge, 1);
         if len <= queue_pair.max_inline_bytes {
-            built.send_flags |= flags::IBV_SEND_INLINE.0;
+            request.send_flags |= flags::IBV_SEND_INLINE.0;
         }
     }
-    request.write(built)
+    request
 }
 
 /// Links up to [`BATCH`] sends in `room`, and returns the first.
@@ -157,7 +167,7 @@ pub(super) unsafe fn post_chain(
     let (mut send_room, mut room) = (room(), room::<_, OPERATION_SLOTS>());
     let mut first = link_sends(queue_pair, chained, &mut send_room);
     for (posting, (request, sge)) in operations.iter().zip(&mut room).rev() {
-        let request = request.write(empty_request(posting.id, posting.signalled, first));
+        let request = empty_request(request, posting.id, posting.signalled, first);
         if let Some(segment) = describe(queue_pair, posting.operation, request)? {
             (request.sg_list, request.num_sge) = (sge.write(segment), 1);
         }

@@ -45,7 +45,7 @@ const CASES: [(&str, Case, usize); 6] = [
     ("pipelined", Case::Pipelined, 850),
     ("traced", Case::Traced, 2200),
     ("rc", Case::Rc, 1500),
-    ("verbs", Case::Verbs, 2050),
+    ("verbs", Case::Verbs, 1850),
 ];
 
 struct TraceReader;

@@ -1,5 +1,4 @@
-//! A client's attempt to reach a server at one place, which starts over after a stale reject or
-//! a long silence.
+//! A client's attempt to reach a server at one place, which starts over after a stale reject.
 
 use std::time::Duration;
 
@@ -21,17 +20,19 @@ pub(crate) struct Dial {
     hello: Greeting,
     step: Step,
     stale_retries: u32,
-    /// Whether a silence has made it start over. It does that only once, so that a server which is
-    /// only slow gets at most one more request.
-    has_restarted: bool,
     rng: fastrand::Rng,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
     Resolving,
-    Connecting { until: Time },
-    BackingOff { until: Time },
+    /// From `until` on, the request may be lost.
+    Connecting {
+        until: Time,
+    },
+    BackingOff {
+        until: Time,
+    },
 }
 
 impl Dial {
@@ -42,7 +43,6 @@ impl Dial {
             hello,
             step: Step::Resolving,
             stale_retries: 0,
-            has_restarted: false,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -73,15 +73,15 @@ impl Dial {
         Ok(match (self.step, input) {
             (Step::BackingOff { .. }, Input::Deadline) => self.start(),
             (Step::Connecting { until }, Input::Deadline) if now >= until => {
-                self.has_restarted = true;
-                [Action::Retire].into_iter().chain(self.start()).collect()
+                self.step = Step::Connecting { until: Time::NEVER };
+                vec![Action::ReportSilence(self.place.clone())]
             }
             (Step::Resolving, Input::Fabric(Event::Resolved)) => {
                 self.step = Step::Connecting { until: Time::NEVER };
                 self.hello.nonce = self.rng.u32(..);
                 vec![Action::Connect(self.hello.clone())]
             }
-            (Step::Connecting { .. }, Input::RestartAfter(limit)) if !self.has_restarted => {
+            (Step::Connecting { .. }, Input::Patience(limit)) => {
                 self.step = Step::Connecting { until: now + limit };
                 vec![]
             }

@@ -35,9 +35,11 @@ pub(crate) enum Input {
     Found(Result<Vec<Place>>),
     /// The answer to [`Action::Admit`]: the welcome, once a worker has the link.
     Admitted(Result<Greeting, Refusal>),
-    /// An answer to [`Action::Connect`]: the fabric is slow to send a lost request again, so the client
-    /// should start over after this long.
-    RestartAfter(Duration),
+    /// An answer to [`Action::Connect`]: the fabric is slow to send a lost request again, so a silence
+    /// of this long is to be reported.
+    Patience(Duration),
+    /// For a race: the attempt of this rank, at this place, has had no answer for that long.
+    Silent(Rank, Place),
     /// The answer to [`Action::HandOver`].
     HandedOver,
     /// The worker no longer wants the connection that it asked for.
@@ -54,6 +56,8 @@ pub(crate) enum Action {
     Resolve(Place),
     /// Make a new queue pair, post its ring, and only then connect.
     Connect(Greeting),
+    /// Tell the race that the request to this place may be lost.
+    ReportSilence(Place),
     /// Give a client's link to its worker.
     HandOver {
         hello: Greeting,

@@ -4,6 +4,9 @@
 //! deadline of the whole connect. Attempts start in order: each a short delay after the one before,
 //! or as soon as one fails. Earlier attempts go on meanwhile, since a slow address may be the only
 //! one that works. The first to reach its worker wins, and the others are cancelled.
+//!
+//! An address whose request may be lost gets a second attempt. The first goes on too, so a client of a
+//! server that is only slow keeps its place in the queue.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -17,6 +20,7 @@ use crate::{Error, ErrorKind, Result};
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// Names an attempt by the position of its place in the host's list. The best place has rank 0.
+/// Second attempts come after all the first ones.
 pub(crate) type Rank = usize;
 
 #[derive(Debug)]
@@ -39,6 +43,9 @@ pub(crate) struct Race {
     /// The places that have had no attempt yet, best first.
     waiting: VecDeque<(Rank, Place)>,
     running: BTreeSet<Rank>,
+    /// How many places there are, and how many second attempts they have had.
+    places: usize,
+    repeats: usize,
     /// The failure to report if no attempt wins.
     failure: Option<(Rank, Error)>,
 }
@@ -58,6 +65,8 @@ impl Race {
             deadline,
             waiting: VecDeque::new(),
             running: BTreeSet::new(),
+            places: 0,
+            repeats: 0,
             failure: None,
         };
         let actions = match place {
@@ -91,8 +100,19 @@ impl Race {
                 self.fail(Error::new(ErrorKind::TimedOut, message))
             }
             (State::Racing { .. }, Input::Deadline) => self.advance(now),
+            (State::Racing { .. }, Input::Silent(rank, place)) if self.may_repeat(rank) => {
+                self.waiting.push_back((self.places + self.repeats, place));
+                self.repeats += 1;
+                self.advance(now)
+            }
             _ => vec![],
         }
+    }
+
+    /// Whether this is a place's first attempt, it is still running, and no server has refused.
+    fn may_repeat(&self, rank: Rank) -> bool {
+        let was_refused = self.failure.as_ref().is_some_and(|(_, cause)| is_refusal(cause));
+        rank < self.places && self.running.contains(&rank) && !was_refused
     }
 
     /// Takes the outcome of an attempt: its worker has the link, or it has failed and is gone.
@@ -112,6 +132,7 @@ impl Race {
     fn line_up(&mut self, places: Vec<Place>, now: Time) -> Vec<RaceAction> {
         let delay = ATTEMPT_DELAY.min(self.deadline.since(now) / places.len() as u32);
         self.state = State::Racing { delay, last_start: now };
+        self.places = places.len();
         self.waiting = places.into_iter().enumerate().collect();
         self.start_next(now).into_iter().collect()
     }

@@ -27,7 +27,7 @@ pub(super) struct Connect {
 #[derive(Clone, Copy)]
 pub(super) struct Attempt {
     pub connect: ConnectionId,
-    rank: Rank,
+    pub rank: Rank,
 }
 
 /// How an attempt ended. It is a success once the worker has the link.

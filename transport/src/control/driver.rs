@@ -240,7 +240,12 @@ impl<M: Manager> Driver<M> {
                 connection.features = hello.features;
                 self.destroy(connection.retired.take());
                 self.manager.connect(connection.id(), &hello.encode(Side::Client))?;
-                return Ok(self.manager.restart_after(connection.id()).map(Input::RestartAfter));
+                return Ok(self.manager.patience(connection.id()).map(Input::Patience));
+            }
+            Action::ReportSilence(place) => {
+                if let Some(Attempt { connect, rank }) = connection.attempt {
+                    self.control.send(connect, Request::Step(Input::Silent(rank, place)));
+                }
             }
             Action::HandOver { hello, welcome } => {
                 let hello = Greeting { features: connection.features, ..hello };

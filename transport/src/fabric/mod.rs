@@ -87,9 +87,9 @@ pub(crate) trait Manager {
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()>;
 
-    /// How long a client that has connected waits for an answer before it starts over, where the fabric
-    /// itself takes too long to send a lost request again.
-    fn restart_after(&mut self, _id: Id) -> Option<Duration> {
+    /// How long a client that has connected waits for an answer before it makes a second attempt,
+    /// where the fabric itself takes too long to send a lost request again.
+    fn patience(&mut self, _id: Id) -> Option<Duration> {
         None
     }
 

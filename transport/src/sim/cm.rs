@@ -214,7 +214,7 @@ impl World {
         }
         for _ in 0..=u8::from(self.chance(self.faults.cm_duplication)) {
             if !self.chance(self.faults.cm_loss) {
-                let (delay, message) = (self.travel_time(), message.clone());
+                let (delay, message) = (self.travel_time() + self.faults.cm_delay, message.clone());
                 self.after(delay, move |world| world.receive(message));
             }
         }

@@ -177,7 +177,7 @@ impl Manager for SimManager {
         self.attempt(Operation::Connect, id).map(|()| self.world.lock().connect(id, private_data))
     }
 
-    fn restart_after(&mut self, _: Id) -> Option<Duration> {
+    fn patience(&mut self, _: Id) -> Option<Duration> {
         Some(Duration::from_secs(2))
     }
 

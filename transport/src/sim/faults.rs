@@ -11,6 +11,8 @@ pub struct Faults {
     pub cm_loss: f64,
     /// The rate at which the connection manager's messages come twice.
     pub cm_duplication: f64,
+    /// How much longer each of the connection manager's messages takes.
+    pub cm_delay: Duration,
     /// The most that anything is delayed. The connection manager's messages overtake each other.
     pub jitter: Duration,
     /// The rate at which any [`Operation`] fails.

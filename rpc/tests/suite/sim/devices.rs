@@ -1,11 +1,12 @@
 //! What goes wrong on one family of devices only. The conformance suite runs on each family too.
 
 use spinrpc::ErrorKind::*;
-use spinrpc::Settings;
+use spinrpc::{Memory, Server, Settings};
 use spinrpc_transport::Listener;
 use spinrpc_transport::sim::{CmMessage, Operation, Profile, Trouble};
 
 use super::{scene, scene_on};
+use crate::support::disk::DiskClient;
 use crate::support::{fails, millis};
 
 #[test]
@@ -58,4 +59,39 @@ fn a_request_that_the_fabric_never_sends_again_is_made_anew_in_time() {
         futures::executor::block_on(connecting).unwrap();
         assert_eq!(scene.sim.history(Operation::Connect).len(), 2);
     });
+}
+
+#[test]
+fn a_second_attempt_does_not_cost_the_first_its_answer() {
+    scene(|scene| {
+        let served = scene.serve();
+        scene.sim.set_faults(|faults| faults.resends_nothing = true);
+        // Each message takes 1.6 s, so only the first attempt can finish within 5 s.
+        scene.sim.set_faults(|faults| faults.cm_delay = millis(1600));
+        let connection = spinrpc::Connection::connect(served.address()).unwrap();
+        assert_eq!(scene.sim.history(Operation::Connect).len(), 2);
+        drop(connection);
+        scene.sim.set_faults(|faults| *faults = Default::default());
+    });
+}
+
+#[test]
+fn a_long_queue_of_transfers_does_not_trip_the_keep_alive_on_any_family() {
+    for profile in Profile::ALL {
+        scene_on(profile, |scene| {
+            let settings = Settings::new().keep_alive(millis(200));
+            let served = scene.serve_with(Server::builder().settings(settings));
+            let disk = DiskClient::connect(served.address()).unwrap();
+            scene.sim.set_faults(|faults| faults.acknowledgement_delay = millis(10));
+            let (from, mut to) = (Memory::from_owner(vec![7; 30]), Memory::new(300 * 30).unwrap());
+            let calls: Vec<_> = disk.as_ref().batch(|| {
+                let mut copy = |at| {
+                    disk.copy(0, from.readable(..).unwrap(), to.writable(at..at + 30).unwrap())
+                };
+                (0..300).map(|index| copy(30 * index).start()).collect()
+            });
+            calls.into_iter().for_each(|call| call.wait().unwrap().unwrap());
+            assert_eq!(to.get(..).unwrap(), [7; 300 * 30], "on {}", profile.name);
+        });
+    }
 }

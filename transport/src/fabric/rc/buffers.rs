@@ -88,7 +88,7 @@ pub(crate) struct Buffers {
     pub(super) cell_bytes: usize,
     /// What a lean connection's places in the send queue point to while they have no slot. It is not
     /// registered. It holds a packet that goes inline, until that is posted.
-    cell: Box<[AtomicU8]>,
+    cell: Vec<AtomicU8>,
     /// The slot that a lean connection has ready for its next longer packet.
     at_hand: Place,
     /// Whether the slot of the packet that is lent out goes back to the pool.

@@ -61,7 +61,8 @@ pub(crate) trait QueuePair: Send + Sync + 'static {
     ///
     /// # Safety
     ///
-    /// The slots must not be written until this or a later send has completed successfully.
+    /// The slots must not be written until this or a later send has completed successfully. A packet
+    /// that goes inline is the exception: the device copies it during the call.
     unsafe fn post_sends(&self, requests: &[SendRequest]) -> io::Result<()>;
 
     /// Posts receives. On failure, any of them may have been queued.

@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::{Limits, QueuePair, SendRequest, WorkId};
 use crate::fabric::{Lease, OneSided, Progress, RemoteKey, Token};
-use crate::memory::region::Loan;
+use crate::memory::region::{Loan, Rights};
 use crate::{Error, Result};
 
 /// How many operations may be posted at a time.
@@ -147,9 +147,13 @@ impl Operations {
         self.wants_probe || self.has_probe
     }
 
-    pub fn is_probe(&self, slot: u16) -> bool {
+    /// Whether the request in this slot is a READ, which only the peer's answer completes.
+    pub fn is_read(&self, slot: u16) -> bool {
         let request = slot.checked_sub(FIRST_SLOT).and_then(|slot| self.posted.get(slot.into()));
-        request.is_some_and(|request| matches!(request.operation, Operation::Probe))
+        request.is_some_and(|request| match &request.operation {
+            Operation::Transfer { local, .. } => local.rights() == Rights::Write,
+            operation => matches!(operation, Operation::Probe),
+        })
     }
 
     /// Posts the operations that have a slot, then `sends`, and then a probe if one is wanted.
@@ -165,7 +169,8 @@ impl Operations {
         unsafe { self.post_waiting(sends) }?;
         if self.wants_probe && !self.has_probe {
             (self.wants_probe, self.has_probe) = (false, true);
-            self.waiting.push_back(Request::new(Operation::Probe));
+            // Behind a long queue of transfers it would come too late for the keep-alive.
+            self.waiting.push_front(Request::new(Operation::Probe));
             // SAFETY: there are no sends.
             return unsafe { self.post_waiting(&[]) };
         }

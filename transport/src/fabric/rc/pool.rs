@@ -233,7 +233,7 @@ impl Pool {
     }
 
     /// How many more slots may be lent for `purpose`. A connection borrows only while it holds fewer
-    /// than that, so busy connections end up with equal shares, and some is left for a newcomer.
+    /// than that, so connections that stay busy end up with equal shares.
     fn lendable(&self, state: &State, purpose: Purpose) -> usize {
         let budget = self.limits.spare_bytes / self.stride / 2;
         (budget - state.lent[purpose as usize]).min(state.free)

@@ -61,8 +61,13 @@ pub(crate) fn reap(queue_pair: &impl QueuePair, pause: impl Fn()) {
     let receive = reservation.id.receive(queue_pair.buffers().ring.slots() as u16);
     let send = SendRequest { id: reservation.id.send(SEND_MARKER), len: None, signalled: true };
     lock(stash).awaited = vec![receive, send.id];
-    // SAFETY: neither marker has a slot. If a post fails, the pauses run out.
-    let _ = unsafe { (queue_pair.post_receives(&[receive]), queue_pair.post_sends(&[send])) };
+    // SAFETY: neither marker has a slot.
+    let posts = unsafe { [queue_pair.post_receives(&[receive]), queue_pair.post_sends(&[send])] };
+    // Chelsio and Alibaba refuse a post to a stopped queue pair. One pause has to do there.
+    if posts.iter().any(Result::is_err) {
+        lock(stash).awaited.clear();
+        pause();
+    }
     for _ in 0..MAX_PAUSES {
         if !lock(stash).collect(reservation.queue()) {
             break;

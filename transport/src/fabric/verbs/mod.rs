@@ -357,7 +357,7 @@ impl Manager for Verbs {
 
     /// The kernel sends a lost request again after 4 s on RoCE and 6 s on InfiniBand, which can be past
     /// the whole of `connect_timeout`. On iWARP, TCP is quicker.
-    fn restart_after(&mut self, id: Id) -> Option<Duration> {
+    fn patience(&mut self, id: Id) -> Option<Duration> {
         (!self.socket(id).queue_pair().device.traits.is_iwarp).then_some(Duration::from_secs(2))
     }
 

@@ -234,15 +234,19 @@ impl rc::QueuePair for QueuePair {
     fn open_window(&self, loan: &Loan) -> Result<Window> {
         let is_part = loan.size() < loan.region().whole().1;
         let fenced = (self.device.traits.is_soft_roce && is_part).then_some(loan);
-        if fenced.is_none() {
-            self.device.register(loan)?;
-        }
+        let registered =
+            if fenced.is_none() { self.device.register(loan).map(drop) } else { Ok(()) };
         // SAFETY: the windows are dropped before the device, and the caller holds the loan.
-        unsafe { lock(&self.windows).take_window(self.device.domain(), fenced) }
+        let take = |()| unsafe { lock(&self.windows).take_window(self.device.domain(), fenced) };
+        registered
+            .and_then(take)
             .inspect_err(|error| self.device.traits.note_windows(Err(error.to_string())))
     }
 
     fn open_region(&self, loan: &Loan) -> Result<Window> {
+        if self.limits.has_windows {
+            self.device.traits.note_loan_without_window();
+        }
         let (domain, ordering) = (self.device.domain(), self.device.traits.bulk_ordering);
         // SAFETY: the windows are dropped before the device, and the caller holds the loan.
         unsafe { lock(&self.windows).register(domain, loan, ordering) }

@@ -129,6 +129,18 @@ impl Traits {
         }
     }
 
+    /// Notes the one cause of a loan without a window that the device does not give, unless another
+    /// is known.
+    pub fn note_loan_without_window(&self) {
+        if report::update(&self.name, |report| {
+            report.paths.get("memory windows").is_some_and(Result::is_ok)
+        }) {
+            self.note_windows(Err(
+                "the send queue was too full to try a longer bind than any before".into(),
+            ));
+        }
+    }
+
     pub fn note_windows(&self, outcome: Result<(), String>) {
         let outcome = outcome.map(|()| "a loan's bind goes in one chain with its request".into());
         self.note(

@@ -85,7 +85,7 @@ impl Settings {
     ///
     /// Such a connection locks 48 KiB and not 408. Its window is three packets while it is idle, and
     /// grows up to [`window`](Self::window) while the peer has more to send. The default is to share,
-    /// unless `window` is set.
+    /// unless `window` is set. If either side does not share, both windows of the connection are whole.
     pub fn shared_receives(mut self, share: bool) -> Self {
         self.shared_receives = Some(share);
         self

@@ -11,7 +11,7 @@ pub(crate) enum Side {
 /// The feature bits of a hello or a welcome. A peer that knows none of them sends zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Features {
-    /// Whether this side knows the credit rules for windows that grow.
+    /// Whether this side knows the credit rules for windows that grow, and allows them.
     pub can_grow: bool,
     /// Whether this side's window starts at its [floor](Ring::floor), if the peer `can_grow`.
     pub is_lean: bool,

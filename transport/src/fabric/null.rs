@@ -116,7 +116,7 @@ impl Manager for NullDevice {
             receives: Mutex::default(),
             peer: OnceLock::new(),
         })?;
-        let features = link.features(None);
+        let features = link.features(may_be_lean, None);
         self.queue_pairs.insert(id, (Some(link), queue_pair));
         Ok(features)
     }

@@ -162,7 +162,8 @@ impl Manager for SimManager {
             world.lock().create_queue_pair(id, reservation.queue().handle, buffers.clone());
         let (link, queue_pair) =
             Primed::new(QueuePair { world, node, handle, reservation, buffers })?;
-        let features = if has_features { link.features(None) } else { Features::default() };
+        let features =
+            if has_features { link.features(may_be_lean, None) } else { Features::default() };
         self.links.insert(id, link);
         self.queue_pairs.insert(id, queue_pair);
         Ok(features)

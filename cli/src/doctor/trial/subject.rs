@@ -101,9 +101,11 @@ impl Subject {
     /// connections, and lends that many bytes.
     pub fn lacks_room(&self, connections: u64, lent_bytes: usize) -> Option<Verdict> {
         let ends = if self.device.is_some() { 2 } else { 1 };
-        let need = ends
-            * (locked_bytes(&self.settings, connections, self.memlock_bytes) + lent_bytes as u64);
-        let limit = self.memlock_bytes.filter(|limit| *limit < need)?;
+        let need_under =
+            |limit| ends * (locked_bytes(&self.settings, connections, limit) + lent_bytes as u64);
+        let limit = self.memlock_bytes.filter(|limit| *limit < need_under(Some(*limit)))?;
+        // A pool takes more under a higher limit, so this is what is enough under any.
+        let need = need_under(None);
         let reason =
             format!("it needs about {} KiB, and RLIMIT_MEMLOCK is {} KiB", need >> 10, limit >> 10);
         Some(Verdict::not_tried(reason).with_cure(RAISE_MEMLOCK))

@@ -115,6 +115,16 @@ fn a_peer_without_features_gets_its_whole_window_on_either_side() {
     }
 }
 
+#[test]
+fn a_client_that_does_not_share_can_start_a_whole_window_of_calls_without_polling() {
+    scene_on(ALL_LEAN, |scene| {
+        let served = scene.serve();
+        let probe = served.client_with(Settings::new().shared_receives(false));
+        let _calls: Vec<_> = (0..14).map(|id| probe.hold(id).start()).collect();
+        scene.until(|| served.tally.holding.get() == 14);
+    });
+}
+
 /// The clients of one thread, with the calls that they have started and what each must return.
 struct Burst {
     thread: Node,

@@ -220,10 +220,11 @@ impl<Q: QueuePair> Primed<Q> {
             .map_err(|error| Error::os("posting the receive ring", error))
     }
 
-    /// What to offer the peer, from a port that has this MTU if it is RoCE.
-    pub fn features(&self, mtu: Option<u16>) -> Features {
+    /// What to offer the peer, from a port that has this MTU if it is RoCE. A side whose ring was not
+    /// allowed to be lean keeps the peer's whole too.
+    pub fn features(&self, may_be_lean: bool, mtu: Option<u16>) -> Features {
         let is_lean = self.queue_pair.buffers().is_lean();
-        Features { can_grow: true, is_lean, serves_probes: self.limits.is_iwarp, mtu }
+        Features { can_grow: may_be_lean, is_lean, serves_probes: self.limits.is_iwarp, mtu }
     }
 
     #[cfg(all(test, rdma))]
@@ -233,7 +234,7 @@ impl<Q: QueuePair> Primed<Q> {
 
     /// Fits the queue pair to what the handshake settled.
     pub fn agree(mut self, terms: &Terms, register: Register<'_>) -> Result<Box<dyn PendingLink>> {
-        // A server that knows only fixed windows takes the whole of ours as granted. It sends
+        // A server that keeps to fixed windows takes the whole of ours as granted. It sends
         // nothing before our first packet, so there is still time to fill the ring.
         if terms.features.is_lean && !terms.grows() {
             let buffers = self.queue_pair.buffers();

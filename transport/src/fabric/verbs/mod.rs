@@ -281,7 +281,7 @@ fn note_terms(device: &Device, terms: &Terms) {
         let outcome = if terms.grows() {
             Ok("a worker's further connections borrow from its pool")
         } else {
-            Err("the peer is of an older release, and gets a fixed window")
+            Err("the peer asks for whole windows, or is of the first release")
         };
         device.traits.note("growing windows", outcome);
     }
@@ -323,7 +323,7 @@ impl Manager for Verbs {
         let device = self.device(&cm_id)?;
         let (link, queue_pair) =
             Primed::new(QueuePair::new(&cm_id, &device, worker, (ring, may_be_lean), read_depth)?)?;
-        let (features, socket) = (link.features(queue_pair.roce_mtu), self.socket(id));
+        let (features, socket) = (link.features(may_be_lean, queue_pair.roce_mtu), self.socket(id));
         (socket.link, socket.queue_pair) = (Some(link), Some(queue_pair));
         Ok(features)
     }

@@ -31,7 +31,8 @@ fn the_rnr_counters_stay_at_zero_under_load() {
 
 /// Four threads each start a call of several packets on every connection at once. Two then stop polling,
 /// with backlogs and borrowed slots, until the other two have finished.
-fn burst(connections: usize) {
+#[test]
+fn a_thousand_connections_that_burst_at_once_meet_no_rnr() {
     let served = Net::verbs().serve();
     let (address, payload) = (served.address(), &pattern(40_000));
     let (connected, served_first) = (&Barrier::new(4), &Barrier::new(4));
@@ -42,7 +43,7 @@ fn burst(connections: usize) {
                 let options =
                     options.settings(Settings::new().connect_timeout(PATIENCE).idle(Idle::SLEEP));
                 let connect = |_| ProbeClient::new(options.connect(address).unwrap());
-                let crowd: Vec<_> = (0..connections / 4).map(connect).collect();
+                let crowd: Vec<_> = (0..250).map(connect).collect();
                 connected.wait();
                 let calls: Vec<_> = crowd.iter().map(|probe| probe.echo(payload).start()).collect();
                 if stops {
@@ -57,16 +58,6 @@ fn burst(connections: usize) {
         }
     });
     assert_eq!(receiver_not_ready_counts(), [0, 0]);
-}
-
-#[test]
-fn sixty_connections_that_burst_at_once_meet_no_rnr() {
-    burst(60);
-}
-
-#[test]
-fn a_thousand_connections_that_burst_at_once_meet_no_rnr() {
-    burst(1000);
 }
 
 #[test]

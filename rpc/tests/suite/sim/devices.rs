@@ -76,7 +76,7 @@ fn a_second_attempt_does_not_cost_the_first_its_answer() {
 }
 
 #[test]
-fn a_long_queue_of_transfers_does_not_trip_the_keep_alive_on_any_family() {
+fn steady_transfers_do_not_trip_a_short_keep_alive_on_any_family() {
     for profile in Profile::ALL {
         scene_on(profile, |scene| {
             let settings = Settings::new().keep_alive(millis(200));

@@ -169,7 +169,7 @@ impl Operations {
         unsafe { self.post_waiting(sends) }?;
         if self.wants_probe && !self.has_probe {
             (self.wants_probe, self.has_probe) = (false, true);
-            // Behind a long queue of transfers it would come too late for the keep-alive.
+            // Behind other operations it could come too late for the keep-alive.
             self.waiting.push_front(Request::new(Operation::Probe));
             // SAFETY: there are no sends.
             return unsafe { self.post_waiting(&[]) };

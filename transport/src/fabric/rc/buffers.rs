@@ -80,7 +80,7 @@ impl Places {
 
 /// All of the memory that a queue pair may touch, which must outlast it.
 pub(crate) struct Buffers {
-    /// One place more than a full ring. The last never has a slot, and is for a [marker](super::reap).
+    /// One place more than a full ring. The last never has a slot, and is for a [marker](mod@super::reap).
     pub receives: Places,
     pub sends: Places,
     pub ring: Ring,

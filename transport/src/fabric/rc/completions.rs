@@ -36,7 +36,7 @@ pub(crate) struct Shared<C: ?Sized> {
     /// The entries of destroyed queue pairs. They count until the worker has seen the queue empty.
     retired: AtomicUsize,
     state: Mutex<State>,
-    /// What control has polled, on a device whose queue pairs it must [reap](super::reap).
+    /// What control has polled, on a device whose queue pairs it must [reap](mod@super::reap).
     pub(super) stash: Option<std::sync::Mutex<Stash>>,
     pub(super) queue: C,
 }
@@ -120,7 +120,7 @@ pub(crate) struct Queues<C> {
 }
 
 impl<C> Queues<C> {
-    /// `needs_reaping` tells whether the device's queue pairs must be [reaped](super::reap).
+    /// `needs_reaping` tells whether the device's queue pairs must be [reaped](mod@super::reap).
     pub fn new(needs_reaping: bool) -> Self {
         Self { by_worker: BTreeMap::new(), needs_reaping }
     }

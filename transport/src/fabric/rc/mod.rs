@@ -23,7 +23,9 @@ pub(crate) use self::operations::{
     MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Posting, Window,
 };
 pub use self::pool::PoolLimits;
-pub(crate) use self::pool::{Pool, Pools, Register, Registration};
+#[cfg(rdma)]
+pub(crate) use self::pool::Pool;
+pub(crate) use self::pool::{Pools, Register, Registration};
 pub(crate) use self::reap::reap;
 pub(crate) use self::receive::QueuePoller;
 pub(crate) use self::send::SendQueue;
@@ -39,7 +41,7 @@ use crate::{Error, Result};
 pub(crate) const BATCH: usize = 32;
 
 /// How many requests a queue pair's send queue and its receive queue must hold. Each has one place
-/// for a [marker](reap).
+/// for a [marker](mod@reap).
 pub(crate) fn queue_depths(ring: Ring) -> (usize, usize) {
     (ring.send_depth() + OPERATION_SLOTS + 1, ring.slots() + 1)
 }

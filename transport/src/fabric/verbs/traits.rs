@@ -30,7 +30,7 @@ pub(super) struct Traits {
     pub has_windows: bool,
     pub is_iwarp: bool,
     pub is_soft_roce: bool,
-    /// Whether queue pairs must be [reaped](crate::fabric::rc::reap).
+    /// Whether queue pairs must be [reaped](crate::fabric::rc::reap()).
     pub needs_reaping: bool,
     /// What to add to the rights of memory for bulk transfers.
     pub bulk_ordering: access,

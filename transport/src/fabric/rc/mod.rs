@@ -22,9 +22,9 @@ pub(crate) use self::completions::{Queues, Reservation};
 pub(crate) use self::operations::{
     MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Posting, Window,
 };
-pub use self::pool::PoolLimits;
 #[cfg(rdma)]
 pub(crate) use self::pool::Pool;
+pub use self::pool::PoolLimits;
 pub(crate) use self::pool::{Pools, Register, Registration};
 pub(crate) use self::reap::reap;
 pub(crate) use self::receive::QueuePoller;

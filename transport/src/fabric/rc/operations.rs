@@ -73,11 +73,13 @@ struct Request {
     /// The slots that its completion frees, one bit each: its own, and those of the unsignalled binds
     /// before it. It is zero if the request is itself unsignalled.
     covers: u16,
+    /// Whether a probe has been posted behind it.
+    delays_probe: bool,
 }
 
 impl Request {
     fn new(operation: Operation) -> Self {
-        Self { operation, token: None, closes: None, covers: 0 }
+        Self { operation, token: None, closes: None, covers: 0, delays_probe: false }
     }
 }
 
@@ -147,11 +149,15 @@ impl Operations {
         self.wants_probe || self.has_probe
     }
 
-    /// Whether the request in this slot is a READ, which only the peer's answer completes.
-    pub fn is_read(&self, slot: u16) -> bool {
+    /// Whether the completion of this slot counts for the keep-alive on iWARP. A READ needs the peer's
+    /// answer. A WRITE proves nothing, but those ahead of a probe can hold that up for seconds on a slow
+    /// link, so their progress has to count.
+    pub fn shows_life(&self, slot: u16) -> bool {
         let request = slot.checked_sub(FIRST_SLOT).and_then(|slot| self.posted.get(slot.into()));
         request.is_some_and(|request| match &request.operation {
-            Operation::Transfer { local, .. } => local.rights() == Rights::Write,
+            Operation::Transfer { local, .. } => {
+                local.rights() == Rights::Write || request.delays_probe
+            }
             operation => matches!(operation, Operation::Probe),
         })
     }
@@ -169,6 +175,7 @@ impl Operations {
         unsafe { self.post_waiting(sends) }?;
         if self.wants_probe && !self.has_probe {
             (self.wants_probe, self.has_probe) = (false, true);
+            self.posted.iter_mut().for_each(|(_, request)| request.delays_probe = true);
             // Behind other operations it could come too late for the keep-alive.
             self.waiting.push_front(Request::new(Operation::Probe));
             // SAFETY: there are no sends.
@@ -228,7 +235,7 @@ impl Operations {
 
     pub fn complete(&mut self, slot: u16) -> Option<Token> {
         let slot = usize::from(slot - FIRST_SLOT);
-        let Request { operation, token, closes, covers } = self.posted.remove(slot);
+        let Request { operation, token, closes, covers, .. } = self.posted.remove(slot);
         for bind in (0..OPERATION_SLOTS).filter(|bind| covers >> bind & 1 != 0 && *bind != slot) {
             self.posted.remove(bind);
         }

@@ -186,7 +186,7 @@ impl Sender for SendQueue {
     }
 
     fn proves_life(&self, slot: u16) -> bool {
-        !self.operations.probes_by_reading() || self.operations.is_read(slot)
+        !self.operations.probes_by_reading() || self.operations.shows_life(slot)
     }
 
     fn resize_ring(&mut self, borrowed: u16, wanted: u16) -> u16 {

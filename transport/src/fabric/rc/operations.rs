@@ -145,6 +145,10 @@ impl Operations {
         self.wants_probe = true;
     }
 
+    pub fn has_leases(&self) -> bool {
+        !self.leases.is_empty()
+    }
+
     pub fn is_probing(&self) -> bool {
         self.wants_probe || self.has_probe
     }

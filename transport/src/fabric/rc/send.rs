@@ -185,6 +185,16 @@ impl Sender for SendQueue {
         self.free == self.depth
     }
 
+    fn is_alive(&mut self) -> bool {
+        // Soft-iWARP ends the connection if a READ of no bytes reaches it while it is sending. A peer
+        // that has a loan may send for seconds without a packet, so it is not probed.
+        if self.operations.probes_by_reading() && self.operations.has_leases() {
+            return true;
+        }
+        self.confirm();
+        self.is_confirmed()
+    }
+
     fn proves_life(&self, slot: u16) -> bool {
         !self.operations.probes_by_reading() || self.operations.shows_life(slot)
     }

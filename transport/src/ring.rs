@@ -16,7 +16,7 @@ impl Ring {
     /// Slots beyond a fixed window, for packets that cost no credit: two credit-only packets, and the
     /// goodbye.
     pub const RESERVE: usize = 3;
-    /// The same beyond a window that grows, where only one credit-only packet is in flight.
+    /// Slots beyond a window that grows: one for a credit-only packet, and one for the goodbye.
     pub const LEAN_RESERVE: usize = 2;
 
     /// The window that a lean ring starts with. It is the least on which a ping-pong needs no
@@ -34,7 +34,8 @@ impl Ring {
     /// 408 KiB, so both ends of eight fit the usual limit of 8 MiB.
     pub const VERBS: Ring = Ring::new(16, (8 << 10) - 64).unwrap();
 
-    /// That much under a limit on locked memory. Lent memory needs room too.
+    /// The most that a worker's lean connections borrow together under a limit on locked memory, which
+    /// must leave room for lent memory too.
     pub fn spare_bytes(memlock_limit: Option<u64>) -> usize {
         memlock_limit
             .map_or(Self::SPARE_BYTES, |limit| (limit / 8).min(Self::SPARE_BYTES as u64) as usize)

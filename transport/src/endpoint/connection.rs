@@ -51,8 +51,8 @@ pub enum Post {
 
 /// One connection, which its owner drives with what an [`Endpoint`](super::Endpoint) reports.
 ///
-/// It shares queues and doorbells with the endpoint and its other connections, so it may move to another
-/// thread only together with them.
+/// A connection shares queues and doorbells with its endpoint and that endpoint's other connections, so it
+/// may move to another thread only together with them.
 pub struct Connection {
     pub(super) phase: Phase,
     pub(super) attention: u8,

@@ -12,11 +12,11 @@ static REPORTS: Mutex<BTreeMap<String, DeviceReport>> = Mutex::new(BTreeMap::new
 /// One device that has had a connection.
 #[derive(Clone, Debug, Default)]
 pub struct DeviceReport {
-    /// Its name, such as `mlx5_0`.
+    /// The device's name, such as `mlx5_0`.
     pub name: String,
     /// The version of its firmware.
     pub firmware: String,
-    /// Its vendor's number, and the vendor's number for the model.
+    /// The number of the device's vendor, and that vendor's number for the model.
     pub model: (u32, u32),
     /// The latest outcome of each choice that has come up, by the name of the preferred way. `Ok`
     /// describes that way, and `Err` says why it was not taken and what happens instead.

@@ -46,7 +46,7 @@ fn scene(scenario: impl FnOnce(Scene<'_>)) {
     scene_on(Profile::SOFT_ROCE, scenario);
 }
 
-/// The same, on another kind of device.
+/// Runs `scenario` as `scene` does, on devices of this profile.
 fn scene_on(profile: Profile, scenario: impl FnOnce(Scene<'_>)) {
     Net::sim_on(profile).run(|net| {
         let Fabric::Sim { sim, server, client } = &net.fabric else { unreachable!() };

@@ -70,7 +70,7 @@ impl Places {
         self.0[place.into()].address.load(Relaxed)
     }
 
-    /// That address, and its local key. The key means nothing for a packet that is sent inline.
+    /// The address of a place, and its local key. The key means nothing for a packet that is sent inline.
     #[inline]
     pub fn registered(&self, place: u16) -> (*mut u8, u32) {
         let place = &self.0[usize::from(place)];

@@ -252,7 +252,7 @@ impl Operations {
 
     /// Opens a memory window and sees to its bind, or returns `None` if the loan needs a region.
     ///
-    /// Its key goes into a request before the flush, when a refused bind would end the connection.
+    /// The window's key goes into a request before the flush, when a refused bind would end the connection.
     /// So a bind that is longer than any before is posted at once, to see whether it is taken.
     fn bind(&mut self, loan: &Loan) -> Result<Option<Window>> {
         let is_trial = loan.size() > self.longest_bound;

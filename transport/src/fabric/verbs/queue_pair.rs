@@ -118,7 +118,8 @@ unsafe fn create(
 ///
 /// # Safety
 ///
-/// It must be the id's, nothing else may hold it, and its events must have been acknowledged.
+/// The queue pair must belong to `id`, nothing else may hold it, and its events must have been
+/// acknowledged.
 unsafe fn destroy(id: &CmId, raw: NonNull<sys::ibv_qp>) -> i32 {
     // SAFETY: the caller vouches for both.
     unsafe {
@@ -174,7 +175,7 @@ impl QueuePair {
         (self.limits.is_iwarp.into(), self.device.traits.read_depths.1)
     }
 
-    /// The same as a server.
+    /// How many READs the queue pair may have out as a server, and how many it will serve.
     pub fn server_read_depths(&self) -> (u8, u8) {
         (self.limits.read_depth, self.limits.is_iwarp.into())
     }

@@ -1,5 +1,7 @@
 //! What each side of a connection offers in the handshake, and what the two then settle.
 
+use bytes::{Buf, BufMut};
+
 use crate::ring::Ring;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -8,15 +10,22 @@ pub(crate) enum Side {
     Server,
 }
 
-/// The feature bits of a hello or a welcome. A peer that knows none of them sends zeros.
+/// One registered byte that a peer may READ, to learn that our device is there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ProbeByte {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// The features of a hello or a welcome. A peer that knows none of them sends zeros for their bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Features {
     /// Whether this side knows the credit rules for windows that grow, and allows them.
     pub can_grow: bool,
     /// Whether this side's window starts at its [floor](Ring::floor), if the peer `can_grow`.
     pub is_lean: bool,
-    /// Whether this side's device answers a READ of no bytes.
-    pub serves_probes: bool,
+    /// What a side on iWARP gives the peer's probes to read.
+    pub probe_byte: Option<ProbeByte>,
     /// The MTU of this side's RoCE port: a power of two from 256 to 4,096.
     pub mtu: Option<u16>,
 }
@@ -24,23 +33,37 @@ pub(crate) struct Features {
 impl Features {
     const MTU_SHIFT: u32 = 8;
 
-    pub fn encode(self) -> u32 {
+    pub fn bits(self) -> u32 {
         let mtu = self.mtu.map_or(0, |bytes| bytes.ilog2() - 7);
         u32::from(self.can_grow)
             | u32::from(self.is_lean) << 1
-            | u32::from(self.serves_probes) << 2
+            | u32::from(self.probe_byte.is_some()) << 2
             | mtu << Self::MTU_SHIFT
     }
 
-    /// Reads the bits that it knows, and ignores the rest.
-    pub fn parse(bits: u32) -> Self {
+    /// Appends the fields that the bits announce.
+    pub fn put_fields(self, out: &mut Vec<u8>) {
+        if let Some(ProbeByte { address, key }) = self.probe_byte {
+            out.put_u64_le(address);
+            out.put_u32_le(key);
+        }
+    }
+
+    /// Reads the bits that it knows and their fields, and ignores the rest.
+    pub fn parse(bits: u32, mut fields: &[u8]) -> Option<Self> {
         let mtu = bits >> Self::MTU_SHIFT & 7;
-        Self {
+        let probe_byte = if bits & 4 == 0 {
+            None
+        } else {
+            let address = fields.try_get_u64_le().ok()?;
+            Some(ProbeByte { address, key: fields.try_get_u32_le().ok()? })
+        };
+        Some(Self {
             can_grow: bits & 1 != 0,
             is_lean: bits & 2 != 0,
-            serves_probes: bits & 4 != 0,
+            probe_byte,
             mtu: (1..=5).contains(&mtu).then(|| 128 << mtu),
-        }
+        })
     }
 }
 

@@ -81,8 +81,10 @@ impl Dial {
                 self.hello.nonce = self.rng.u32(..);
                 vec![Action::Connect(self.hello.clone())]
             }
-            (Step::Connecting { .. }, Input::Patience(limit)) => {
-                self.step = Step::Connecting { until: now + limit };
+            (Step::Connecting { .. }, Input::Connected { features, patience }) => {
+                self.hello.features = features;
+                let until = patience.map_or(Time::NEVER, |limit| now + limit);
+                self.step = Step::Connecting { until };
                 vec![]
             }
             (Step::Connecting { .. }, Input::Fabric(Event::Established(data))) => {

@@ -65,7 +65,7 @@ pub(crate) struct Greeting {
 impl Greeting {
     pub fn encode(&self, from: Side) -> Vec<u8> {
         let mut body = vec![OLDEST_VERSION, NEWEST_VERSION];
-        body.put_u32_le(self.features.encode());
+        body.put_u32_le(self.features.bits());
         body.put_u32_le(self.nonce);
         body.put_u32_le(self.max_message_bytes);
         body.put_u16_le(self.ring.window());
@@ -73,6 +73,7 @@ impl Greeting {
         body.put_u8(self.protocol.0);
         body.put_u8(self.payload.len() as u8);
         body.put_slice(&self.payload);
+        self.features.put_fields(&mut body);
         assert!(PREAMBLE_BYTES + body.len() <= MAX_HELLO_BYTES);
         wrap(greeting_type(from), &body)
     }
@@ -95,14 +96,15 @@ impl Greeting {
     }
 
     fn parse_fields(mut fields: &[u8]) -> Option<Greeting> {
-        let features = Features::parse(fields.try_get_u32_le().ok()?);
+        let feature_bits = fields.try_get_u32_le().ok()?;
         let nonce = fields.try_get_u32_le().ok()?;
         let max_message_bytes = fields.try_get_u32_le().ok()?;
         let window = fields.try_get_u16_le().ok()?;
         let ring = Ring::new(window.into(), fields.try_get_u16_le().ok()?.into())?;
         let protocol = Protocol(fields.try_get_u8().ok()?);
         let payload_bytes = fields.try_get_u8().ok()?;
-        let payload = fields.get(..payload_bytes.into())?.to_vec();
+        let (payload, fields) = fields.split_at_checked(payload_bytes.into())?;
+        let (payload, features) = (payload.to_vec(), Features::parse(feature_bits, fields)?);
         Some(Greeting { protocol, nonce, ring, features, max_message_bytes, payload })
     }
 

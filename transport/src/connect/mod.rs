@@ -20,7 +20,7 @@ pub use self::handshake::{Protocol, Refusal};
 pub(crate) use self::race::{Race, RaceAction, Rank};
 use crate::address::Place;
 use crate::fabric::Event;
-use crate::terms::Side;
+use crate::terms::{Features, Side};
 use crate::time::Time;
 use crate::{Error, ErrorKind, Result};
 
@@ -35,9 +35,13 @@ pub(crate) enum Input {
     Found(Result<Vec<Place>>),
     /// The answer to [`Action::Admit`]: the welcome, once a worker has the link.
     Admitted(Result<Greeting, Refusal>),
-    /// An answer to [`Action::Connect`]: the fabric is slow to send a lost request again, so a silence
-    /// of this long is to be reported.
-    Patience(Duration),
+    /// The answer to [`Action::Connect`].
+    Connected {
+        /// What the new queue pair offered in the hello.
+        features: Features,
+        /// How long a silence is to be reported, where the fabric is slow to send a lost request again.
+        patience: Option<Duration>,
+    },
     /// For a race: the attempt of this rank, at this place, has had no answer for that long.
     Silent(Rank, Place),
     /// The answer to [`Action::HandOver`].

@@ -5,7 +5,7 @@ use super::*;
 use crate::ErrorKind;
 use crate::fabric::Rejection;
 use crate::ring::Ring;
-use crate::terms::Features;
+use crate::terms::{Features, ProbeByte};
 
 fn greeting() -> Greeting {
     let ring = Ring::new(16, 8192).unwrap();
@@ -54,12 +54,17 @@ fn the_bytes_of_version_1_do_not_change() {
 
 #[test]
 fn the_feature_bits_do_not_change() {
-    let features =
-        Features { can_grow: true, is_lean: false, serves_probes: true, mtu: Some(1024) };
+    let features = Features {
+        can_grow: true,
+        is_lean: false,
+        probe_byte: Some(ProbeByte { address: 7 << 40, key: 9 }),
+        mtu: Some(1024),
+    };
     let hello = Greeting { features, ..greeting() };
     assert_eq!(hello.encode(Side::Client)[8..12], [0b101, 3, 0, 0]);
+    assert_eq!(hello.encode(Side::Client)[HELLO.len()..], [0, 0, 0, 0, 0, 7, 0, 0, 9, 0, 0, 0]);
     assert_eq!(Greeting::parse(Side::Client, &hello.encode(Side::Client)).unwrap(), hello);
-    assert_eq!(Features { is_lean: true, ..Features::default() }.encode(), 0b10);
+    assert_eq!(Features { is_lean: true, ..Features::default() }.bits(), 0b10);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::connect::{Action, Greeting, Input, Machine, Refusal};
 use crate::contain::log;
 use crate::fabric::{Event, Id, Manager};
 use crate::permit::Permit;
-use crate::terms::{Features, Side};
+use crate::terms::Side;
 use crate::time::{Time, Timers};
 use crate::{Error, Result, Settings};
 
@@ -57,8 +57,6 @@ pub(super) struct Record {
     retired: Option<Id>,
     peer: Address,
     settings: Settings,
-    /// What a client's latest queue pair offers.
-    features: Features,
     /// The listener that a server's connection came through.
     listener: Option<ConnectionId>,
     pub worker: Option<MailboxSender>,
@@ -237,10 +235,10 @@ impl<M: Manager> Driver<M> {
                 let may_be_lean = connection.settings.may_be_lean();
                 hello.features =
                     self.manager.prepare(connection.id(), worker, hello.ring, may_be_lean)?;
-                connection.features = hello.features;
                 self.destroy(connection.retired.take());
                 self.manager.connect(connection.id(), &hello.encode(Side::Client))?;
-                return Ok(self.manager.patience(connection.id()).map(Input::Patience));
+                let patience = self.manager.patience(connection.id());
+                return Ok(Some(Input::Connected { features: hello.features, patience }));
             }
             Action::ReportSilence(place) => {
                 if let Some(Attempt { connect, rank }) = connection.attempt {
@@ -248,7 +246,6 @@ impl<M: Manager> Driver<M> {
                 }
             }
             Action::HandOver { hello, welcome } => {
-                let hello = Greeting { features: connection.features, ..hello };
                 self.hand_over(connection, &hello, welcome, None)?;
                 return Ok(Some(Input::HandedOver));
             }
@@ -373,7 +370,6 @@ impl Record {
             retired: None,
             peer,
             settings,
-            features: Features::default(),
             listener: None,
             worker: None,
             permit: None,

@@ -22,7 +22,7 @@ use crate::memory::Mapping;
 use crate::memory::region::Loan;
 use crate::os::wakeup;
 use crate::ring::Ring;
-use crate::terms::{Features, Terms};
+use crate::terms::{Features, ProbeByte, Terms};
 use crate::{Error, ErrorKind, Result, Settings};
 
 pub(super) struct SimManager {
@@ -332,6 +332,10 @@ impl rc::QueuePair for QueuePair {
             has_windows: profile.windows != MemoryWindows::None,
             is_iwarp: profile.is_iwarp,
         }
+    }
+
+    fn probe_byte(&self) -> Option<ProbeByte> {
+        self.world.lock().profile.is_iwarp.then(ProbeByte::default)
     }
 
     fn register(&self, _: &Loan) -> Result<u32> {

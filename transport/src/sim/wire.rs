@@ -252,7 +252,7 @@ impl World {
                 None
             }
             Operation::Invalidate { window } => Some(window.key),
-            Operation::Transfer { .. } | Operation::Probe => {
+            Operation::Transfer { .. } | Operation::Probe(_) => {
                 let access = Access::of(operation);
                 let is_read = access.is_none_or(|access| access.is_read);
                 self.queue_pair(handle).has_transferred = true;

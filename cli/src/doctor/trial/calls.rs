@@ -60,6 +60,8 @@ pub fn large(subject: &Subject) -> Result<Verdict, Fault> {
 pub fn around_mtus(subject: &Subject) -> Result<Verdict, Fault> {
     let session = subject.start(subject.settings.clone())?;
     let client = EchoClient::new(session.connect()?);
+    // If this is lost too, no MTU is to blame.
+    echo(&client, 0, 0).during("an empty payload")?;
     let around = [256, 512, 1024, 2048, 4096].map(|mtu| mtu - HEADER_BYTES..=mtu + 1);
     for len in around.into_iter().flatten().chain([2 * 4096 + 1]) {
         match echo(&client, len, len as u64).during(format_args!("a payload of {len} bytes")) {

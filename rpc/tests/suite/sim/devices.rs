@@ -27,6 +27,23 @@ fn keep_alive_notices_a_cut_wire_on_every_family() {
 }
 
 #[test]
+fn a_cut_wire_gives_lent_memory_back_on_every_family() {
+    for profile in Profile::ALL {
+        scene_on(profile, |scene| {
+            let served = scene.serve();
+            let disk = DiskClient::connect(served.address()).unwrap();
+            let mut memory = Memory::new(9).unwrap();
+            let call = disk.dawdle(1, memory.writable(..).unwrap()).timeout(millis(60_000)).start();
+            scene.until(|| served.tally.holding.get() == 1);
+            scene.client.suffer(Trouble::Cut);
+            fails(call.wait(), ConnectionLost, "stopped answering");
+            scene.until(|| memory.get(..).is_ok());
+            served.tally.release(1);
+        });
+    }
+}
+
+#[test]
 fn a_close_succeeds_only_if_the_peer_has_every_message_on_every_family() {
     for (profile, is_cut) in Profile::ALL.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         scene_on(profile, |scene| {

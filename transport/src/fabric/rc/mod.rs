@@ -34,7 +34,7 @@ use super::{Key, Link, Pollers};
 use crate::fabric::PendingLink;
 use crate::memory::region::Loan;
 use crate::ring::Ring;
-use crate::terms::{Features, Side, Terms};
+use crate::terms::{Features, ProbeByte, Side, Terms};
 use crate::{Error, Result};
 
 /// The most work requests in one post, and the most completions in one poll.
@@ -75,6 +75,11 @@ pub(crate) trait QueuePair: Send + Sync + 'static {
     unsafe fn post_receives(&self, requests: &[WorkId]) -> io::Result<()>;
 
     fn limits(&self) -> Limits;
+
+    /// What the peer's probes read, and where ours land. Only iWARP has one.
+    fn probe_byte(&self) -> Option<ProbeByte> {
+        None
+    }
 
     /// Registers the memory that `loan` is part of, unless it is, and returns the local key.
     fn register(&self, loan: &Loan) -> Result<u32>;
@@ -202,13 +207,15 @@ impl WorkId {
 pub(crate) struct Primed<Q> {
     queue_pair: Arc<Q>,
     limits: Limits,
+    peer_byte: Option<ProbeByte>,
 }
 
 impl<Q: QueuePair> Primed<Q> {
     /// Posts the receive ring. Also returns a handle that keeps the queue pair alive, for the
     /// control thread to drop last.
     pub fn new(queue_pair: Q) -> Result<(Self, Arc<Q>)> {
-        let primed = Self { limits: queue_pair.limits(), queue_pair: Arc::new(queue_pair) };
+        let limits = queue_pair.limits();
+        let primed = Self { limits, queue_pair: Arc::new(queue_pair), peer_byte: None };
         let queue_pair = primed.queue_pair.clone();
         primed.post(&queue_pair.buffers().receive_places(true).collect::<Vec<_>>())?;
         Ok((primed, queue_pair))
@@ -226,7 +233,7 @@ impl<Q: QueuePair> Primed<Q> {
     /// allowed to be lean keeps the peer's whole too.
     pub fn features(&self, may_be_lean: bool, mtu: Option<u16>) -> Features {
         let is_lean = self.queue_pair.buffers().is_lean();
-        Features { can_grow: may_be_lean, is_lean, serves_probes: self.limits.is_iwarp, mtu }
+        Features { can_grow: may_be_lean, is_lean, probe_byte: self.queue_pair.probe_byte(), mtu }
     }
 
     #[cfg(all(test, rdma))]
@@ -248,8 +255,9 @@ impl<Q: QueuePair> Primed<Q> {
         limits.max_transfer_bytes =
             limits.max_transfer_bytes.min(terms.narrow_mtu().unwrap_or(usize::MAX));
         if terms.side == Side::Client {
-            limits.read_depth = u8::from(limits.is_iwarp && terms.peer_features.serves_probes);
+            limits.read_depth = 0;
         }
+        self.peer_byte = terms.features.probe_byte.and(terms.peer_features.probe_byte);
         Ok(Box::new(self))
     }
 }
@@ -257,6 +265,7 @@ impl<Q: QueuePair> Primed<Q> {
 impl<Q: QueuePair> PendingLink for Primed<Q> {
     fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Link {
         pollers.queues.add(key, self.queue_pair.clone());
-        Link::Rc(SendQueue::new(self.queue_pair.reservation().id, self.queue_pair, self.limits))
+        let id = self.queue_pair.reservation().id;
+        Link::Rc(SendQueue::new(id, self.queue_pair, self.limits, self.peer_byte))
     }
 }

@@ -13,6 +13,7 @@ use slab::Slab;
 use super::{Limits, QueuePair, SendRequest, WorkId};
 use crate::fabric::{Lease, OneSided, Progress, RemoteKey, Token};
 use crate::memory::region::{Loan, Rights};
+use crate::terms::ProbeByte;
 use crate::{Error, Result};
 
 /// How many operations may be posted at a time.
@@ -53,8 +54,11 @@ pub(crate) enum Operation {
         address: u64,
         key: u32,
     },
-    /// A READ of no bytes, which the peer's device answers after all that was sent before it.
-    Probe,
+    /// A READ of the peer's probe byte, which its device answers after all that was sent before it.
+    ///
+    /// A READ of no bytes would need no key, but Soft-iWARP ends the connection if one reaches it while it is
+    /// sending.
+    Probe(#[cfg_attr(not(rdma), expect(dead_code))] ProbeByte),
 }
 
 /// An operation on its way to the device.
@@ -73,13 +77,11 @@ struct Request {
     /// The slots that its completion frees, one bit each: its own, and those of the unsignalled binds
     /// before it. It is zero if the request is itself unsignalled.
     covers: u16,
-    /// Whether a probe has been posted behind it.
-    delays_probe: bool,
 }
 
 impl Request {
     fn new(operation: Operation) -> Self {
-        Self { operation, token: None, closes: None, covers: 0, delays_probe: false }
+        Self { operation, token: None, closes: None, covers: 0 }
     }
 }
 
@@ -96,6 +98,7 @@ pub(super) struct Operations {
     /// No device states its limit, which on ConnectX is 2 GiB.
     longest_bound: usize,
     shortest_refused: usize,
+    peer_byte: Option<ProbeByte>,
     wants_probe: bool,
     /// Whether a probe is waiting or posted.
     has_probe: bool,
@@ -104,7 +107,12 @@ pub(super) struct Operations {
 }
 
 impl Operations {
-    pub fn new(id: WorkId, queue_pair: Arc<dyn QueuePair>, limits: Limits) -> Self {
+    pub fn new(
+        id: WorkId,
+        queue_pair: Arc<dyn QueuePair>,
+        limits: Limits,
+        peer_byte: Option<ProbeByte>,
+    ) -> Self {
         Self {
             id,
             queue_pair,
@@ -115,6 +123,7 @@ impl Operations {
             uncovered: 0,
             longest_bound: 0,
             shortest_refused: usize::MAX,
+            peer_byte,
             wants_probe: false,
             has_probe: false,
             failure: None,
@@ -134,10 +143,10 @@ impl Operations {
         self.waiting.len()
     }
 
-    /// Whether delivery is proved by a [`Probe`](Operation::Probe). An iWARP peer that serves no
-    /// READs leaves only the completions of sends, which prove little.
+    /// Whether delivery is proved by a [`Probe`](Operation::Probe). An iWARP peer that names no
+    /// probe byte leaves only the completions of sends, which prove little.
     pub fn probes_by_reading(&self) -> bool {
-        self.limits.is_iwarp && self.limits.read_depth > 0
+        self.peer_byte.is_some()
     }
 
     /// Asks for a probe behind all the sends that are queued so far.
@@ -145,24 +154,16 @@ impl Operations {
         self.wants_probe = true;
     }
 
-    pub fn has_leases(&self) -> bool {
-        !self.leases.is_empty()
-    }
-
     pub fn is_probing(&self) -> bool {
         self.wants_probe || self.has_probe
     }
 
-    /// Whether the completion of this slot counts for the keep-alive on iWARP. A READ needs the peer's
-    /// answer. A WRITE proves nothing, but those ahead of a probe can hold that up for seconds on a slow
-    /// link, so their progress has to count.
+    /// Whether this slot holds a READ, whose completion needs the peer's answer.
     pub fn shows_life(&self, slot: u16) -> bool {
         let request = slot.checked_sub(FIRST_SLOT).and_then(|slot| self.posted.get(slot.into()));
         request.is_some_and(|request| match &request.operation {
-            Operation::Transfer { local, .. } => {
-                local.rights() == Rights::Write || request.delays_probe
-            }
-            operation => matches!(operation, Operation::Probe),
+            Operation::Transfer { local, .. } => local.rights() == Rights::Write,
+            operation => matches!(operation, Operation::Probe(_)),
         })
     }
 
@@ -177,11 +178,13 @@ impl Operations {
         }
         // SAFETY: the caller vouches for the sends.
         unsafe { self.post_waiting(sends) }?;
-        if self.wants_probe && !self.has_probe {
+        if self.wants_probe
+            && !self.has_probe
+            && let Some(peer_byte) = self.peer_byte
+        {
             (self.wants_probe, self.has_probe) = (false, true);
-            self.posted.iter_mut().for_each(|(_, request)| request.delays_probe = true);
             // Behind other operations it could come too late for the keep-alive.
-            self.waiting.push_front(Request::new(Operation::Probe));
+            self.waiting.push_front(Request::new(Operation::Probe(peer_byte)));
             // SAFETY: there are no sends.
             return unsafe { self.post_waiting(&[]) };
         }
@@ -225,7 +228,8 @@ impl Operations {
     ///
     /// As for [`QueuePair::post_sends`].
     unsafe fn post(&self, slots: &[usize], sends: &[SendRequest]) -> io::Result<()> {
-        let unused = Posting { id: self.id, operation: &Operation::Probe, signalled: false };
+        let filler = Operation::Probe(ProbeByte::default());
+        let unused = Posting { id: self.id, operation: &filler, signalled: false };
         let mut chain = [unused; OPERATION_SLOTS];
         for (posting, &slot) in chain.iter_mut().zip(slots) {
             let Request { operation, covers, .. } = &self.posted[slot];
@@ -243,7 +247,7 @@ impl Operations {
         for bind in (0..OPERATION_SLOTS).filter(|bind| covers >> bind & 1 != 0 && *bind != slot) {
             self.posted.remove(bind);
         }
-        self.has_probe &= !matches!(operation, Operation::Probe);
+        self.has_probe &= !matches!(operation, Operation::Probe(_));
         if let Some((window, _loan)) = closes {
             self.queue_pair.close_window(window);
         }
@@ -342,7 +346,7 @@ impl Drop for Operations {
                 Operation::Bind { loan, .. } | Operation::Transfer { local: loan, .. } => {
                     Some(loan)
                 }
-                Operation::Invalidate { .. } | Operation::Probe => None,
+                Operation::Invalidate { .. } | Operation::Probe(_) => None,
             };
             own.into_iter().chain(closes.map(|(_, loan)| loan))
         });

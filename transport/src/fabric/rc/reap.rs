@@ -38,15 +38,19 @@ impl Stash {
         if stashed < limit {
             queue.poll(limit - stashed, into)?;
         }
-        self.awaited.retain(|marker| into.iter().all(|completion| completion.id != *marker));
+        self.strike_markers(into);
         Ok(())
+    }
+
+    fn strike_markers(&mut self, polled: &[WorkCompletion]) {
+        self.awaited.retain(|marker| polled.iter().all(|completion| completion.id != *marker));
     }
 
     /// Empties the queue into the stash, and returns whether a marker is still to come.
     fn collect(&mut self, queue: &impl CompletionQueue) -> bool {
         let mut batch = Vec::new();
         while queue.poll(BATCH, &mut batch).is_ok() && !batch.is_empty() {
-            self.awaited.retain(|marker| batch.iter().all(|completion| completion.id != *marker));
+            self.strike_markers(&batch);
             self.completions.extend(batch.drain(..));
         }
         !self.awaited.is_empty()

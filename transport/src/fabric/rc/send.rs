@@ -17,6 +17,7 @@ use super::{BATCH, Buffers, Limits, QueuePair, SendRequest, WorkId};
 use crate::fabric::{OneSided, Sender, Token};
 use crate::hint::rarely;
 use crate::memory::copy::copy;
+use crate::terms::ProbeByte;
 use crate::{Error, Result};
 
 pub(crate) struct SendQueue {
@@ -44,12 +45,17 @@ pub(crate) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(id: WorkId, queue_pair: Arc<dyn QueuePair>, limits: Limits) -> Self {
+    pub(super) fn new(
+        id: WorkId,
+        queue_pair: Arc<dyn QueuePair>,
+        limits: Limits,
+        peer_byte: Option<ProbeByte>,
+    ) -> Self {
         let buffers = Handle::to_part(queue_pair.clone(), |queue_pair| queue_pair.buffers());
         let depth = buffers.sends.len();
         Self {
             id,
-            operations: Operations::new(id, queue_pair.clone(), limits),
+            operations: Operations::new(id, queue_pair.clone(), limits, peer_byte),
             queue_pair: Handle::new(queue_pair),
             cell_bytes: buffers.cell_bytes,
             depth,
@@ -183,16 +189,6 @@ impl Sender for SendQueue {
             return !self.operations.is_probing();
         }
         self.free == self.depth
-    }
-
-    fn is_alive(&mut self) -> bool {
-        // Soft-iWARP ends the connection if a READ of no bytes reaches it while it is sending. A peer
-        // that has a loan may send for seconds without a packet, so it is not probed.
-        if self.operations.probes_by_reading() && self.operations.has_leases() {
-            return true;
-        }
-        self.confirm();
-        self.is_confirmed()
     }
 
     fn proves_life(&self, slot: u16) -> bool {

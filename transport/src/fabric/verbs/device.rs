@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::region::Registry;
+use super::region::{ProbeTarget, Registry};
 use super::sys::{self, check, created, ibv_event_type::*};
 use super::traits::Traits;
 use super::workers::Workers;
@@ -25,6 +25,7 @@ pub(super) struct Device {
     pub traits: Traits,
     /// The most inline data that a queue pair here has been given. Asking for more would fail again.
     pub known_inline_bytes: AtomicU32,
+    pub probe_target: Option<ProbeTarget>,
     registry: Registry,
     workers: Mutex<Workers>,
     readiness: Arc<Readiness>,
@@ -68,15 +69,20 @@ impl Device {
             let traits = Traits::probe(context, domain.as_ptr());
             (domain, traits.inspect_err(|_| _ = sys::ibv_dealloc_pd(domain.as_ptr()))?)
         };
-        let device = Self {
+        let mut device = Self {
             context,
             domain,
             workers: Mutex::new(Workers::new(traits.needs_reaping)),
             traits,
             known_inline_bytes: AtomicU32::new(u32::MAX),
+            probe_target: None,
             registry: Registry::default(),
             readiness: readiness.clone(),
         };
+        if device.traits.is_iwarp {
+            // SAFETY: `drop` takes it before it frees the domain.
+            device.probe_target = Some(unsafe { ProbeTarget::new(device.domain()) }?);
+        }
         rustix::io::ioctl_fionbio(device.events_fd(), true)
             .map_err(|error| Error::os("ioctl", error))?;
         // What happened while we had no connection here is no news for the next one.
@@ -164,6 +170,7 @@ impl Drop for Device {
     fn drop(&mut self) {
         self.readiness.unwatch(self.events_fd());
         self.registry.clear();
+        self.probe_target = None;
         // SAFETY: all that was made in the domain holds the device. After a removal this may fail,
         // and then the kernel has already freed it.
         unsafe { sys::ibv_dealloc_pd(self.domain()) };

@@ -11,7 +11,7 @@ use super::cm::CmId;
 use super::device::Device;
 use super::diagnose::locking_failed;
 use super::queue::CompletionQueue;
-use super::region::Windows;
+use super::region::{ProbeTarget, Windows};
 use super::requests;
 use super::sys::{self, check, created};
 use super::workers::{WorkerPlace, register_chunk};
@@ -24,6 +24,7 @@ use crate::fabric::rc::{
 use crate::memory::region::Loan;
 use crate::os::lock::lock;
 use crate::ring::Ring;
+use crate::terms::ProbeByte;
 
 /// The limits on inline data to ask for, in order. No limit is portable, and too high a one fails.
 /// These are the most that ConnectX should get, and that Intel's E810, older Broadcom, Soft-iWARP,
@@ -226,6 +227,10 @@ impl rc::QueuePair for QueuePair {
 
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn probe_byte(&self) -> Option<ProbeByte> {
+        self.device.probe_target.as_ref().map(ProbeTarget::for_peer)
     }
 
     fn register(&self, loan: &Loan) -> Result<u32> {

@@ -9,8 +9,10 @@ use super::diagnose::locking_failed;
 use super::sys::{self, created, ibv_access_flags as access};
 use super::traits::Traits;
 use crate::fabric::rc::Window;
+use crate::memory::Mapping;
 use crate::memory::region::{Loan, Rights};
 use crate::os::lock::lock;
+use crate::terms::ProbeByte;
 use crate::{Error, Result};
 
 pub(super) struct MemoryRegion(NonNull<sys::ibv_mr>);
@@ -45,6 +47,36 @@ impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: the region is live, and no window or work request uses it any more.
         unsafe { sys::ibv_dereg_mr(self.0.as_ptr()) };
+    }
+}
+
+/// The byte that all probes on an iWARP device read, and land in. Its value means nothing.
+pub(super) struct ProbeTarget {
+    region: MemoryRegion,
+    page: Mapping,
+}
+
+impl ProbeTarget {
+    /// # Safety
+    ///
+    /// The domain must outlast the result.
+    pub unsafe fn new(domain: *mut sys::ibv_pd) -> Result<Self> {
+        let page = Mapping::private(1)?;
+        let rights = access::IBV_ACCESS_LOCAL_WRITE
+            | access::IBV_ACCESS_REMOTE_WRITE
+            | access::IBV_ACCESS_REMOTE_READ;
+        // SAFETY: the caller vouches for the domain, and the region is dropped before the page.
+        let region = unsafe { MemoryRegion::new(domain, page.whole(), rights) }?;
+        Ok(Self { region, page })
+    }
+
+    pub fn for_peer(&self) -> ProbeByte {
+        ProbeByte { address: self.segment().addr, key: self.region.keys().1 }
+    }
+
+    pub fn segment(&self) -> sys::ibv_sge {
+        let addr = self.page.at(0, 1).expose_provenance() as u64;
+        sys::ibv_sge { addr, length: 1, lkey: self.region.keys().0 }
     }
 }
 

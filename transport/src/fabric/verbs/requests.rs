@@ -5,11 +5,12 @@ use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use super::queue_pair::QueuePair;
-use super::region::remote_rights;
+use super::region::{ProbeTarget, remote_rights};
 use super::sys::{self, ibv_send_flags as flags, ibv_wr_opcode as opcode, posted};
 use crate::fabric::rc::{BATCH, OPERATION_SLOTS, Operation, Places, Posting, SendRequest, WorkId};
 use crate::memory::region::Rights;
 use crate::os::lock::lock;
+use crate::terms::ProbeByte;
 
 /// Room for a work request, and for the one segment that it may point to.
 type Room<W> = (MaybeUninit<W>, MaybeUninit<sys::ibv_sge>);
@@ -224,13 +225,10 @@ fn describe(
                 lkey: local_key,
             })
         }
-        // Nothing is read or written, but Soft-iWARP wants a local key that is valid, and some devices
-        // a remote one that is not zero.
-        Operation::Probe => {
+        Operation::Probe(ProbeByte { address, key }) => {
             request.opcode = opcode::IBV_WR_RDMA_READ;
-            request.wr.rdma = sys::rdma_t { remote_addr: 0, rkey: 1 };
-            let buffers = &queue_pair.buffers;
-            buffers.receive_places(true).next().map(|place| segment(&buffers.receives, place, 0))
+            request.wr.rdma = sys::rdma_t { remote_addr: address, rkey: key };
+            queue_pair.device.probe_target.as_ref().map(ProbeTarget::segment)
         }
     })
 }

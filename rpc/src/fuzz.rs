@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{self, Frame, Hello, Part, Welcome, kind};
+use crate::wire::{self, Frame, Hello, Part, RailOffer, Welcome, kind};
 use crate::{Bytes, Metadata, codec};
 
 /// Every shape that serde has.
@@ -22,7 +22,12 @@ pub(crate) enum Value<'a> {
 
 /// Parses bytes as a call frame, as a value, and as RPC's part of each handshake message.
 pub fn call(data: &[u8]) {
-    let _ = (Hello::parse(data), Welcome::parse(data));
+    let _ = (
+        Hello::parse(data),
+        Welcome::parse(data),
+        RailOffer::parse(data),
+        wire::loans::split_item(data),
+    );
     let body = Frame::parse(data).map_or(data, |frame| {
         assert!(Metadata::from_encoded(frame.metadata).iter().count() <= 64);
         let _ = Part::parse(frame.id, frame.body);

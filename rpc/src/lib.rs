@@ -126,9 +126,9 @@ pub use futures_core::Stream;
 /// | `#[wire(name = "old")]` | The trait, a method or an argument | Keeps its name on the wire through a renaming. |
 /// | `#[wire(codec = "msgpack")]` | The trait or a method | A self-describing encoding, whose types can gain fields. It needs the Cargo feature `msgpack`. The default is `"bincode"`. |
 pub use spinrpc_codegen::service;
-pub use spinrpc_transport::{Address, Error, ErrorKind, Idle, Result, Settings};
+pub use spinrpc_transport::{Address, DeviceMemory, Error, ErrorKind, Idle, Result, Settings};
 
-pub use self::bulk::{Memory, Readable, Reclaim, Writable};
+pub use self::bulk::{Arena, Export, Exported, Memory, Page, Readable, Reclaim, Taking, Writable};
 #[cfg(feature = "tower")]
 pub use self::client::CallService;
 pub use self::client::{
@@ -141,7 +141,7 @@ pub use self::metadata::Metadata;
 pub use self::method::Method;
 pub use self::server::{Incoming, Reply, Server, ServerBuilder, Worker, WorkerSeat};
 pub use self::session::{Context, Peer, ServerInterceptor, Service, WorkerInfo};
-pub use self::stats::{MethodStats, WorkerStats};
+pub use self::stats::{DeviceStats, MethodStats, WorkerStats, device_stats};
 pub use self::threads::{BlockingHandle, spawn_blocking};
 
 /// Compiles and runs the code of the manual.

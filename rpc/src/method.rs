@@ -80,6 +80,10 @@ impl Shape {
 pub(crate) static FLUSH: Method =
     Method::new("spinrpc", "flush", Shape::Flush, Codec::Bincode, |_| {});
 
+/// What reads an export. It is never sent.
+pub(crate) static READ: Method =
+    Method::new("spinrpc", "read", Shape::Unary, Codec::Bincode, |_| {});
+
 /// What asks a shared connection whether it is connected. It is never sent.
 pub(crate) static READY: Method =
     Method::new("spinrpc", "ready", Shape::Flush, Codec::Bincode, |_| {});

@@ -106,7 +106,8 @@ impl TestContext {
 
     /// A call from `peer`.
     pub fn from_peer(peer: Address) -> Self {
-        let peer = Peer::new(peer, WorkerInfo::ALONE, Host::current().clock().clone());
+        let peer =
+            Peer::new(peer, WorkerInfo::ALONE, Host::current().clock().clone(), Default::default());
         static METHOD: Method = Method::new("Test", "test", Shape::Unary, Codec::Bincode, |_| {});
         Self(Context::new(&METHOD, Rc::new(peer)))
     }

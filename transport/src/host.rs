@@ -4,16 +4,18 @@
 //! Without the feature `sim` none can be installed, and every test for one is compiled away.
 
 use std::cell::RefCell;
-use std::sync::Mutex;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex};
 
 use crate::address::{Address, Scheme};
-use crate::control::{self, Control};
-use crate::fabric::{Pollable, SocketManager, shm, tcp};
+use crate::control::{self, ConnectionId, Control, Request};
+use crate::fabric::meter::Meters;
+use crate::fabric::{DeviceMeter, Pollable, Registrar, SocketManager, shm, tcp};
 use crate::os::fork::PerProcess;
 use crate::os::lock::lock;
 use crate::time::Clock;
-use crate::{Result, Settings};
+use crate::{ErrorKind, Result, Settings};
 
 thread_local! {
     /// The simulated host that this thread's code runs on for now.
@@ -32,6 +34,7 @@ pub struct Host {
 pub(crate) struct Simulation {
     /// The control plane of the simulated process, which serves every address.
     pub control: Control,
+    pub meters: Arc<Meters>,
     pub thread: u64,
     /// Takes a step of the simulation, in place of waiting.
     pub step: fn(),
@@ -98,22 +101,45 @@ impl Host {
         }
     }
 
+    /// Asks control something, and blocks for the answer.
+    pub(crate) fn ask<T>(&self, control: &Control, request: fn(Sender<T>) -> Request) -> T {
+        let (reply, answer) = mpsc::channel();
+        control.send(ConnectionId::new(), request(reply));
+        self.wait_for(&answer).expect("control answers every question")
+    }
+
+    /// A way to register memory with each RDMA device. A build or a host without RDMA has none.
+    pub(crate) fn registrars(&self) -> Result<Vec<Registrar>> {
+        match self.start_control(Scheme::Rdma) {
+            Ok(control) => self.ask(&control, Request::Registrars),
+            Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::NoDevice) => {
+                Ok(Vec::new())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The counters of each device that the process has used for bulk transfers, by name.
+    pub fn device_meters(&self) -> BTreeMap<String, Arc<DeviceMeter>> {
+        self.simulation().map_or(Meters::of_process(), |simulation| &simulation.meters).all()
+    }
+
     /// The control thread of the address's fabric, which starts on first use.
     pub(crate) fn control(&self, address: &Address, settings: &Settings) -> Result<Control> {
-        let control = self.start_control(address)?;
+        let control = self.start_control(address.scheme())?;
         if let Some(core) = settings.control_core {
             control.pin(core)?;
         }
         Ok(control)
     }
 
-    fn start_control(&self, address: &Address) -> Result<Control> {
+    fn start_control(&self, scheme: Scheme) -> Result<Control> {
         if let Some(simulation) = self.simulation() {
             return Ok(simulation.control.clone());
         }
         static SHM: Started = PerProcess::new();
         static TCP: Started = PerProcess::new();
-        match address.scheme() {
+        match scheme {
             Scheme::Tcp => started(&TCP, SocketManager::<tcp::TcpSocket>::new),
             Scheme::Shm => started(&SHM, SocketManager::<shm::ShmSocket>::new),
             #[cfg(feature = "null-device")]

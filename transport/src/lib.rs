@@ -48,6 +48,7 @@ mod time;
 pub use address::Address;
 pub use bytes::Bytes;
 pub use error::{Error, ErrorKind, Result};
+pub use memory::DeviceMemory;
 pub use messaging::{Connection, Listener};
 pub use settings::{Idle, Settings};
 
@@ -69,12 +70,15 @@ pub mod engine {
     #[doc(hidden)]
     pub use crate::fabric::null::use_null_device;
     pub use crate::fabric::report::{DeviceReport, device_reports};
-    pub use crate::fabric::{Completion, Key, Lease, Progress, RemoteKey, Sink, Token};
+    pub use crate::fabric::{
+        Access, DeviceMeter, Lease, OneSided, Progress, Rail, Remote, RemoteKey, Token,
+    };
+    pub use crate::fabric::{Completion, Key, Sink};
     pub use crate::hint::rarely;
     pub use crate::host::Host;
     pub use crate::memory::copy::{append, append_after};
-    pub use crate::memory::region::{Loan, Rights, Span};
     pub use crate::memory::spares;
+    pub use crate::memory::{Arena, Extents, Guard, Loan, Page, Rights, Span, Ticket};
     pub use crate::os::fork::{CloseOnFork, PerProcess, Process, ProcessLocal};
     pub use crate::os::lock::{lock, lock_briefly};
     pub use crate::os::wakeup::Wakeup;

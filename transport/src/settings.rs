@@ -27,6 +27,7 @@ pub struct Settings {
     pub(crate) any_user: bool,
     pub(crate) tos: Option<u8>,
     pub(crate) source: Option<IpAddr>,
+    pub(crate) rails: usize,
     pub(crate) idle: Option<Idle>,
     pub(crate) control_core: Option<usize>,
 }
@@ -61,6 +62,7 @@ impl Default for Settings {
             any_user: false,
             tos: None,
             source: None,
+            rails: 1,
             idle: None,
             control_core: None,
         }
@@ -159,6 +161,16 @@ impl Settings {
         self
     }
 
+    /// How many of the server's devices a client's bulk transfers on `rdma` may be striped over: 1 to 16.
+    /// The default is 1.
+    ///
+    /// The client makes a further queue pair to each of the other addresses that the server listens on, from
+    /// whichever device the route picks.
+    pub fn rails(mut self, count: usize) -> Self {
+        self.rails = count;
+        self
+    }
+
     /// Whether a waiting thread spins or sleeps. The default is to spin, but for the worker behind
     /// a `SharedConnection`.
     pub fn idle(mut self, idle: Idle) -> Self {
@@ -178,6 +190,12 @@ impl Settings {
     #[doc(hidden)]
     pub fn chosen_idle(&self) -> Option<Idle> {
         self.idle
+    }
+
+    /// The number of [`rails`](Self::rails), and the settings of each further one.
+    #[doc(hidden)]
+    pub fn for_rails(&self) -> (usize, Self) {
+        (self.rails, Self { source: None, rails: 1, ..self.clone() })
     }
 
     /// Where to bind a client that connects to `peer`.
@@ -215,6 +233,7 @@ impl Settings {
         if let Some(bytes) = self.slot_size {
             check("slot_size", bytes, Ring::SLOT_BYTES)?;
         }
+        check("rails", self.rails, 1..=16)?;
         check("max_message_size", self.max_message_size, 1..=2 << 30)?;
         check("keep_alive", self.keep_alive, Duration::from_millis(50)..=day)?;
         check("ack_timeout", self.ack_timeout, Duration::from_micros(1)..=Duration::from_secs(60))

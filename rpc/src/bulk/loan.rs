@@ -2,24 +2,25 @@
 //! beside the arguments.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Mutex;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
-use spinrpc_transport::engine::{Loan, Rights, lock};
+use spinrpc_transport::engine::{Extents, Guard, Loan, Rights, lock};
 
 use crate::session::Borrowing;
 use crate::{Error, ErrorKind, Result, codec};
 
 /// Bytes that a handler may [`pull`](Self::pull), from [`Memory::readable`](crate::Memory::readable).
 ///
-/// It is an argument of a unary method, alone or inside any other. The handler can use it, on its
-/// worker, until its call ends.
+/// It is an argument or a client's stream item, alone or inside another type. The handler can use it, on its
+/// worker, until its call ends. In a stream, it returns as soon as the handler has dropped all loans of its item.
 pub struct Readable(Handle);
 
 /// Bytes that a handler may [`push`](Self::push) to, from [`Memory::writable`](crate::Memory::writable).
 ///
-/// It is an argument of a unary method, alone or inside any other. The handler can use it, on its
-/// worker, until its call ends.
+/// It is an argument or a client's stream item, alone or inside another type. The handler can use it, on its
+/// worker, until its call ends. In a stream, it returns as soon as the handler has dropped all loans of its item.
 pub struct Writable(Handle);
 
 struct Handle {
@@ -30,14 +31,43 @@ struct Handle {
 enum Place {
     /// In this process's memory.
     Own(Loan),
-    /// In a client's.
-    Peer { borrowing: u64, index: u16 },
+    /// In a client's. A stream's loans last while one of them has its hold.
+    Peer { borrowing: u64, index: u16, hold: Option<Guard> },
     /// It has gone with a call, or came with none.
     Nowhere,
 }
 
 pub(crate) fn not_lent(why: &str) -> Error {
     Error::new(ErrorKind::NotLent, why)
+}
+
+fn out_of_range(message: String) -> Error {
+    Error::new(ErrorKind::OutOfRange, message)
+}
+
+/// The `len` bytes at `offset` of a loan that has `whole`.
+pub(crate) fn range_at(offset: usize, len: usize, whole: usize) -> Result<Extents> {
+    let end = offset.checked_add(len).filter(|end| *end <= whole);
+    end.map(|end| Extents::of(offset..end)).ok_or_else(|| {
+        out_of_range(format!("{len} bytes at {offset} are not within the loan of {whole}"))
+    })
+}
+
+/// Some ranges of a loan that has `whole` bytes. They must have `len` together.
+pub(crate) fn list_of(
+    ranges: impl IntoIterator<Item = Range<usize>>,
+    len: usize,
+    whole: usize,
+) -> Result<Extents> {
+    let list = Extents::new(ranges)?;
+    list.check_within(whole)?;
+    if list.size() != len {
+        return Err(out_of_range(format!(
+            "the ranges have {} bytes, and the other side has {len}",
+            list.size()
+        )));
+    }
+    Ok(list)
 }
 
 impl Handle {
@@ -52,7 +82,7 @@ impl Handle {
                 "only a loan of this process's own memory will do, and each only once",
             ));
         };
-        let loan = loan.slice(0, loan.size())?;
+        let loan = loan.slice(0, self.len)?;
         *place = Place::Nowhere;
         Ok(loan)
     }
@@ -62,67 +92,100 @@ impl Handle {
     }
 
     fn borrow(index: u16, rights: Rights) -> Self {
-        match Borrowing::current()
-            .and_then(|borrowing| Some((borrowing.len(index, rights)?, borrowing.serial)))
-        {
-            Some((len, borrowing)) => Self::new(len, Place::Peer { borrowing, index }),
-            None => Self::new(0, Place::Nowhere),
-        }
+        let known = Borrowing::current()
+            .and_then(|borrowing| Some((borrowing.len(index, rights)?, borrowing)));
+        known.map_or(Self::new(0, Place::Nowhere), |(len, borrowing)| {
+            Self::new(
+                len,
+                Place::Peer { borrowing: borrowing.serial, index, hold: borrowing.hold() },
+            )
+        })
     }
 
-    fn transfer(&self, offset: usize, local: Handle) -> impl Future<Output = Result<()>> + use<> {
-        let remote = local.take_own().and_then(|local| {
-            if offset.checked_add(local.size()).is_none_or(|end| end > self.len) {
-                let message = format!(
-                    "{} bytes at {offset} are not within the loan of {}",
-                    local.size(),
-                    self.len
-                );
-                return Err(Error::new(ErrorKind::OutOfRange, message));
-            }
-            match &*lock(&self.place) {
-                &Place::Peer { borrowing, index } => {
-                    Ok(Some((Borrowing::find(borrowing)?, index, local)))
-                }
-                Place::Own(own) => {
-                    own.slice(offset, local.size()).map(|own| copy(&own, &local)).map(|()| None)
-                }
-                Place::Nowhere => Err(not_lent("the loan is not part of a call that is running")),
-            }
+    fn transfer(
+        &self,
+        ranges: Result<Extents>,
+        local: Handle,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let remote = local.take_own().and_then(|local| match (&*lock(&self.place), ranges?) {
+            (Place::Peer { borrowing, index, hold }, ranges) => Borrowing::find(*borrowing)
+                .map(|_| Some((*borrowing, *index, hold.clone(), ranges, local))),
+            (Place::Own(own), ranges) => copy(own, &ranges, &local).map(|()| None),
+            (Place::Nowhere, _) => Err(not_lent("the loan is not part of a call that is running")),
         });
         async move {
-            let Some((borrowing, index, local)) = remote? else { return Ok(()) };
-            borrowing.transfer(index, offset, local).await
+            let Some((borrowing, index, _hold, ranges, local)) = remote? else { return Ok(()) };
+            let transfer = Borrowing::find(borrowing)?.transfer(index, ranges, local)?;
+            transfer.await
         }
     }
 }
 
-/// For a handler that a test calls directly. One of the two is for reading.
-fn copy(a: &Loan, b: &Loan) {
-    match (a.bytes(), b.bytes()) {
-        (Some(bytes), _) => b.fill(bytes),
-        (_, Some(bytes)) => a.fill(bytes),
-        (None, None) => unreachable!("one is for reading"),
+/// Copies between some ranges of `own` and all of `local`, for a handler that a test calls directly.
+fn copy(own: &Loan, ranges: &Extents, local: &Loan) -> Result<()> {
+    /// The most that a device's copy functions are given.
+    const STEP_BYTES: usize = 1 << 20;
+    let (mut bytes, mut done) = (Vec::new(), 0);
+    for range in ranges.iter() {
+        for start in range.clone().step_by(STEP_BYTES) {
+            let len = STEP_BYTES.min(range.end - start);
+            let (theirs, ours) = (own.slice(start, len)?, local.slice(done, len)?);
+            let (from, to) =
+                if own.rights() == Rights::Read { (theirs, ours) } else { (ours, theirs) };
+            bytes.clear();
+            from.append_to(&mut bytes).and_then(|()| to.fill(&bytes))?;
+            done += len;
+        }
     }
+    Ok(())
 }
 
 impl Readable {
-    /// Fills `into`, which is of this process's own memory, with the bytes from `offset` on.
+    /// Fills `into`, which is of this process's own memory, with the bytes from `offset` on. Either may be a list.
     ///
     /// It starts when it is first polled; join several to overlap them. If the future is dropped, `into` returns when the device has
     /// finished with it.
     pub fn pull(&self, offset: usize, into: Writable) -> impl Future<Output = Result<()>> + use<> {
-        self.0.transfer(offset, into.0)
+        self.0.transfer(range_at(offset, into.len(), self.len()), into.0)
+    }
+
+    /// As [`pull`](Self::pull), from a list of this loan's ranges that are as long as `into` together.
+    pub fn pull_ranges<I>(
+        &self,
+        ranges: I,
+        into: Writable,
+    ) -> impl Future<Output = Result<()>> + use<I>
+    where
+        I: IntoIterator<Item = Range<usize>>,
+    {
+        self.0.transfer(list_of(ranges, into.len(), self.len()), into.0)
     }
 }
 
 impl Writable {
-    /// Writes all of `from`, which is of this process's own memory, at `offset`.
+    /// Writes all of `from`, which is of this process's own memory, at `offset`. Either may be a list.
     ///
     /// It starts when it is first polled; join several to overlap them. If the future is dropped, `from` returns when the device has
     /// finished with it.
     pub fn push(&self, offset: usize, from: Readable) -> impl Future<Output = Result<()>> + use<> {
-        self.0.transfer(offset, from.0)
+        self.0.transfer(range_at(offset, from.len(), self.len()), from.0)
+    }
+
+    /// As [`push`](Self::push), to a list of this loan's ranges that are as long as `from` together. Where they
+    /// overlap, either's bytes may end up there.
+    pub fn push_ranges<I>(
+        &self,
+        ranges: I,
+        from: Readable,
+    ) -> impl Future<Output = Result<()>> + use<I>
+    where
+        I: IntoIterator<Item = Range<usize>>,
+    {
+        self.0.transfer(list_of(ranges, from.len(), self.len()), from.0)
+    }
+
+    pub(super) fn into_own(self) -> Result<Loan> {
+        self.0.take_own()
     }
 }
 
@@ -148,6 +211,12 @@ macro_rules! loan {
                 /// Whether that is none.
                 pub fn is_empty(&self) -> bool {
                     self.len() == 0
+                }
+
+                /// Cuts it to its first `len` bytes, if it has more. The rest stays lent until it all returns.
+                pub fn truncated(mut self, len: usize) -> Self {
+                    self.0.len = self.0.len.min(len);
+                    self
                 }
             }
 

@@ -101,6 +101,7 @@ impl ConnectionBuilder {
                         .drive(cx.waker(), || connection.outgoing().poll_connected(cx.waker()))
                 })
                 .await?;
+                connection.start_rails(self).await?;
                 Ok(connection)
             };
             match attempt.await {

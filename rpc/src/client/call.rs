@@ -3,16 +3,18 @@
 use std::fmt;
 use std::time::Duration;
 
-use spinrpc_transport::engine::Nanos;
+use spinrpc_transport::engine::{Extents, Nanos};
 
 use super::options::CallOptions;
 use super::pending::CancelOnDrop;
 use super::transport::{CallTransport, Defaults};
 use super::{Borrowable, Caller, Pending};
 use crate::codec::{self, Codec, CodecError, Decode};
-use crate::method::Shape;
+use crate::method::{READ, Shape};
 use crate::runtime::{Buffer, Contents};
-use crate::{Connection, Context, Error, ErrorKind, Metadata, Method, Result, wire};
+use crate::{
+    Connection, Context, Error, ErrorKind, Export, Metadata, Method, Result, Writable, wire,
+};
 
 /// A call whose arguments are encoded, and which has not been sent.
 ///
@@ -56,12 +58,26 @@ fn encode_request(
     let Contents { bytes, loans, .. } = &mut *request.0;
     wire::begin_request(bytes, method, id);
     let encoded = if may_lend {
-        codec::loans::collect(loans, method.shape == Shape::Unary, || encode(bytes))
+        codec::loans::collect(loans, method.shape != Shape::OneWay, || encode(bytes))
     } else {
         encode(bytes)
     };
     encoded.map_err(cannot_encode)?;
     Ok(request)
+}
+
+/// Makes the call that fills `into` from some ranges of an export.
+pub(super) fn read<C: Caller>(
+    caller: &C,
+    export: &Export,
+    ranges: Result<Extents>,
+    into: Writable,
+) -> Call<(), C> {
+    let mut call = call(caller, &READ, false, |_| Ok(()), |_| Ok(()));
+    call.request = call.request.and_then(|mut request| {
+        export.describe_read(&mut request, ranges?, into).map(|()| request)
+    });
+    call
 }
 
 /// Runs a call's interceptors, takes in its parent's deadline, and sends it. Returns its options too.

@@ -1,19 +1,19 @@
 //! A connection that the calling thread owns.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::fmt;
 use std::rc::Rc;
 
 use spinrpc_transport::engine::{Fallback, Nanos};
 
 use super::local::LocalHandle;
-use super::{Call, Caller, ConnectionBuilder, call};
+use super::{Call, Caller, ConnectionBuilder, call, rails};
 use crate::event_loop::{BUDGET, EventLoop};
 use crate::method::FLUSH;
 use crate::runtime::Activity;
 use crate::session::OutgoingHalf;
 use crate::wire::Hello;
-use crate::{Address, Error, Result};
+use crate::{Address, Error, Result, Settings};
 
 /// One connection to one of a server's workers, for the clients of any of its services.
 ///
@@ -57,6 +57,11 @@ impl Connection {
         self.0.outgoing.welcome().workers
     }
 
+    /// How many queue pairs carry its bulk transfers now. It is 1 unless it was given [`rails`](Settings::rails).
+    pub fn rails(&self) -> usize {
+        self.0.outgoing.bulk.rail_count()
+    }
+
     /// A call that ends once the server has handled every `#[oneway]` message that was started
     /// before it. It gives the first failure among those since the last flush.
     pub fn flush(&self) -> Call<()> {
@@ -77,6 +82,7 @@ impl Connection {
         let value = scope();
         if !runtime.endpoint.is_inherited() {
             event_loop.flush();
+            self.0.finish_binds();
         }
         value
     }
@@ -86,7 +92,9 @@ impl Connection {
         event_loop: Rc<EventLoop>,
         address: Address,
     ) -> Result<Self> {
-        let payload = Hello { worker: address.worker() }.encode();
+        let wants_rails = rails_of(options, &address).is_some();
+        let payload =
+            Hello { worker: address.worker(), has_tables: true, wants_rails, rail: None }.encode();
         let (mut settings, mut defaults) = (options.settings.clone(), options.defaults.clone());
         // A worker that sleeps must be woken for its handlers' connections too.
         if let (None, Some(worker)) = (settings.chosen_idle(), event_loop.workers.borrow().first())
@@ -102,9 +110,22 @@ impl Connection {
             event_loop,
             address,
             skipped: OnceCell::new(),
+            rails: Cell::new(None),
             defaults,
             idle,
         })))
+    }
+
+    /// Connects the further rails of a connection that has just opened, if it is to have any.
+    pub(super) async fn start_rails(&self, options: &ConnectionBuilder) -> Result<()> {
+        if let Some(wanted) =
+            rails_of(options, self.address()).filter(|_| self.0.outgoing.welcome().has_tables)
+        {
+            self.0.rails.set(Some(
+                rails::start(&self.0.event_loop, self.0.outgoing.clone(), wanted).await?,
+            ));
+        }
+        Ok(())
     }
 
     /// Ends a connect that has worked.
@@ -120,6 +141,12 @@ impl Connection {
     pub(super) fn outgoing(&self) -> &OutgoingHalf {
         &self.0.outgoing
     }
+}
+
+/// How many rails a connection to `address` is to have and their settings, if that is more than one.
+fn rails_of(options: &ConnectionBuilder, address: &Address) -> Option<(usize, Settings)> {
+    Some(address.apply(&options.settings).for_rails())
+        .filter(|(count, _)| *count > 1 && address.is_rdma())
 }
 
 impl Caller for Connection {

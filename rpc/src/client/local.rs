@@ -1,10 +1,11 @@
 //! Calls and streams over a connection that the calling thread owns.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::mem;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
+use async_task::Task;
 use spinrpc_transport::engine::Nanos;
 
 use super::transport::{CallTransport, Defaults, StreamTransport, cannot_decode};
@@ -26,6 +27,8 @@ pub struct LocalHandle {
     pub(super) skipped: OnceCell<Vec<(Address, Error)>>,
     pub(super) defaults: Defaults,
     pub(super) idle: Idle,
+    /// It keeps the further rails connected.
+    pub(super) rails: Cell<Option<Task<()>>>,
 }
 
 impl LocalHandle {
@@ -91,8 +94,17 @@ impl LocalHandle {
         // A request that could not leave at once may need room that has come back since.
         if self.outgoing.has_unsent() {
             self.event_loop.turn(BUDGET);
+            self.finish_binds();
         }
         Ok(call as usize)
+    }
+
+    /// Turns the loop while requests wait for their loans' binds, since the thread may not come back soon.
+    pub(super) fn finish_binds(&self) {
+        if self.outgoing.io.unsent_bytes() > 0 && self.outgoing.bulk.are_packets_held() {
+            self.event_loop.spin(self.idle, || !self.outgoing.bulk.are_packets_held());
+            self.event_loop.flush();
+        }
     }
 
     /// Sends part of a batch. If a batch left whole, the two sides would take turns. Sent each time that
@@ -230,7 +242,12 @@ impl CallTransport for Rc<LocalHandle> {
 
 impl Drop for LocalHandle {
     fn drop(&mut self) {
-        if self.outgoing.is_closed() || self.runtime.endpoint.is_inherited() {
+        let rails = self.rails.take();
+        if self.runtime.endpoint.is_inherited() {
+            return mem::forget(rails);
+        }
+        drop(rails);
+        if self.outgoing.is_closed() {
             return;
         }
         self.outgoing.io.close();
@@ -269,7 +286,12 @@ impl StreamTransport for LocalStream {
 
     fn write(&self, mut frame: Buffer) -> Result<()> {
         self.handle.runtime.endpoint.owned()?;
-        self.pipe.write(&mut frame)?;
+        if frame.0.loans.is_empty() {
+            self.pipe.write(&mut frame)?;
+        } else {
+            let loans = mem::take(&mut frame.0.loans);
+            self.pipe.write_lending(&mut frame, loans)?;
+        }
         self.handle.recycle(frame);
         Ok(())
     }

@@ -7,6 +7,8 @@ mod connection;
 mod local;
 mod options;
 mod pending;
+mod rails;
+mod reads;
 mod shared;
 mod stream;
 #[cfg(feature = "tower")]

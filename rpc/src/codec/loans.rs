@@ -8,7 +8,7 @@ use spinrpc_transport::engine::Loan;
 
 use crate::{Error, ErrorKind, Result};
 
-/// The most loans in one call.
+/// The most loans in one request or item.
 pub(crate) const MAX_LOANS: u16 = 1024;
 
 /// What becomes of a loan that is serialized: one of the modes below, plus a count. As one word, it
@@ -84,12 +84,13 @@ pub(super) fn repeat<T>(count: u16, encode: impl FnOnce() -> T) -> T {
 pub(crate) fn add(loan: impl FnOnce() -> Result<Loan>) -> Result<u16> {
     let (mode, count) = (NUMBERING.get() & !COUNT, NUMBERING.get() as u16);
     if mode == REFUSED {
-        let message = "memory can be lent only in the arguments of a unary call";
+        let message =
+            "only a client can lend memory, and not in a one-way message; a server can export it";
         return Err(Error::new(ErrorKind::NotLent, message));
     }
     if mode == LENDING {
         if count == MAX_LOANS {
-            let message = format!("a call has at most {MAX_LOANS} loans");
+            let message = format!("a call or an item has at most {MAX_LOANS} loans");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         let loan = loan()?;

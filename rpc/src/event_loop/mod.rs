@@ -14,7 +14,7 @@ use std::rc::{Rc, Weak};
 use slab::Slab;
 use spinrpc_transport::engine::{Completion, Host, Key, Sink, Spinner, Time, wake};
 
-pub(crate) use self::waiting::block_anywhere;
+pub(crate) use self::waiting::{block_anywhere, poll_anywhere};
 use crate::overload::SLICE;
 use crate::runtime::{Activity, Due, Runtime, attention};
 use crate::session::{ServerWorker, Session, Waiter};

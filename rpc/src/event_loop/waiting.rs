@@ -141,3 +141,14 @@ pub(crate) fn block_anywhere<T>(
     }
     threads::park_on(poll)
 }
+
+/// Polls for what any thread may bring about, this one's own loop included.
+pub(crate) fn poll_anywhere<T>(
+    waker: &Waker,
+    mut poll: impl FnMut() -> Poll<Result<T>>,
+) -> Poll<Result<T>> {
+    match EventLoop::existing() {
+        Some(event_loop) => event_loop.drive(waker, poll),
+        None => poll(),
+    }
+}

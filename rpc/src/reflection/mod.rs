@@ -14,7 +14,7 @@ use crate::codec::json::{self, MAX_JSON_BYTES};
 use crate::method::{Reflected, Shape};
 use crate::session::Router;
 use crate::stats::WorkerMeters;
-use crate::{Bytes, Result, Service, WorkerStats};
+use crate::{Bytes, DeviceStats, Result, Service, WorkerStats};
 
 /// It is self-describing, so that its messages can gain fields.
 #[crate::service]
@@ -28,6 +28,8 @@ pub trait Reflection {
     fn decode(&self, method: &str, result: &[u8]) -> Result<String, String>;
     /// Those of every worker.
     fn stats(&self) -> Vec<WorkerStats>;
+    /// Those of the process's bulk transfers.
+    fn devices(&self) -> Vec<DeviceStats>;
 }
 
 /// A method, as its server describes it. None of the text is safe for a terminal.
@@ -124,6 +126,10 @@ impl Reflection for Mirror {
             ));
         }
         (self.find(method)?.decode)(result).map_err(|error| error.to_string())
+    }
+
+    fn devices(&self) -> Vec<DeviceStats> {
+        crate::device_stats()
     }
 
     fn stats(&self) -> Vec<WorkerStats> {

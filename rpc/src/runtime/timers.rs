@@ -1,8 +1,9 @@
 //! A thread's one queue of timers: one for each session, and one for each waker that waits for a time.
 
 use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 use slab::Slab;
 use spinrpc_transport::engine::{Key, Time, Timers};
@@ -78,6 +79,11 @@ impl TimerQueue {
 }
 
 impl Alarm {
+    /// Waits until it has rung.
+    pub async fn ring(self) {
+        poll_fn(|cx| if self.has_rung(cx.waker()) { Poll::Ready(()) } else { Poll::Pending }).await;
+    }
+
     pub fn due(&self) -> Time {
         self.due
     }

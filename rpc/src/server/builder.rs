@@ -320,6 +320,9 @@ impl ServerBuilder {
         };
         let seats = fill(&mut server.threads, seats)?;
         server.bindings = Binding::all(addresses, &self.settings, Protocol::RPC, gate)?;
+        config
+            .rdma_sockets
+            .get_or_init(|| server.bindings.iter().flat_map(Binding::rdma_sockets).collect());
         server.addresses =
             server.bindings.iter().map(|binding| binding.address().clone()).collect();
         #[cfg(feature = "metrics")]

@@ -50,8 +50,8 @@ impl Reader {
         let item = match ready!(pipe.poll_read(task.waker())) {
             Ok(Read::Item(frame)) => {
                 let item = Message::owned(&frame)
-                    .share_during(|| decode(&frame[HEADER_BYTES..]))
-                    .map_err(|error| cannot_decode("an item", error));
+                    .share_during(|| pipe.decode_item(&frame, decode))
+                    .and_then(|item| item.map_err(|error| cannot_decode("an item", error)));
                 Some(item.inspect_err(|error| pipe.abort(error.clone())))
             }
             Ok(Read::End(_)) => None,

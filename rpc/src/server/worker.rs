@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use spinrpc_transport::engine::{Mailbox, Permit, ProcessLocal};
 
-use super::picker::WorkerAddress;
+use super::picker::{WorkerAddress, numa_node_of};
 use crate::event_loop::EventLoop;
 use crate::guard::{ABORTS_ON_PANIC, guard};
 use crate::runtime::attention;
@@ -38,7 +38,13 @@ impl WorkerSeat {
     }
 
     pub(super) fn address(&self) -> WorkerAddress {
-        WorkerAddress { mailbox: self.mailbox.sender(), tag: self.tag, load: self.load.downgrade() }
+        let numa_node = self.info.core.and_then(numa_node_of);
+        WorkerAddress {
+            mailbox: self.mailbox.sender(),
+            tag: self.tag,
+            numa_node,
+            load: self.load.downgrade(),
+        }
     }
 
     /// Which worker this is.

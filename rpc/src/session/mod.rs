@@ -3,10 +3,12 @@
 //! - The [outgoing half](OutgoingHalf) makes calls, and matches the answers to them.
 //! - The [incoming half](IncomingHalf) runs the handlers of the peer's calls.
 //! - The [streams](streams::Pipes) carry items, in either direction.
+//! - [`Bulk`] lends memory to the peer, and moves the bytes of the peer's loans.
 //!
-//! A client's session has the first half, and a server's the second. All three send through the
+//! A client's session has the first half, and a server's the second. All parts send through the
 //! [`SessionIo`], which owns the connection.
 
+mod bulk;
 mod incoming;
 mod io;
 mod outgoing;
@@ -19,17 +21,21 @@ use spinrpc_transport::engine::{
     self as transport, Adoption, Completion, Fragment, Frames, Opened, Time,
 };
 
+pub(crate) use self::bulk::{Borrowing, Bulk, ExportSource, not_exported};
 pub use self::incoming::*;
 pub(crate) use self::io::{SessionIo, When};
-pub(crate) use self::outgoing::{Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter};
+pub(crate) use self::outgoing::{
+    Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter, describe_read, split_read,
+};
 use self::streams::Pipes;
 use crate::runtime::Runtime;
-use crate::wire::{self, Frame, Message, kind, malformed, offence};
+use crate::wire::{self, Frame, Hello, Message, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Session {
     pub io: Rc<SessionIo>,
     streams: Rc<Pipes>,
+    bulk: Rc<Bulk>,
     outgoing: Option<Rc<OutgoingHalf>>,
     incoming: Option<Rc<IncomingHalf>>,
 }
@@ -37,17 +43,27 @@ pub(crate) struct Session {
 impl Session {
     /// A client's session, which is still connecting.
     pub fn calling(io: Rc<SessionIo>, hello: Vec<u8>) -> (Self, Rc<OutgoingHalf>) {
-        let streams = Pipes::new(&io, None);
-        let outgoing = Rc::new(OutgoingHalf::new(&io, &streams, hello));
-        (Self { io, streams, outgoing: Some(outgoing.clone()), incoming: None }, outgoing)
+        let bulk = Bulk::new(&io);
+        let streams = Pipes::new(&io, &bulk, None);
+        let outgoing = OutgoingHalf::new(&io, &streams, hello);
+        (Self { io, streams, bulk, outgoing: Some(outgoing.clone()), incoming: None }, outgoing)
     }
 
-    /// A server's session. Without a worker, it only waits for its connection's end.
+    /// A server's session. Without a worker, it only waits for its connection's end. A rail's has no half.
     pub fn serving(io: Rc<SessionIo>, worker: Option<Rc<ServerWorker>>, opened: Opened) -> Self {
         io.opened(opened.max_message_bytes);
-        let streams = Pipes::new(&io, worker.as_ref().map(|worker| worker.in_flight.clone()));
-        let incoming = worker.map(|worker| IncomingHalf::open(worker, &io, &streams, opened));
-        Self { io, streams, outgoing: None, incoming }
+        let (bulk, hello) = (Bulk::new(&io), Hello::parse(&opened.payload).unwrap_or_default());
+        bulk.peer_has_tables.set(hello.has_tables);
+        let streams =
+            Pipes::new(&io, &bulk, worker.as_ref().map(|worker| worker.in_flight.clone()));
+        let incoming = worker.and_then(|worker| match hello.rail {
+            Some(rail) => {
+                worker.add_rail(rail, &bulk).unwrap_or_else(|error| io.abort(error));
+                None
+            }
+            None => Some(IncomingHalf::open(worker, &io, &streams, opened, hello.wants_rails)),
+        });
+        Self { io, streams, bulk, outgoing: None, incoming }
     }
 
     /// Gives a client's connection its link.
@@ -123,8 +139,9 @@ impl Session {
             (kind::REPLY, Some(outgoing), _) => outgoing.take_reply(frame.id, message, waiter),
             (kind::OPTIONAL.., ..) => Ok(()),
             (0 | kind::UNKNOWN.., ..) => Err(malformed()),
-            (_, _, Some(incoming)) if !incoming.take_other(&frame)? => Ok(()),
+            (_, _, Some(incoming)) if !incoming.take_other(&frame, message)? => Ok(()),
             _ if is_for_stream => self.streams.receive(&frame, message),
+            (kind::MOVED.., ..) => self.bulk.receive(&frame, self.outgoing.is_some()),
             (_, Some(outgoing), _) => outgoing.take_other(&frame),
             _ => Err(offence("a client sent a frame out of turn")),
         }
@@ -152,11 +169,7 @@ impl Session {
         // SAFETY: the loop gives each completion to the session of its key.
         #[allow(unsafe_code)]
         let token = self.io.with(|connection| unsafe { connection.complete(completion, clock) });
-        match (token, &self.outgoing, &self.incoming) {
-            (Some(token), Some(outgoing), _) => outgoing.revoked(token),
-            (Some(token), _, Some(incoming)) => incoming.transferred(token),
-            _ => {}
-        }
+        self.bulk.complete(token);
     }
 
     #[cold]
@@ -197,6 +210,7 @@ impl Session {
 
     /// `cause` is `None` after a goodbye.
     pub fn closed(&self, cause: Option<Error>) {
+        self.bulk.closed();
         if let Some(outgoing) = &self.outgoing {
             outgoing.closed(cause.clone());
         }

@@ -1,5 +1,6 @@
 //! What a server's workers count, as a snapshot.
 
+mod devices;
 mod meters;
 #[cfg(feature = "metrics")]
 mod publisher;
@@ -8,6 +9,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::devices::count;
+pub use self::devices::{DeviceStats, device_stats};
 pub(crate) use self::meters::{LoopMeters, Sample, Sampler, WorkerMeters};
 #[cfg(feature = "metrics")]
 pub(crate) use self::publisher::Publisher;

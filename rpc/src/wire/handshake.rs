@@ -1,22 +1,103 @@
-//! RPC's part of the transport's handshake.
+//! RPC's part of the transport's handshake, and the offer of further rails that follows it.
+
+use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut};
 
-use super::CallWindow;
+use super::{CallWindow, RailId};
+
+/// The bits of the flags in a hello. The first release sends none.
+const HAS_TABLES: u8 = 1;
+const WANTS_RAILS: u8 = 2;
+const IS_RAIL: u8 = 4;
 
 /// A client's part.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Hello {
     pub worker: Option<usize>,
+    /// Whether it reads tables of loans, and the frames that came with them.
+    pub has_tables: bool,
+    pub wants_rails: bool,
+    /// Set if this is no connection of its own, but a further queue pair of one.
+    pub rail: Option<RailRequest>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct RailRequest {
+    /// From the [`RailOffer`].
+    pub secret: u64,
+    pub id: RailId,
 }
 
 impl Hello {
     pub fn encode(&self) -> Vec<u8> {
-        self.worker.map_or(u32::MAX, |worker| worker as u32).to_le_bytes().into()
+        let mut payload =
+            self.worker.map_or(u32::MAX, |worker| worker as u32).to_le_bytes().to_vec();
+        let flags = [
+            (self.has_tables, HAS_TABLES),
+            (self.wants_rails, WANTS_RAILS),
+            (self.rail.is_some(), IS_RAIL),
+        ];
+        payload.put_u8(flags.iter().filter(|(is_set, _)| *is_set).map(|(_, bit)| bit).sum());
+        if let Some(RailRequest { secret, id }) = self.rail {
+            payload.put_u64_le(secret);
+            payload.put_u32_le(id);
+        }
+        payload
     }
 
     pub fn parse(mut payload: &[u8]) -> Option<Self> {
-        let worker = payload.try_get_u32_le().ok()?;
-        Some(Self { worker: (worker != u32::MAX).then_some(worker as usize) })
+        let (worker, flags) = (payload.try_get_u32_le().ok()?, payload.try_get_u8().unwrap_or(0));
+        let rail = match flags & IS_RAIL {
+            0 => None,
+            _ => Some(RailRequest {
+                secret: payload.try_get_u64_le().ok()?,
+                id: payload.try_get_u32_le().ok()?,
+            }),
+        };
+        Some(Self {
+            worker: (worker != u32::MAX).then_some(worker as usize),
+            has_tables: flags & HAS_TABLES != 0,
+            wants_rails: flags & WANTS_RAILS != 0,
+            rail,
+        })
+    }
+}
+
+/// Where a client may connect further rails, and what it must show there.
+#[derive(Clone)]
+pub(crate) struct RailOffer {
+    pub secret: u64,
+    pub sockets: Vec<SocketAddr>,
+}
+
+impl RailOffer {
+    /// Keeps the frame within the room that every connection has above its message limit.
+    const MAX_SOCKETS: usize = 32;
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut body = self.secret.to_le_bytes().to_vec();
+        for socket in self.sockets.iter().take(Self::MAX_SOCKETS) {
+            let ip = match socket {
+                SocketAddr::V4(socket) => socket.ip().to_ipv6_mapped(),
+                SocketAddr::V6(socket) => *socket.ip(),
+            };
+            body.put_u128(ip.to_bits());
+            body.put_u16_le(socket.port());
+        }
+        body
+    }
+
+    pub fn parse(mut body: &[u8]) -> Option<Self> {
+        let secret = body.try_get_u64_le().ok()?;
+        let socket = |mut entry: &[u8]| {
+            let ip = std::net::Ipv6Addr::from_bits(entry.try_get_u128().ok()?);
+            Some((ip.to_canonical(), entry.try_get_u16_le().ok()?).into())
+        };
+        Some(Self {
+            secret,
+            sockets: body.chunks(18).take(Self::MAX_SOCKETS).map(socket).collect::<Option<_>>()?,
+        })
     }
 }
 
@@ -29,6 +110,8 @@ pub(crate) struct Welcome {
     /// The server has an accept hook, so the client's first frame must be its hello. A token does
     /// not fit the handshake itself.
     pub wants_hello: bool,
+    /// As in a [`Hello`].
+    pub has_tables: bool,
 }
 
 impl Welcome {
@@ -38,7 +121,7 @@ impl Welcome {
         payload.put_u16_le(self.workers as u16);
         payload.put_u32_le(self.window.calls as u32);
         payload.put_u32_le(self.window.bytes as u32);
-        payload.put_u8(self.wants_hello.into());
+        payload.put_u8(u8::from(self.wants_hello) | u8::from(self.has_tables) << 1);
         payload
     }
 
@@ -46,8 +129,15 @@ impl Welcome {
         let (worker, workers) = (payload.try_get_u16_le().ok()?, payload.try_get_u16_le().ok()?);
         let (calls, bytes) = (payload.try_get_u32_le().ok()?, payload.try_get_u32_le().ok()?);
         let window = CallWindow { calls: calls as usize, bytes: bytes as usize };
-        let wants_hello = payload.try_get_u8().ok()? & 1 != 0;
-        let welcome = Self { worker: worker.into(), workers: workers.into(), window, wants_hello };
+        let flags = payload.try_get_u8().ok()?;
+        let (wants_hello, has_tables) = (flags & 1 != 0, flags & 2 != 0);
+        let welcome = Self {
+            worker: worker.into(),
+            workers: workers.into(),
+            window,
+            wants_hello,
+            has_tables,
+        };
         (worker < workers).then_some(welcome)
     }
 }

@@ -9,8 +9,8 @@ mod window;
 use spinrpc_transport::engine::{Lane, Nanos, Protocol, append_after};
 
 pub(crate) use self::failure::{MAX_TEXT_BYTES, failure, parse_failure};
-pub(crate) use self::handshake::{Hello, Welcome};
-pub(crate) use self::loans::{Lent, MAX_PART_BYTES, Part};
+pub(crate) use self::handshake::{Hello, RailOffer, RailRequest, Welcome};
+pub(crate) use self::loans::{LendingId, Lent, MAX_PART_BYTES, PRIMARY, Part, RailId};
 pub use self::message::Message;
 pub(crate) use self::window::CallWindow;
 use crate::method::{Method, MethodId, Shape};
@@ -63,16 +63,22 @@ pub(crate) mod kind {
     pub const PULL: u8 = 18;
     pub const PUSH: u8 = 19;
     pub const MOVED: u8 = 20;
+    pub const MOVE_FAILED: u8 = 21;
+    pub const RELEASE: u8 = 22;
+    pub const EXPORT: u8 = 23;
+    pub const RECALL: u8 = 24;
+    pub const RAILS: u8 = 25;
+    pub const RAIL_GONE: u8 = 26;
     /// The first kind that this version does not have.
-    pub const UNKNOWN: u8 = 21;
+    pub const UNKNOWN: u8 = 27;
     /// Kinds from here up are optional: a receiver that does not know one skips it.
     pub const OPTIONAL: u8 = 0x80;
 }
 
 /// The flag bits that name the codec.
 const CODEC_MASK: u8 = 0x0f;
-/// A request ends with its loans, and then their number.
-const HAS_LOANS: u8 = 0x40;
+/// The frame ends with [`loans`].
+pub(crate) const HAS_LOANS: u8 = 0x40;
 /// Before those, the frame ends with metadata, and then its length.
 const HAS_METADATA: u8 = 0x80;
 
@@ -164,7 +170,7 @@ pub(crate) struct Request<'a> {
     pub arguments: &'a [u8],
     /// Encoded entries, which are known to be well-formed.
     pub metadata: &'a [u8],
-    /// The entries of its loans.
+    /// What describes its loans, if it has any.
     pub loans: &'a [u8],
 }
 
@@ -292,7 +298,7 @@ impl<'a> Request<'a> {
     #[inline(always)]
     pub fn parse(frame: &'a [u8]) -> Option<Self> {
         let (mut request, flags) = (Self::parse_start(frame)?, frame[1]);
-        if flags & HAS_LOANS != 0 && request.shape == Shape::Unary {
+        if flags & HAS_LOANS != 0 && matches!(request.shape, Shape::Unary | Shape::Stream) {
             (request.arguments, request.loans) = loans::split(request.arguments)?;
         }
         (request.arguments, request.metadata) = split_metadata(flags, request.arguments)?;

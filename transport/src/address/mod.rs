@@ -105,6 +105,7 @@ impl Address {
             ("worker", worker.is_some()),
             ("timeout", timeout.is_some()),
             ("source", settings.source.is_some()),
+            ("rails", settings.rails > 1),
         ];
         let Some((key, _)) = keys.iter().find(|(_, is_set)| *is_set) else { return Ok(()) };
         Err(Error::new(ErrorKind::InvalidAddress, format!("`{key}` is for clients; remove it")))
@@ -136,6 +137,18 @@ impl Address {
         let is_its_wildcard = ours.ip().is_unspecified()
             && (ours.is_ipv4(), ours.port()) == (theirs.is_ipv4(), theirs.port());
         self.scheme == other.scheme && (ours == theirs || is_its_wildcard)
+    }
+
+    /// Whether it is an `rdma://` address.
+    #[doc(hidden)]
+    pub fn is_rdma(&self) -> bool {
+        self.scheme == Scheme::Rdma
+    }
+
+    /// Returns the address of a socket on the same fabric, without a query.
+    #[doc(hidden)]
+    pub fn at_socket(&self, socket: SocketAddr) -> Self {
+        self.at(Place::Socket(socket))
     }
 
     /// Returns the address of another place on the same fabric, without a query.

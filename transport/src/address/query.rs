@@ -20,7 +20,7 @@ const DURATION: &str = "a time with its unit, as in 5s or 200ms";
 const SIZE: &str = "a size, as in 4096 or 8KiB";
 
 /// Each key, what it takes, and where that goes.
-const KEYS: [(&str, &str, Setter); 15] = [
+const KEYS: [(&str, &str, Setter); 16] = [
     ("worker", "an index, as in ?worker=0", |o, v| set(&mut o.worker, v.parse().ok().map(Some))),
     ("timeout", DURATION, |o, v| set(&mut o.timeout, duration(v).map(Some))),
     ("tos", "a number from 0 to 255, as in 106 or 0x6a", |o, v| {
@@ -39,6 +39,7 @@ const KEYS: [(&str, &str, Setter); 15] = [
     }),
     ("slot_size", SIZE, |o, v| set(&mut o.settings.slot_size, size(v).map(Some))),
     ("max_message_size", SIZE, |o, v| set(&mut o.settings.max_message_size, size(v))),
+    ("rails", "a number of devices", |o, v| set(&mut o.settings.rails, v.parse().ok())),
     ("idle", "`spin`, `sleep`, or how long to spin first, as in 1ms", |o, v| {
         set(&mut o.settings.idle, idle(v).map(Some))
     }),
@@ -64,6 +65,9 @@ pub(super) fn normalize(scheme: Scheme, query: &str) -> Result<String, String> {
         }
         if scheme == Scheme::Shm && (key == "tos" || key == "source") {
             return Err(format!("`{key}` means nothing on shm; remove it"));
+        }
+        if scheme != Scheme::Rdma && key == "rails" {
+            return Err("`rails` means something only on rdma; remove it".into());
         }
         pairs.push((key, value));
     }

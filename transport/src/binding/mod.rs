@@ -7,6 +7,7 @@ mod places;
 #[cfg(test)]
 mod places_tests;
 
+use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 
 use self::places::{cannot_listen, share_out};
@@ -19,7 +20,7 @@ use crate::{Result, Settings};
 /// An address that is listened on, until this is dropped.
 pub struct Binding {
     address: Address,
-    _listeners: Vec<OpenListener>,
+    listeners: Vec<OpenListener>,
 }
 
 impl Binding {
@@ -68,7 +69,7 @@ impl Binding {
         })?;
         let bindings = addresses.iter().zip(shares).map(|(address, share)| Self {
             address: address.at(share.place),
-            _listeners: share.listeners,
+            listeners: share.listeners,
         });
         Ok(bindings.collect())
     }
@@ -77,11 +78,27 @@ impl Binding {
     pub fn address(&self) -> &Address {
         &self.address
     }
+
+    /// Where it can be reached over RDMA. A wildcard stands for one address of each device.
+    pub fn rdma_sockets(&self) -> Vec<SocketAddr> {
+        let sockets = |OpenListener { place, control, host, .. }: &OpenListener| {
+            let bound = place.socket();
+            if !bound.ip().is_unspecified() {
+                return vec![bound];
+            }
+            let ips = host.ask(control, Request::DeviceAddresses).into_iter();
+            ips.filter(|ip| ip.is_ipv4() == bound.is_ipv4())
+                .map(|ip| (ip, bound.port()).into())
+                .collect()
+        };
+        self.listeners.iter().filter(|_| self.address.is_rdma()).flat_map(sockets).collect()
+    }
 }
 
 /// A listener on one place, which control keeps open until this is dropped.
 struct OpenListener {
     connection_id: ConnectionId,
+    place: Place,
     control: Control,
     host: Host,
 }
@@ -92,7 +109,8 @@ impl OpenListener {
         let (connection_id, (reply, answer)) = (ConnectionId::new(), mpsc::channel());
         control.send(connection_id, Request::Listen(Box::new(listening), reply));
         let bound = host.wait_for(&answer).expect("control answers every listen")?;
-        Ok((Self { connection_id, control: control.clone(), host: host.clone() }, bound))
+        let place = bound.clone();
+        Ok((Self { connection_id, place, control: control.clone(), host: host.clone() }, bound))
     }
 }
 

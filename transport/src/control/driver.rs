@@ -123,6 +123,8 @@ impl<M: Manager> Driver<M> {
                 }
             }
             Request::Connect(dialling) => self.dial(connection_id, *dialling, now),
+            Request::DeviceAddresses(reply) => _ = reply.send(self.manager.device_addresses()),
+            Request::Registrars(reply) => _ = reply.send(self.manager.registrars()),
             Request::Step(input) => self.step(connection_id, input, now),
         }
     }
@@ -286,7 +288,8 @@ impl<M: Manager> Driver<M> {
         let Listener { listening, .. } =
             listener.ok_or_else(|| Refusal::stopping("it has stopped listening"))?;
         hello.expect(listening.protocol)?;
-        let admission = listening.gate.admit(&hello.payload)?;
+        let admission =
+            listening.gate.admit(&hello.payload, self.manager.numa_node(connection.id()))?;
         let (ring, worker) = (connection.settings.ring(M::RING), admission.worker.worker_id());
         let may_be_lean = connection.settings.may_be_lean() && hello.features.can_grow;
         let welcome = Greeting {

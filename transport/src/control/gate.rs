@@ -15,8 +15,9 @@ pub trait Gate: Send + Sync {
     }
 
     /// Admits a client or refuses it. `payload` is what the client gave to
-    /// [`Endpoint::connect`](crate::engine::Endpoint::connect).
-    fn admit(&self, payload: &[u8]) -> Result<Admission, Refusal>;
+    /// [`Endpoint::connect`](crate::engine::Endpoint::connect), and `numa_node` is that of the device
+    /// that it has come through.
+    fn admit(&self, payload: &[u8], numa_node: Option<usize>) -> Result<Admission, Refusal>;
 }
 
 /// A [`Gate`]'s consent.
@@ -25,7 +26,7 @@ pub struct Admission {
     pub worker: MailboxSender,
     /// Tells that worker which gate the connection came through.
     pub tag: u64,
-    /// Bytes for the client, 28 at most.
+    /// Bytes for the client, 18 at most.
     pub payload: Vec<u8>,
     /// A permit that is dropped when the connection's resources are, so its count is the gate's
     /// load.

@@ -10,6 +10,7 @@ mod gate;
 mod mailbox;
 mod thread;
 
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
@@ -24,6 +25,7 @@ pub use self::mailbox::{Adoption, Mailbox, MailboxSender, Notice, Opened};
 pub(crate) use self::thread::spawn;
 use crate::address::{Address, Place};
 use crate::connect::{Input, Protocol};
+use crate::fabric::Registrar;
 use crate::{Result, Settings};
 
 /// Names a connection or a listener, across all of its attempts. Unique in the process.
@@ -48,6 +50,8 @@ pub(crate) enum Request {
     /// Stops a listener. The sender is dropped once the address is free.
     Unlisten(Sender<()>),
     Connect(Box<Dialling>),
+    DeviceAddresses(Sender<Vec<IpAddr>>),
+    Registrars(Sender<Result<Vec<Registrar>>>),
     /// News for a connection's state machine.
     Step(Input),
 }

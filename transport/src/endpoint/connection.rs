@@ -5,7 +5,7 @@ use crate::channel::packet::{Fragment, Frames};
 use crate::channel::{Assembled, Channel, Lane, Payload};
 use crate::connect::Input;
 use crate::control::{Claim, ConnectionId};
-use crate::fabric::{Event, Link};
+use crate::fabric::{Event, Link, OneSided};
 #[cfg(rc)]
 use crate::memory::copy::SHORT_COPY_BYTES;
 use crate::time::Time;
@@ -315,6 +315,13 @@ impl Connection {
         self.channel.withhold_credits(withhold);
         self.steady_bytes = 0;
         self.attention |= FLUSH;
+    }
+
+    /// The link's way to move lent bytes, while the connection is live and its peer has opened it.
+    /// [`complete`](Self::complete) returns the tokens.
+    pub fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        self.attention |= FLUSH;
+        if self.is_live() && !self.channel.awaits_opening() { self.link.one_sided() } else { None }
     }
 
     /// Whether a message would be taken: the connection is open, and is not ending.

@@ -8,7 +8,6 @@
 //! attention, and expires those that are due. [`Standalone`] is the smallest such owner.
 
 mod connection;
-mod lending;
 mod lifecycle;
 mod liveness;
 mod standalone;
@@ -80,7 +79,7 @@ impl Endpoint {
         self.mailbox.absorb(mailbox);
     }
 
-    /// Starts to connect. A [`Notice`] with the connection's id follows. `payload` is 28 bytes at
+    /// Starts to connect. A [`Notice`] with the connection's id follows. `payload` is 18 bytes at
     /// most.
     pub fn connect(
         &self,

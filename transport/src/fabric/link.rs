@@ -161,7 +161,8 @@ pub(crate) trait Sender: Send {
 pub enum Completion<'a> {
     /// A packet has arrived. Its slot is lent for as long as the borrow lasts.
     Received(&'a [u8]),
-    /// The request in this slot of the send queue is complete, and so are those before it.
+    /// The request in this slot of the send queue is complete, and so are those before it. On `tcp`, the
+    /// sending half has news of any kind.
     Sent(u16),
     /// The link is broken, and has delivered all that it will.
     Failed(Error),

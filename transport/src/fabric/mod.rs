@@ -5,6 +5,7 @@
 //! apart so that a handler can send while the poller lends it a packet.
 
 mod link;
+pub(crate) mod meter;
 #[cfg(feature = "null-device")]
 #[allow(unsafe_code)]
 pub(crate) mod null;
@@ -21,15 +22,17 @@ pub(crate) mod tcp;
 #[allow(unsafe_code)]
 pub(crate) mod verbs;
 
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 pub use self::link::{Completion, Key, Sink};
 pub(crate) use self::link::{Link, PendingLink, Poller, Pollers, Sender};
-pub(crate) use self::one_sided::OneSided;
-pub use self::one_sided::{Lease, Progress, RemoteKey, Token};
+pub use self::meter::DeviceMeter;
+pub use self::one_sided::{Access, Lease, OneSided, Progress, Rail, Remote, RemoteKey, Token};
 pub(crate) use self::socket_manager::SocketManager;
 use crate::address::Place;
+use crate::memory::region::Region;
 use crate::ring::Ring;
 use crate::terms::{Features, Terms};
 use crate::{Error, Result, Settings};
@@ -50,6 +53,9 @@ impl Id {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct WorkerId(pub u64);
 
+/// Registers memory with one RDMA device, on whichever thread calls it.
+pub(crate) type Registrar = Box<dyn Fn(&Region) -> Result<()> + Send>;
+
 /// A connection manager, shaped after `rdma_cm`. Its calls may block.
 pub(crate) trait Manager {
     /// The ring to use where the settings are silent.
@@ -64,6 +70,21 @@ pub(crate) trait Manager {
         let thread = std::thread::Builder::new().name("spinrpc-lookup".into());
         let started = thread.spawn(move || done(host.look_up()));
         started.map(drop).map_err(|error| Error::os("starting a name lookup", error))
+    }
+
+    /// For each RDMA device of this host, one address of each IP version that it has.
+    fn device_addresses(&mut self) -> Vec<IpAddr> {
+        Vec::new()
+    }
+
+    /// Opens each RDMA device of this host.
+    fn registrars(&mut self) -> Result<Vec<Registrar>> {
+        Ok(Vec::new())
+    }
+
+    /// The NUMA node of the device that a client has arrived on.
+    fn numa_node(&mut self, _id: Id) -> Option<usize> {
+        None
     }
 
     /// Starts to listen, and returns the place that was bound.

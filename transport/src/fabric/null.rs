@@ -17,9 +17,10 @@ use super::rc::{
 };
 use super::{Event, Id, Manager, PendingLink, Rejection, WorkerId};
 use crate::address::Place;
+use crate::fabric::DeviceMeter;
+use crate::memory::Loan;
 use crate::memory::Mapping;
 use crate::memory::copy::copy;
-use crate::memory::region::Loan;
 use crate::os::lock::lock;
 use crate::os::wakeup::new_eventfd;
 use crate::ring::Ring;
@@ -112,7 +113,12 @@ impl Manager for NullDevice {
         let create = |_| Ok(CompletionQueue { entries: Mutex::default(), channel: new_eventfd()? });
         let (link, queue_pair) = Primed::new(QueuePair {
             buffers: Buffers::new(pool, ring, may_be_lean, 0, &register)?,
-            reservation: self.queues.reserve(worker, ring, usize::MAX, create)?,
+            reservation: self.queues.reserve(
+                worker,
+                rc::queue_depths(ring, rc::operation_slots(false)),
+                usize::MAX,
+                create,
+            )?,
             receives: Mutex::default(),
             peer: OnceLock::new(),
         })?;
@@ -231,11 +237,23 @@ impl rc::QueuePair for QueuePair {
 
     /// A limit of zero makes the borrower ask for a loan's bytes in messages.
     fn limits(&self) -> Limits {
-        Limits { max_transfer_bytes: 0, read_depth: 0, has_windows: false, is_iwarp: false }
+        let operation_slots = rc::operation_slots(false);
+        Limits {
+            operation_slots,
+            max_transfer_bytes: 0,
+            read_depth: 0,
+            has_windows: false,
+            is_iwarp: false,
+        }
     }
 
-    fn register(&self, _: &Loan) -> Result<u32> {
-        Ok(0)
+    fn register(&self, _: &Loan) -> Result<rc::MemoryKeys> {
+        Ok(rc::MemoryKeys::default())
+    }
+
+    fn meter(&self) -> &Arc<DeviceMeter> {
+        static METER: OnceLock<Arc<DeviceMeter>> = OnceLock::new();
+        METER.get_or_init(Arc::default)
     }
 
     fn open_window(&self, loan: &Loan) -> Result<Window> {

@@ -39,7 +39,7 @@ pub(super) struct Waiting {
 struct AcceptQueue(SyncSender<Waiting>);
 
 impl Gate for AcceptQueue {
-    fn admit(&self, _: &[u8]) -> Result<Admission, Refusal> {
+    fn admit(&self, _: &[u8], _: Option<usize>) -> Result<Admission, Refusal> {
         let (mailbox, permit) = (Mailbox::default(), Permit::default());
         let admission = Admission {
             worker: mailbox.sender(),

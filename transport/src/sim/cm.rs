@@ -90,14 +90,17 @@ impl World {
 
     pub fn listener(&self, node: usize, port: u16) -> Option<Id> {
         let is_it = |socket: &Socket| {
-            (socket.node, socket.state, socket.address.port()) == (node, State::Listening, port)
+            let is_here = socket.node == node
+                || (socket.is_wildcard() && socket.node == self.nodes[node].host);
+            is_here && (socket.state, socket.address.port()) == (State::Listening, port)
         };
         self.sockets.iter().find(|(_, socket)| is_it(socket)).map(|(id, _)| *id)
     }
 
     pub fn raise(&mut self, id: Id, event: Event) {
         if let Some(socket) = self.sockets.get(&id) {
-            self.nodes[socket.node].events.push_back((id, event));
+            let host = self.nodes[socket.node].host;
+            self.nodes[host].events.push_back((id, event));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -10,16 +11,17 @@ use super::Shared;
 use super::cm::{State, unreachable};
 use super::faults::Operation;
 use super::profile::MemoryWindows;
+use super::registry::Registry;
 use super::wire::Queue;
 use super::world::World;
 use crate::address::Place;
+use crate::fabric::meter::Meters;
 use crate::fabric::rc::{
-    self, Buffers, Limits, MAX_TRANSFER_BYTES, Pools, Posting, Primed, Queues, Registration,
-    Reservation, SendRequest, Window, WorkCompletion, WorkId,
+    self, Buffers, Limits, MAX_TRANSFER_BYTES, MemoryKeys, Pools, Posting, Primed, Queues,
+    Registration, Reservation, SendRequest, Window, WorkCompletion, WorkId,
 };
-use crate::fabric::{Event, Id, Manager, PendingLink, WorkerId};
-use crate::memory::Mapping;
-use crate::memory::region::Loan;
+use crate::fabric::{DeviceMeter, Event, Id, Manager, PendingLink, Registrar, WorkerId};
+use crate::memory::{Loan, Mapping};
 use crate::os::wakeup;
 use crate::ring::Ring;
 use crate::terms::{Features, ProbeByte, Terms};
@@ -27,24 +29,35 @@ use crate::{Error, ErrorKind, Result, Settings};
 
 pub(super) struct SimManager {
     world: Shared,
-    node: usize,
-    queues: Queues<CompletionQueue>,
-    pools: Pools,
+    /// The node of the host's first device.
+    host: usize,
+    meters: Arc<Meters>,
+    /// The completion queues and the pools of each device, by its node.
+    devices: BTreeMap<usize, (Queues<CompletionQueue>, Pools)>,
     links: BTreeMap<Id, Primed<QueuePair>>,
     queue_pairs: BTreeMap<Id, Arc<QueuePair>>,
 }
 
 impl SimManager {
-    pub fn new(world: Shared, node: usize) -> Self {
-        let queues = Queues::new(world.lock().profile.leaves_dangling);
-        Self {
-            world,
+    pub fn new(world: Shared, host: usize, meters: Arc<Meters>) -> Self {
+        let (devices, links, queue_pairs) = Default::default();
+        Self { world, host, meters, devices, links, queue_pairs }
+    }
+
+    /// The devices are named `sim0`, `sim1` and so on.
+    fn registry(&self, node: usize) -> Registry {
+        let number =
+            self.world.lock().devices(self.host).take_while(|other| *other != node).count();
+        Registry {
+            world: self.world.clone(),
             node,
-            queues,
-            pools: Pools::default(),
-            links: BTreeMap::new(),
-            queue_pairs: BTreeMap::new(),
+            meter: self.meters.get(&format!("sim{number}")),
         }
+    }
+
+    fn present_devices(&self) -> Vec<usize> {
+        let world = self.world.lock();
+        world.devices(self.host).filter(|node| world.nodes[*node].has_device).collect()
     }
 
     /// Notes an operation on an id, and decides whether it fails.
@@ -54,22 +67,22 @@ impl SimManager {
         let entry =
             (world.now(), id.0, queue_pair.map_or(0, |handle| world.queue_pairs[&handle].number));
         world.history.push((operation, entry));
-        world.attempt(self.node, operation)
+        world.attempt(self.host, operation)
     }
 
     fn register(&self, id: Id, memory: &Mapping) -> Result<Registration> {
         self.attempt(Operation::Register, id)?;
         let (mut world, (start, len)) = (self.world.lock(), memory.whole());
         let key = world.new_handle() as u32;
-        world.regions.insert(key, (self.node, start.addr()..start.addr() + len));
+        world.regions.insert(key, (self.host, start.addr()..start.addr() + len));
         Ok(Registration { key, guard: Box::new(Region(self.world.clone(), key)) })
     }
 
-    fn check_device(&self) -> Result<()> {
-        if self.world.lock().nodes[self.node].has_device {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::NoDevice, "there is no RDMA device"))
+    /// The node of the device that is on the network of `ip`.
+    fn device_for(&self, ip: IpAddr) -> Result<usize> {
+        let world = self.world.lock();
+        let node = Some(world.route(self.host, ip)).filter(|node| world.nodes[*node].has_device);
+        node.ok_or_else(|| Error::new(ErrorKind::NoDevice, "there is no RDMA device"))
     }
 }
 
@@ -98,28 +111,43 @@ impl Manager for SimManager {
         Ok(())
     }
 
+    fn device_addresses(&mut self) -> Vec<IpAddr> {
+        self.present_devices().into_iter().map(|node| self.world.lock().nodes[node].ip).collect()
+    }
+
+    fn registrars(&mut self) -> Result<Vec<Registrar>> {
+        let registrar = |registry: Registry| -> Registrar {
+            Box::new(move |memory| registry.register(memory).map(drop))
+        };
+        Ok(self.present_devices().into_iter().map(|node| registrar(self.registry(node))).collect())
+    }
+
+    fn numa_node(&mut self, id: Id) -> Option<usize> {
+        let world = self.world.lock();
+        world.nodes[world.sockets[&id].node].numa_node
+    }
+
     fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
         self.attempt(Operation::Listen, Id(0))?;
         let mut address = place.socket();
-        if !address.ip().is_unspecified() {
-            self.check_device()?;
-        }
+        let node =
+            if address.ip().is_unspecified() { self.host } else { self.device_for(address.ip())? };
         let mut world = self.world.lock();
         let mut ports =
             if address.port() == 0 { 49152..=u16::MAX } else { address.port()..=address.port() };
-        let free = ports.find(|port| world.listener(self.node, *port).is_none());
+        let free = ports.find(|port| world.listener(node, *port).is_none());
         address.set_port(
             free.ok_or_else(|| Error::os("binding the address", rustix::io::Errno::ADDRINUSE))?,
         );
-        let id = world.open(self.node, State::Listening, address, settings.ack_timeout);
+        let id = world.open(node, State::Listening, address, settings.ack_timeout);
         Ok((id, Place::Socket(address)))
     }
 
     fn resolve(&mut self, place: &Place, settings: &Settings) -> Result<Id> {
         self.attempt(Operation::Resolve, Id(0))?;
-        self.check_device()?;
+        let node = self.device_for(place.socket().ip())?;
         let (mut world, address) = (self.world.lock(), place.socket());
-        let id = world.open(self.node, State::Idle, address, settings.ack_timeout);
+        let id = world.open(node, State::Idle, address, settings.ack_timeout);
         if !world.faults.stalled.contains(&Operation::Resolve) {
             let delay = world.travel_time();
             world.after(delay, move |world| {
@@ -137,31 +165,52 @@ impl Manager for SimManager {
         ring: Ring,
         may_be_lean: bool,
     ) -> Result<Features> {
-        let (world, node) = (self.world.clone(), self.node);
+        let (world, node) = (self.world.clone(), self.world.lock().sockets[&id].node);
         let profile = world.lock().profile;
         let has_features = world.lock().nodes[node].has_features;
-        let pool = self.pools.get(worker, ring, profile.pool);
+        let new_device = || (Queues::new(profile.leaves_dangling), Pools::default());
+        let pool =
+            self.devices.entry(node).or_insert_with(new_device).1.get(worker, ring, profile.pool);
+        let operation_slots = rc::operation_slots(may_be_lean && has_features && pool.is_crowded());
         let register = |memory: &_| self.register(id, memory);
         let buffers =
             Buffers::new(pool, ring, may_be_lean && has_features, profile.inline_bytes, &register);
         let buffers = Arc::new(buffers?);
-        self.queues.retain(|queue| !world.lock().queues[&queue.handle].is_ruined);
-        let limit = world.lock().faults.max_queue_entries.max(128);
-        let reservation = self.queues.reserve(worker, ring, limit, |capacity| {
-            let mut locked = world.lock();
-            locked.attempt(node, Operation::CreateQueue)?;
-            let handle = locked.new_handle();
-            locked.queues.insert(
-                handle,
-                Queue { node, capacity, entries: VecDeque::new(), is_ruined: false, armed: None },
-            );
-            Ok(CompletionQueue { world: world.clone(), handle, channel: OnceLock::new() })
-        })?;
+        let (queues, _) = self.devices.get_mut(&node).expect("it has a pool");
+        queues.retain(|queue| !world.lock().queues[&queue.handle].is_ruined);
+        let limit = world.lock().faults.max_queue_entries.max(256);
+        let reservation =
+            queues.reserve(worker, rc::queue_depths(ring, operation_slots), limit, |capacity| {
+                let mut locked = world.lock();
+                locked.attempt(node, Operation::CreateQueue)?;
+                let handle = locked.new_handle();
+                locked.queues.insert(
+                    handle,
+                    Queue {
+                        node,
+                        capacity,
+                        entries: VecDeque::new(),
+                        is_ruined: false,
+                        armed: None,
+                    },
+                );
+                Ok(CompletionQueue { world: world.clone(), handle, channel: OnceLock::new() })
+            })?;
         self.attempt(Operation::CreateQueuePair, id)?;
-        let handle =
-            world.lock().create_queue_pair(id, reservation.queue().handle, buffers.clone());
-        let (link, queue_pair) =
-            Primed::new(QueuePair { world, node, handle, reservation, buffers })?;
+        let handle = world.lock().create_queue_pair(
+            id,
+            reservation.queue().handle,
+            buffers.clone(),
+            operation_slots,
+        );
+        let (link, queue_pair) = Primed::new(QueuePair {
+            world,
+            registry: self.registry(node),
+            handle,
+            operation_slots,
+            reservation,
+            buffers,
+        })?;
         let features =
             if has_features { link.features(may_be_lean, None) } else { Features::default() };
         self.links.insert(id, link);
@@ -209,7 +258,7 @@ impl Manager for SimManager {
     }
 
     fn next_event(&mut self) -> Option<(Id, Event)> {
-        self.world.lock().nodes[self.node].events.pop_front()
+        self.world.lock().nodes[self.host].events.pop_front()
     }
 }
 
@@ -275,8 +324,9 @@ impl Drop for CompletionQueue {
 
 struct QueuePair {
     world: Shared,
-    node: usize,
+    registry: Registry,
     handle: u64,
+    operation_slots: usize,
     reservation: Reservation<CompletionQueue>,
     buffers: Arc<Buffers>,
 }
@@ -293,7 +343,7 @@ impl QueuePair {
             return Ok(());
         }
         let mut world = self.world.lock();
-        let outcome = world.attempt(self.node, operation).map_err(io::Error::other);
+        let outcome = world.attempt(self.registry.node, operation).map_err(io::Error::other);
         let queued =
             if outcome.is_ok() { requests.len() } else { world.rng.usize(..=requests.len()) };
         for request in &requests[..queued] {
@@ -327,6 +377,7 @@ impl rc::QueuePair for QueuePair {
     fn limits(&self) -> Limits {
         let profile = self.world.lock().profile;
         Limits {
+            operation_slots: self.operation_slots,
             max_transfer_bytes: (64 * self.buffers.ring.slot_bytes()).min(MAX_TRANSFER_BYTES),
             read_depth: 1,
             has_windows: profile.windows != MemoryWindows::None,
@@ -338,8 +389,17 @@ impl rc::QueuePair for QueuePair {
         self.world.lock().profile.is_iwarp.then(ProbeByte::default)
     }
 
-    fn register(&self, _: &Loan) -> Result<u32> {
-        self.world.lock().attempt(self.node, Operation::Register).map(|()| 0)
+    fn register(&self, loan: &Loan) -> Result<MemoryKeys> {
+        self.registry.register(loan.region())
+    }
+
+    fn meter(&self) -> &Arc<DeviceMeter> {
+        &self.registry.meter
+    }
+
+    /// All simulated memory is on NUMA node 0.
+    fn is_far(&self, _: &Loan) -> bool {
+        self.world.lock().nodes[self.registry.node].numa_node.is_some_and(|node| node != 0)
     }
 
     fn open_window(&self, loan: &Loan) -> Result<Window> {
@@ -352,10 +412,8 @@ impl rc::QueuePair for QueuePair {
     }
 
     fn open_region(&self, loan: &Loan) -> Result<Window> {
-        self.register(loan)?;
-        let mut world = self.world.lock();
-        let key = world.new_handle() as u32;
-        world.windows(self.handle).bind(key, loan);
+        let key = self.registry.attempt()?;
+        self.world.lock().windows(self.handle).bind(key, loan);
         Ok(Window { handle: 0, key, local_key: 0, is_bound: false })
     }
 
@@ -383,6 +441,10 @@ impl rc::QueuePair for QueuePair {
         world.bill.doorbells += sends.len().div_ceil(rc::BATCH).max(operations.len().min(1));
         world.bill.requests += operations.len() + sends.len();
         world.bill.signalled += signals.filter(|signalled| *signalled).count();
+        let is_for_window = |it: &&Posting<'_>| {
+            matches!(it.operation, rc::Operation::Bind { .. } | rc::Operation::Invalidate { .. })
+        };
+        world.bill.window_requests += operations.iter().filter(is_for_window).count();
         drop(world);
         self.post(Operation::PostSend, operations, World::post_operation)?;
         self.post(Operation::PostSend, sends, World::post_send)

@@ -33,7 +33,7 @@ pub struct Faults {
     pub acknowledgement_delay: Duration,
     /// Whether data before the end of the handshake raises an event, as on ConnectX.
     pub raises_comm_est: bool,
-    /// The longest completion queue that a device makes, if that is over 128.
+    /// The longest completion queue that a device makes, if that is over 256.
     pub max_queue_entries: usize,
 }
 

@@ -11,6 +11,7 @@ mod cm;
 mod device;
 mod faults;
 mod profile;
+mod registry;
 mod remote;
 mod wire;
 mod world;
@@ -28,6 +29,7 @@ pub use self::profile::{MemoryWindows, Profile};
 pub use self::world::Bill;
 use self::world::World;
 use crate::control::{Control, Driver};
+use crate::fabric::meter::Meters;
 pub use crate::fabric::rc::PoolLimits;
 use crate::host::{Host, INSTALLED, Simulation, Turn};
 use crate::os::lock::lock;
@@ -106,9 +108,15 @@ impl Sim {
     pub fn boot(&self, number: u8) -> Node {
         let (world, control) = (self.0.world.clone(), Control::new(|| {}));
         let (index, seed) = world.lock().add_node([10, 0, 0, number].into());
-        let mut driver = Driver::new(SimManager::new(world.clone(), index), control.clone(), seed);
+        let meters = Arc::<Meters>::default();
+        let mut driver = Driver::new(
+            SimManager::new(world.clone(), index, meters.clone()),
+            control.clone(),
+            seed,
+        );
         let clock = Clock::simulated(self.0.clock.clone());
-        let simulation = Simulation { control, thread: 0, step: || Sim::current().step(), spawn };
+        let simulation =
+            Simulation { control, meters, thread: 0, step: || Sim::current().step(), spawn };
         let host = Host { clock: clock.clone(), simulation: Some(simulation) };
         let actor = self.0.add(move || driver.turn(clock.now()));
         self.0.controls.borrow_mut().push(actor);
@@ -264,6 +272,25 @@ impl Node {
     /// Another thread of the same process.
     pub fn new_thread(&self) -> Node {
         Node { host: new_thread(&self.host), ..self.clone() }
+    }
+
+    /// Gives the host a further device. That of `10.0.0.N` is at `10.0.1.N`, the next at `10.0.2.N`, and so
+    /// on. In the result, [`ip`](Self::ip) and [`suffer`](Self::suffer) are about that device.
+    pub fn add_device(&self) -> Node {
+        let mut world = self.world.lock();
+        let (host, IpAddr::V4(ip)) = (world.nodes[self.index].host, world.nodes[self.index].ip)
+        else {
+            unreachable!("hosts boot with IPv4")
+        };
+        let ip = [10, 0, world.devices(host).count() as u8, ip.octets()[3]];
+        let (index, _) = world.add_node(ip.into());
+        world.nodes[index].host = host;
+        Node { index, ..self.clone() }
+    }
+
+    /// Puts the device on a NUMA node. All memory is on node 0.
+    pub fn set_numa_node(&self, node: usize) {
+        self.world.lock().nodes[self.index].numa_node = Some(node);
     }
 
     /// Runs `code` as this thread.

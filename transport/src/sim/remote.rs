@@ -6,11 +6,12 @@ use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
 use crate::fabric::rc::Operation;
-use crate::memory::region::{Loan, Rights};
+use crate::memory::region::Region;
+use crate::memory::{Loan, Rights};
 
-/// The windows of one queue pair, by key.
+/// What each key opens, and for what. A lasting key is for both reading and writing.
 #[derive(Default)]
-pub(super) struct Windows(BTreeMap<u32, (Range<u64>, Rights)>);
+pub(super) struct Windows(BTreeMap<u32, (Range<u64>, Option<Rights>)>);
 
 /// A READ or a WRITE.
 #[derive(Clone, Copy)]
@@ -57,7 +58,23 @@ impl Access {
 
 impl Windows {
     pub fn bind(&mut self, key: u32, loan: &Loan) {
-        self.0.insert(key, (loan.address()..loan.address() + loan.size() as u64, loan.rights()));
+        self.0.insert(
+            key,
+            (loan.address()..loan.address() + loan.size() as u64, Some(loan.rights())),
+        );
+    }
+
+    pub fn open_whole(&mut self, key: u32, memory: &Region) {
+        let start = memory.at(&(0..0)).expose_provenance() as u64;
+        self.0.insert(key, (start..start + memory.size() as u64, None));
+    }
+
+    pub fn take_from(&mut self, other: &mut Self, key: u32) {
+        self.0.extend(other.0.remove_entry(&key));
+    }
+
+    pub fn take_all_from(&mut self, other: &mut Self) {
+        self.0.extend(std::mem::take(&mut other.0));
     }
 
     pub fn invalidate(&mut self, key: u32) {
@@ -69,14 +86,16 @@ impl Windows {
         let (range, rights) = self.0.get(&access.key)?;
         let is_inside =
             range.start <= access.remote && access.remote + access.len as u64 <= range.end;
-        (is_inside && access.is_read == (*rights == Rights::Read)).then(|| {
-            // SAFETY: a window that is bound covers them.
-            let bytes = unsafe { bytes(access.remote, access.len) };
-            if access.is_read {
-                return bytes.to_vec();
-            }
-            bytes.copy_from_slice(written);
-            Vec::new()
-        })
+        (is_inside && rights.is_none_or(|rights| access.is_read == (rights == Rights::Read))).then(
+            || {
+                // SAFETY: a window that is bound covers them.
+                let bytes = unsafe { bytes(access.remote, access.len) };
+                if access.is_read {
+                    return bytes.to_vec();
+                }
+                bytes.copy_from_slice(written);
+                Vec::new()
+            },
+        )
     }
 }

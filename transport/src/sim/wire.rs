@@ -9,8 +9,7 @@ use super::cm::State;
 use super::remote::{Access, Windows};
 use super::world::World;
 use crate::fabric::rc::{
-    Buffers, Failure, OPERATION_SLOTS, Operation, Places, Posting, SendRequest, WorkCompletion,
-    WorkId, status,
+    Buffers, Failure, Operation, Places, Posting, SendRequest, WorkCompletion, WorkId, status,
 };
 use crate::fabric::{Event, Id};
 use crate::time::Time;
@@ -45,8 +44,11 @@ pub(super) struct QueuePair {
     /// The requests that are posted and not yet acknowledged, oldest first.
     sends: VecDeque<Outgoing>,
     windows: Windows,
+    /// The windows whose binds are posted, and have not been carried out.
+    binds: Windows,
     oldest_sequence: u64,
     send_slots_in_use: usize,
+    operation_slots: usize,
     /// Whether a READ or a WRITE was ever posted. Until then, sends must keep to their own slots.
     has_transferred: bool,
     /// Sends that are acknowledged and have no completion yet to free their slots.
@@ -82,7 +84,13 @@ impl QueuePair {
 impl World {
     /// Creates a queue pair with the lowest free number, so numbers come round again as soon as
     /// they can.
-    pub fn create_queue_pair(&mut self, socket: Id, queue: u64, buffers: Arc<Buffers>) -> u64 {
+    pub fn create_queue_pair(
+        &mut self,
+        socket: Id,
+        queue: u64,
+        buffers: Arc<Buffers>,
+        operation_slots: usize,
+    ) -> u64 {
         let (handle, first_sequence) = (self.new_handle(), self.rng.u64(..1 << 48));
         let owner = self.sockets.get_mut(&socket).expect("the socket exists");
         owner.queue_pair = Some(handle);
@@ -105,8 +113,10 @@ impl World {
             expected_sequence: 0,
             sends: VecDeque::new(),
             windows: Windows::default(),
+            binds: Windows::default(),
             oldest_sequence: first_sequence,
             send_slots_in_use: 0,
+            operation_slots,
             has_transferred: false,
             silent_sends: 0,
             retries: 0,
@@ -239,22 +249,24 @@ impl World {
         unsafe { ours.buffers.receives.address(id.slot()).write_bytes(0xdd, 16) };
     }
 
-    /// Posts a one-sided operation. A bind takes effect at once and an invalidation after a delay,
-    /// and both complete after that delay.
+    /// Posts a one-sided operation. A bind or an invalidation takes effect after a delay, and then completes.
+    /// A bind is hurried by any request that is sent behind it.
     pub fn post_operation(
         &mut self,
         handle: u64,
         Posting { id, operation, signalled }: Posting<'_>,
     ) {
-        let invalidated = match operation {
+        let is_bind = matches!(operation, Operation::Bind { .. });
+        let key = match operation {
             Operation::Bind { window, loan } => {
-                self.windows(handle).bind(window.key, loan);
-                None
+                self.queue_pair(handle).binds.bind(window.key, loan);
+                window.key
             }
-            Operation::Invalidate { window } => Some(window.key),
-            Operation::Transfer { .. } | Operation::Probe(_) => {
+            Operation::Invalidate { window } => window.key,
+            Operation::Transfer { .. } | Operation::Probe(_) | Operation::Fence { .. } => {
                 let access = Access::of(operation);
-                let is_read = access.is_none_or(|access| access.is_read);
+                let is_read = access
+                    .map_or(matches!(operation, Operation::Probe(_)), |access| access.is_read);
                 self.queue_pair(handle).has_transferred = true;
                 return self.post(
                     handle,
@@ -270,7 +282,8 @@ impl World {
         let done = ours.last_local;
         self.at(done, move |world| {
             if let Some(ours) = world.queue_pairs.get_mut(&handle).filter(|ours| !ours.is_stopped) {
-                if let Some(key) = invalidated {
+                ours.windows.take_from(&mut ours.binds, key);
+                if !is_bind {
                     ours.windows.invalidate(key);
                 }
                 if signalled {
@@ -292,10 +305,11 @@ impl World {
         let is_complete = self.profile.is_iwarp && !is_read;
         let ours = self.queue_pair(handle);
         ours.send_slots_in_use += 1;
+        ours.windows.take_all_from(&mut ours.binds);
         let (is_complete, bytes) = (is_complete && !ours.is_stopped, ours.read(request, access));
         ours.sends.push_back(Outgoing { request, access, is_complete, bytes });
         let (position, may_send) = (ours.sends.len() - 1, ours.may_send);
-        let transfers = if ours.has_transferred { OPERATION_SLOTS } else { 0 };
+        let transfers = if ours.has_transferred { ours.operation_slots } else { 0 };
         let marker = usize::from(ours.is_stopped);
         if ours.send_slots_in_use > ours.buffers.sends.len() + transfers + marker {
             self.violation("a send queue overflowed");
@@ -379,7 +393,9 @@ impl World {
         access: Access,
         written: &[u8],
     ) {
-        let Some(read) = self.queue_pair(handle).windows.serve(access, written) else {
+        let ours = &self.queue_pairs[&handle];
+        let tables = [&ours.windows, &self.nodes[ours.node].lasting_keys];
+        let Some(read) = tables.iter().find_map(|keys| keys.serve(access, written)) else {
             self.violation("a READ or a WRITE met no window that allows it");
             return self.stop(handle, status::FLUSHED);
         };

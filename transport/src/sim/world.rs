@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::cm::Socket;
 use super::faults::{Faults, Operation, Trouble};
 use super::profile::Profile;
+use super::remote::Windows;
 use super::wire::{Queue, QueuePair};
 use crate::fabric::{Event, Id};
 use crate::time::{Nanos, Time};
@@ -47,11 +48,20 @@ pub struct Bill {
     pub requests: usize,
     /// The work requests that asked for a completion.
     pub signalled: usize,
+    /// The work requests that bound or invalidated a window.
+    pub window_requests: usize,
+    /// How often lent memory was registered.
+    pub registrations: usize,
 }
 
-/// One boot of a host, with its one process.
+/// One device of a host, during one boot with its one process.
 pub(super) struct Node {
+    /// The node of the host's first device. It takes the events of all.
+    pub host: usize,
     pub ip: IpAddr,
+    pub numa_node: Option<usize>,
+    /// The lasting keys, which work on each of the device's queue pairs.
+    pub lasting_keys: Windows,
     pub is_powered: bool,
     /// Once this is cleared the process is only being cleaned up, and nothing it does is seen.
     pub is_running: bool,
@@ -93,7 +103,10 @@ impl World {
             old.is_powered = false;
         }
         self.nodes.push(Node {
+            host: self.nodes.len(),
             ip,
+            numa_node: None,
+            lasting_keys: Windows::default(),
             is_powered: true,
             is_running: true,
             is_plugged: true,
@@ -105,6 +118,17 @@ impl World {
             last_packet: Vec::new(),
         });
         (self.nodes.len() - 1, self.rng.u64(..))
+    }
+
+    /// The nodes of a host's devices.
+    pub fn devices(&self, host: usize) -> impl Iterator<Item = usize> {
+        (host..self.nodes.len()).filter(move |node| self.nodes[*node].host == host)
+    }
+
+    /// The device through which a host reaches `ip`: the one on that /24, or else the first.
+    pub fn route(&self, host: usize, ip: IpAddr) -> usize {
+        let subnet = |ip| if let IpAddr::V4(ip) = ip { Some(ip.to_bits() >> 8) } else { None };
+        self.devices(host).find(|node| subnet(self.nodes[*node].ip) == subnet(ip)).unwrap_or(host)
     }
 
     pub fn now(&self) -> Time {
@@ -183,7 +207,16 @@ impl World {
         Ok(())
     }
 
+    /// Makes something happen to a device, or if it is the end of the process, to all of its host's.
     pub fn inflict(&mut self, index: usize, trouble: Trouble) {
+        let is_hit =
+            |node: &usize| *node == index || matches!(trouble, Trouble::Crash | Trouble::Kill);
+        for node in self.devices(self.nodes[index].host).filter(is_hit).collect::<Vec<_>>() {
+            self.inflict_on_device(node, trouble);
+        }
+    }
+
+    fn inflict_on_device(&mut self, index: usize, trouble: Trouble) {
         let mut sockets: Vec<_> = self
             .sockets
             .iter()
@@ -232,8 +265,8 @@ impl World {
                 "the completion queue had a fatal error"
             }
         };
-        self.nodes[index]
-            .events
-            .extend(sockets.into_iter().map(|id| (id, Event::Failed(Error::lost(cause)))));
+        for id in sockets {
+            self.raise(id, Event::Failed(Error::lost(cause)));
+        }
     }
 }

@@ -96,10 +96,13 @@ impl StreamBridge {
                 let has_written = state.pump_out(stream, cx.waker(), &mut has_ended);
                 if let Some(error) = state.abort.clone() {
                     stream.abort(error);
+                    state.outbound.clear();
                     return (Poll::Ready(()), false);
                 }
                 let is_news = has_written | state.pump_in(stream, cx.waker());
                 let Some(last) = &state.last_read else { return (Poll::Pending, is_news) };
+                // The items that were not sent may have loans.
+                state.outbound.clear();
                 let ended = || {
                     Error::new(
                         ErrorKind::Closed,
@@ -122,7 +125,12 @@ impl State {
         {
             let frame = self.outbound.pop_front().expect("it is not empty");
             self.outbound_bytes -= frame.len();
+            let was_ready = ready.is_ok();
             self.write_error = ready.and_then(|()| stream.write(frame)).err();
+            // The user was told that the item is sent, so the stream must not go on without it.
+            if let Some(error) = self.write_error.clone().filter(|_| was_ready) {
+                stream.abort(error);
+            }
         }
         if self.is_finished && self.outbound.is_empty() && !std::mem::replace(has_ended, true) {
             let _ = stream.end();

@@ -8,10 +8,13 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::mem;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use async_task::Task;
+use futures_channel::oneshot;
 use slab::Slab;
-use spinrpc_transport::engine::{Time, Timers};
+use spinrpc_transport::engine::{Guard, Time, Timers};
 
 use super::commands::{Command, CommandReceiver, News, QueuedCall};
 use super::flushes::Flushes;
@@ -21,9 +24,9 @@ use super::slot::ReplyReceiver;
 use super::worker::Spawner;
 use crate::client::local::LocalStream;
 use crate::client::transport::CallTransport;
-use crate::method::{READY, Shape};
+use crate::method::{READ, READY, Shape};
 use crate::runtime::{Alarm, Buffer, Runtime};
-use crate::session::{Epoch, Listener, Progress};
+use crate::session::{Epoch, Listener, Progress, not_exported, split_read};
 use crate::wire::{CallId, CallWindow};
 use crate::{ConnectionBuilder, Error, ErrorKind, Result};
 
@@ -59,6 +62,8 @@ struct ClusterCall {
     /// Its timer in `deadlines`.
     due: Time,
     attempt: Option<Attempt>,
+    /// After a failed try, it waits until nothing of that can reach the call's loans.
+    reclaiming: Option<Task<()>>,
     /// How many of its tries may have run.
     repeats: u32,
     /// The members that have turned it away without running it, and the last one's reason.
@@ -70,6 +75,8 @@ struct Attempt {
     id: CallId,
     stream: Option<LocalStream>,
     chosen: Chosen,
+    /// Hears when the try has let go of its loans, if it has any.
+    returned: Option<oneshot::Receiver<()>>,
 }
 
 impl Cluster {
@@ -156,6 +163,7 @@ impl Cluster {
             epoch,
             due: Time::NEVER,
             attempt: None,
+            reclaiming: None,
             repeats: 0,
             refusals: None,
         });
@@ -168,6 +176,14 @@ impl Cluster {
                 self.probes.insert(arrival, tag);
             } else {
                 self.flushes.add_flush(tag);
+            }
+        } else if std::ptr::eq(method, &READ) {
+            match self
+                .members
+                .choose_exporter(&self.runtime, split_read(&self.calls[tag].call.request).0)
+            {
+                Some(chosen) => self.send(tag, chosen),
+                None => self.finish(tag, Err(not_exported())),
             }
         } else if self.waiting.is_empty()
             && let Some(chosen) = self.members.choose(&self.runtime, &[])
@@ -230,7 +246,15 @@ impl Cluster {
     fn send(&mut self, tag: usize, chosen: Chosen) {
         let ClusterCall { call, attempt, .. } = &mut self.calls[tag];
         let mut request = self.runtime.buffers.keep(call.request.message());
-        request.0.loans.extend_from_slice(&call.request.0.loans);
+        let returned = (!call.request.0.loans.is_empty()).then(|| {
+            let (guard, returned) = oneshot::channel();
+            let guard: Guard = Arc::new(guard);
+            request
+                .0
+                .loans
+                .extend(call.request.0.loans.iter().map(|loan| loan.guarded(guard.clone())));
+            returned
+        });
         let timeout = call.deadline.nanos_since(self.runtime.clock().now_for(call.deadline));
         let handle = chosen.connection.handle();
         let started = match &call.stream {
@@ -241,7 +265,7 @@ impl Cluster {
         };
         match started {
             Ok((id, stream)) => {
-                *attempt = Some(Attempt { id: id as CallId, stream, chosen });
+                *attempt = Some(Attempt { id: id as CallId, stream, chosen, returned });
                 self.check(tag);
             }
             Err(error) => self.finish(tag, Err(error)),
@@ -251,6 +275,14 @@ impl Cluster {
     /// Looks at a call that may have news. The caller of a one-way message hears as soon as it has left,
     /// and the call stays for its answer, for a flush to tell of.
     fn check(&mut self, tag: usize) {
+        if self
+            .calls
+            .get_mut(tag)
+            .and_then(|ours| ours.reclaiming.take_if(|task| task.is_finished()))
+            .is_some()
+        {
+            return self.wait(tag);
+        }
         let Some(ClusterCall { call, attempt: Some(attempt), .. }) = self.calls.get_mut(tag) else {
             return;
         };
@@ -266,12 +298,15 @@ impl Cluster {
 
     fn take_answer(&mut self, tag: usize, answer: Result<Buffer>) {
         let ours = &mut self.calls[tag];
-        let Attempt { stream, chosen, .. } =
+        let Attempt { stream, chosen, returned, .. } =
             ours.attempt.take().expect("an answer is to an attempt");
         self.members.judge(&chosen, answer.as_ref().err(), self.runtime.clock());
         if let Err(error) = &answer
             && ours.may_try_again(error, &chosen)
         {
+            if let Some(returned) = returned {
+                return self.reclaim(tag, returned);
+            }
             // The turn may be past its look at the calls that wait.
             self.progress.wake();
             return self.wait(tag);
@@ -285,6 +320,16 @@ impl Cluster {
             });
         }
         self.finish(tag, answer);
+    }
+
+    /// Makes a call wait for a member once its loans are back. The server that was cut off may still be writing.
+    fn reclaim(&mut self, tag: usize, returned: oneshot::Receiver<()>) {
+        let listener = Listener::Tagged(self.progress.clone(), tag);
+        self.calls[tag].reclaiming = Some(self.runtime.tasks.spawn(async move {
+            let _ = returned.await;
+            listener.notify();
+        }));
+        self.set_timer(tag, self.calls[tag].call.deadline);
     }
 
     fn cancel(&mut self, receiver: &ReplyReceiver) {
@@ -370,9 +415,10 @@ impl ClusterCall {
     /// left is not sent again, since later ones may already be ahead of it, unless its member could never run it.
     fn may_try_again(&mut self, error: &Error, chosen: &Chosen) -> bool {
         use ErrorKind::*;
-        let QueuedCall { method, request, reply, .. } = &self.call;
+        let QueuedCall { method, reply, .. } = &self.call;
         self.repeats += u32::from(error.may_have_run());
         match error.kind() {
+            _ if std::ptr::eq(*method, &READ) => false,
             Overloaded if method.shape == Shape::OneWay => false,
             Overloaded | UnknownService | UnknownMethod | SchemaMismatch
                 if !error.may_have_run() =>
@@ -383,10 +429,7 @@ impl ClusterCall {
                 true
             }
             ConnectionLost | Closed | ShuttingDown if !chosen.connection.outgoing().is_open() => {
-                // The server that was cut off may still be writing to a loan.
-                let can_repeat = method.is_idempotent
-                    && self.repeats <= MAX_REPEATS
-                    && request.0.loans.is_empty();
+                let can_repeat = method.is_idempotent && self.repeats <= MAX_REPEATS;
                 reply.is_pending() && (!error.may_have_run() || can_repeat)
             }
             _ => false,

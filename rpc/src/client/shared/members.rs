@@ -99,6 +99,20 @@ impl Members {
         Some(Chosen { member, connection, at: now })
     }
 
+    /// Chooses among the members whose connections have the export of this name.
+    pub fn choose_exporter(&mut self, runtime: &Runtime, name: u64) -> Option<Chosen> {
+        let lacks_it = |member: &Rc<Member>| {
+            !member.connection().is_some_and(|it| it.outgoing().bulk.has_export(name))
+        };
+        let others: Vec<_> =
+            self.all.iter().map(|(member, _)| member.clone()).filter(lacks_it).collect();
+        // The time of a read says nothing about the server's handlers.
+        self.choose(runtime, &others).map(|mut chosen| {
+            chosen.at = None;
+            chosen
+        })
+    }
+
     /// Takes the outcome of a call.
     pub fn judge(&mut self, chosen: &Chosen, error: Option<&Error>, clock: &Clock) {
         let Some(started) = chosen.at else { return };

@@ -11,8 +11,8 @@ use crate::cancellation::Cancellation;
 use crate::client::Caller;
 use crate::client::options::parent_cancelled;
 use crate::client::transport::{CallTransport, StreamTransport};
-use crate::codec::Encode;
-use crate::runtime::Buffer;
+use crate::codec::{self, Encode};
+use crate::runtime::{Buffer, Contents};
 use crate::wire::HEADER_BYTES;
 use crate::{Connection, Error, ErrorKind, Method, Result};
 
@@ -61,7 +61,8 @@ impl<T, C: Caller> Sender<T, C> {
     fn encode(&self, item: &T) -> Result<Buffer> {
         let mut frame = self.transport.buffer();
         frame.extend_from_slice(&[0; HEADER_BYTES]);
-        (self.encode)(&mut frame, item)
+        let Contents { bytes, loans, .. } = &mut *frame.0;
+        codec::loans::collect(loans, true, || (self.encode)(bytes, item))
             .map_err(|error| error.encoding("cannot encode the item", ErrorKind::BadArguments))?;
         Ok(frame)
     }

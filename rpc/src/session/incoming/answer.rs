@@ -202,6 +202,7 @@ impl IncomingHalf {
         if let Some(cx) = cx {
             let metadata = cx.reply_metadata.borrow();
             if let Some(Streaming { pipe, .. }) = &cx.streaming {
+                pipe.end_loans();
                 if let Err(error) = outcome.and_then(|()| pipe.end(&metadata)) {
                     pipe.abort(error);
                 }
@@ -212,7 +213,9 @@ impl IncomingHalf {
                 .and_then(|()| wire::put_metadata(&mut reply, &metadata).map_err(ran))
                 .and_then(|()| self.check_size(&reply));
             if let Some(borrowing) = &cx.borrowing {
-                return borrowing.end(reply, outcome);
+                let session = self.to_rc();
+                return borrowing
+                    .end(None, move || session.answer(to, reply, outcome, When::Later));
             }
         }
         self.to_rc().answer(to, reply, outcome, when);

@@ -1,6 +1,7 @@
 //! What all of a server's workers are made from.
 
 use std::any::Any;
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -38,6 +39,8 @@ pub(crate) struct ServerConfig {
     pub stall_limit: Duration,
     pub idle: Idle,
     pub stop: Stop,
+    /// Where clients may connect rails. It is set once the server listens.
+    pub rdma_sockets: OnceLock<Vec<SocketAddr>>,
     /// By worker.
     pub meters: Vec<Arc<WorkerMeters>>,
     #[cfg(feature = "reflection")]
@@ -83,6 +86,7 @@ impl Default for ServerConfig {
             stall_limit: Duration::from_millis(100),
             idle: Idle::Spin,
             stop: Stop::default(),
+            rdma_sockets: OnceLock::new(),
             meters: Vec::new(),
             #[cfg(feature = "reflection")]
             reflects: false,

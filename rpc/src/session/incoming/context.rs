@@ -10,25 +10,33 @@ use std::time::{Duration, Instant};
 
 use spinrpc_transport::engine::{Clock, Time};
 
-use super::{Borrowing, IncomingHalf, WorkerInfo};
+use super::running::Job;
+use super::{IncomingHalf, WorkerInfo};
 use crate::cancellation::Cancellation;
 use crate::guard::guard;
 use crate::runtime::Buffer;
 use crate::session::streams::Pipe;
-use crate::{Address, Error, Metadata, Method, Result};
+use crate::session::{Borrowing, Bulk, ExportSource};
+use crate::{Address, Error, ErrorKind, Metadata, Method, Result};
 
 /// A client, as a server knows it.
 pub struct Peer {
     address: Address,
     worker: WorkerInfo,
     pub(crate) clock: Clock,
+    bulk: Weak<Bulk>,
     /// What the accept hook returned.
     pub(crate) state: OnceCell<Box<dyn Any>>,
 }
 
 impl Peer {
-    pub(crate) fn new(address: Address, worker: WorkerInfo, clock: Clock) -> Self {
-        Self { address, worker, clock, state: OnceCell::new() }
+    pub(crate) fn new(
+        address: Address,
+        worker: WorkerInfo,
+        clock: Clock,
+        bulk: Weak<Bulk>,
+    ) -> Self {
+        Self { address, worker, clock, bulk, state: OnceCell::new() }
     }
 
     /// Where it connects from. On `shm` that is `shm://pid-N`: a label, not a place to connect to.
@@ -51,6 +59,7 @@ impl Drop for Peer {
 /// One call, on the server. A method gets it by taking a `&Context`, which its client does not pass.
 pub struct Context {
     pub(super) method: &'static Method,
+    pub(super) job: Job,
     pub(crate) peer: Rc<Peer>,
     pub(crate) deadline: Time,
     pub(crate) metadata: Metadata,
@@ -78,6 +87,7 @@ impl Context {
     pub(crate) fn new(method: &'static Method, peer: Rc<Peer>) -> Self {
         Self {
             method,
+            job: Job::OneWay,
             peer,
             deadline: Time::NEVER,
             metadata: Metadata::new(),
@@ -171,6 +181,12 @@ impl Context {
     pub fn fail(&self, error: Error) {
         self.is_touched.set(true);
         let _ = self.failure.set(error.with_may_have_run(true));
+    }
+
+    /// Lends an export to the client, which hears of it before the call's next frame.
+    pub(crate) fn grant(&self, source: ExportSource) -> Result<()> {
+        let no_connection = || Error::new(ErrorKind::ConnectionLost, "the call has no connection");
+        self.peer.bulk.upgrade().ok_or_else(no_connection)?.export(source, self.job.lane())
     }
 
     #[inline]

@@ -11,12 +11,13 @@ use spinrpc_transport::engine::{Frames, Time, rarely};
 
 use super::router::{AsyncHandler, Handler, PlainHandler, Route};
 use super::running::{Job, Serving};
-use super::{Borrowing, Context, IncomingHalf, Phase, Streaming, stopped};
+use super::{Context, IncomingHalf, Phase, Streaming, stopped};
 use crate::codec::sharing::Sharing;
 use crate::method::Shape;
 use crate::overload::Need;
 use crate::runtime::{Activity, Runtime};
-use crate::session::When;
+use crate::session::bulk::Decoding;
+use crate::session::{Borrowing, When};
 use crate::wire::{self, Message, Request, RequestHead, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
 
@@ -218,7 +219,7 @@ impl IncomingHalf {
 
         let mut cx = self.spare_context.take().unwrap_or_else(|| self.new_context(route));
         let fresh = Rc::get_mut(&mut cx).expect("nothing else holds a spare context");
-        fresh.method = route.method;
+        (fresh.method, fresh.job) = (route.method, job);
         if !(request.metadata.is_empty() && fresh.metadata.is_empty()) {
             fresh.metadata.refill(request.metadata);
         }
@@ -318,22 +319,25 @@ impl IncomingHalf {
 
     /// Gives a context its stream or its loans. Arguments find the loans until what this returns is dropped.
     #[inline(never)]
-    fn attach(
-        self: &Rc<Self>,
-        cx: &mut Context,
-        message: Message<'_>,
-    ) -> Result<Option<impl Sized + use<>>> {
+    fn attach(self: &Rc<Self>, cx: &mut Context, message: Message<'_>) -> Result<Option<Decoding>> {
         let request = reparse(message);
         cx.is_touched.set(true);
+        let loans = (!request.loans.is_empty())
+            .then(|| wire::loans::parse(request.loans).ok_or_else(malformed));
+        let loans = loans.transpose()?;
         if let Some((stream, credit)) = request.stream {
             let pipe = self.streams.open(stream, self.worker.config.stream_limits, credit);
             let pipe =
                 pipe.ok_or_else(|| offence("it used the id of a stream that is still open"))?;
             cx.streaming = Some(Streaming { pipe, session: Rc::downgrade(self) });
-            return Ok(None);
+            let borrow = |(id, loans): (Option<_>, _)| {
+                Ok(self.bulk.borrow_for_stream(stream, id.ok_or_else(malformed)?, loans))
+            };
+            return loans.map(borrow).transpose();
         }
-        let loans = wire::loans::parse(request.loans).ok_or_else(malformed)?;
-        Ok(Some(cx.borrowing.insert(Borrowing::new(self, request.head.call, loans)).enter()))
+        Ok(loans.map(|(_, loans)| {
+            cx.borrowing.insert(Borrowing::new(&self.bulk, request.head.call, loans)).enter()
+        }))
     }
 
     #[inline]

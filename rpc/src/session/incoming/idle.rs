@@ -42,7 +42,7 @@ impl IncomingHalf {
         !self.idleness.is_active.take()
             && !is_sending
             && self.unfinished.borrow().is_empty()
-            && !self.transfers.are_at_device()
+            && !self.bulk.has_parts_at_device()
             && !self.io.with(|connection| connection.is_mid_message())
     }
 
@@ -66,7 +66,9 @@ impl IncomingHalf {
         };
         let Idleness { next_look, quiet_looks, .. } = &self.idleness;
         if now >= next_look.get() {
-            quiet_looks.set(if self.is_quiet() { quiet_looks.get() + 1 } else { 0 });
+            // The server cannot see whether a client is reading its exports.
+            let is_idle = self.is_quiet() && !self.bulk.has_granted_exports();
+            quiet_looks.set(if is_idle { quiet_looks.get() + 1 } else { 0 });
             next_look.set(now + limit / LOOKS.into());
             if quiet_looks.get() == LOOKS {
                 self.leave(wire::frame(kind::DRAINED, 0, &[]));

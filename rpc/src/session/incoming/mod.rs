@@ -3,12 +3,12 @@
 
 mod answer;
 mod backlog;
-mod borrowing;
 mod config;
 mod context;
 mod dispatch;
 mod idle;
 mod interceptor;
+mod rails;
 mod room;
 mod router;
 mod running;
@@ -22,8 +22,6 @@ use event_listener::Event;
 use spinrpc_transport::engine::{Lane, Opened, Permit, Time, log};
 
 use self::backlog::Deferred;
-pub(crate) use self::borrowing::Borrowing;
-use self::borrowing::Transfers;
 pub(crate) use self::config::{ServerConfig, Stop, WorkerServices};
 pub(crate) use self::context::Streaming;
 pub use self::context::{Context, Peer};
@@ -33,15 +31,16 @@ use self::running::{Job, Running};
 pub(crate) use self::worker::ServerWorker;
 pub use self::worker::WorkerInfo;
 use super::streams::Pipes;
-use super::{SessionIo, When};
+use super::{Bulk, SessionIo, When};
 use crate::overload::Congestion;
-use crate::wire::{self, CONTROL_LANE, CallId, CallWindow, Frame, kind, offence};
+use crate::wire::{self, CONTROL_LANE, CallId, CallWindow, Frame, Message, kind, offence};
 use crate::{Error, ErrorKind, Result};
 
 /// It outlasts its connection for as long as one of its handlers does.
 pub(crate) struct IncomingHalf {
     io: Rc<SessionIo>,
     streams: Rc<Pipes>,
+    bulk: Rc<Bulk>,
     worker: Rc<ServerWorker>,
     /// Its place in the worker's list.
     index: usize,
@@ -54,7 +53,8 @@ pub(crate) struct IncomingHalf {
     spare_context: Cell<Option<Rc<Context>>>,
     /// Whether any handler is waiting.
     has_running: Cell<bool>,
-    transfers: Transfers,
+    /// What the client's rails show, if it wants any.
+    rail_secret: Option<u64>,
     congestion: Congestion,
     /// Whether the client itself has held up the requests that are deferred now.
     is_to_blame: Cell<bool>,
@@ -102,6 +102,7 @@ impl IncomingHalf {
         io: &Rc<SessionIo>,
         streams: &Rc<Pipes>,
         opened: Opened,
+        wants_rails: bool,
     ) -> Rc<Self> {
         worker.meters.connections.add(1);
         worker.backlog.is_contended.set(worker.meters.connections.get() > 1);
@@ -109,15 +110,21 @@ impl IncomingHalf {
         let this = Rc::new_cyclic(|this| Self {
             io: io.clone(),
             streams: streams.clone(),
+            bulk: streams.bulk.clone(),
             index: worker.sessions.borrow_mut().insert(this.clone()),
-            peer: Rc::new(Peer::new(opened.peer, worker.info, clock.clone())),
+            peer: Rc::new(Peer::new(
+                opened.peer,
+                worker.info,
+                clock.clone(),
+                Rc::downgrade(&streams.bulk),
+            )),
             worker: worker.clone(),
             phase: Cell::new(if has_hook { Phase::Greeting } else { Phase::Serving }),
             idleness: idle::Idleness::new(),
             due: Cell::new(Time::NEVER),
             spare_context: Cell::new(None),
             has_running: Cell::new(false),
-            transfers: Transfers::default(),
+            rail_secret: wants_rails.then(rails::new_secret),
             congestion: Congestion::default(),
             is_to_blame: Cell::new(false),
             is_on_backlog: Cell::new(false),
@@ -132,6 +139,9 @@ impl IncomingHalf {
         } else {
             this.watch_idleness(now)
         });
+        if !has_hook {
+            this.offer_rails();
+        }
         if worker.is_winding_down() {
             this.announce_draining();
         }
@@ -144,14 +154,22 @@ impl IncomingHalf {
     }
 
     /// Takes a frame that is no request. Returns whether to pass it on, to a stream or to the other half.
-    pub(super) fn take_other(self: &Rc<Self>, frame: &Frame<'_>) -> Result<bool> {
+    pub(super) fn take_other(
+        self: &Rc<Self>,
+        frame: &Frame<'_>,
+        message: Message<'_>,
+    ) -> Result<bool> {
         self.idleness.note_activity();
         match (self.phase.get(), frame.kind) {
             (Phase::Leaving | Phase::Closed, _) => {}
             (Phase::Greeting, kind::HELLO) => self.greet(frame.body),
             (Phase::Greeting, _) => return Err(no_hello()),
-            (_, kind::MOVED) => self.moved(frame.id, frame.body)?,
-            (_, kind::ITEM) => return Ok(self.takes_item(frame)),
+            (_, kind::PULL | kind::PUSH) => {
+                let allowance = self.worker.config.share_in_flight(self.worker.info.count).bytes;
+                self.bulk.serve(frame, allowance.saturating_add(self.io.max_message_bytes()))?;
+            }
+            (_, kind::ITEM) if self.takes_item(frame) => return Ok(true),
+            (_, kind::ITEM) => self.bulk.release_item(message.bytes),
             (_, kind::CANCEL) => {
                 self.expire_if_deferred(Job::Call(frame.id));
                 let cause = Error::new(ErrorKind::Cancelled, "the client cancelled the call");
@@ -173,6 +191,7 @@ impl IncomingHalf {
                 self.phase.set(Phase::Serving);
                 self.set_timer(self.watch_idleness(self.io.runtime.clock().now()));
                 self.send(CONTROL_LANE, &mut wire::frame(kind::ADMITTED, 0, &[]));
+                self.offer_rails();
             }
             Err(reason) => {
                 log!(warn, "turned {} away: {reason:?}", self.peer.address());
@@ -254,7 +273,7 @@ impl IncomingHalf {
         let goodbye = || Error::new(ErrorKind::Closed, "the client has closed the connection");
         let cause = cause.unwrap_or_else(goodbye);
         self.streams.close(&cause);
-        self.abandon_transfers();
+        self.withdraw_rails();
         self.cancel_all(&cause);
         self.abandon_deferred();
     }

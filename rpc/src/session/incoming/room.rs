@@ -85,7 +85,7 @@ impl IncomingHalf {
             // The worker has asked for it, and asks for only a few at once.
             [kind::MOVED, ..]
                 if bytes <= wire::HEADER_BYTES + MAX_PART_BYTES
-                    && self.transfers.are_under_way() =>
+                    && self.bulk.awaits_moved_bytes() =>
             {
                 true
             }
@@ -102,7 +102,10 @@ impl IncomingHalf {
             ([kind::OPTIONAL..=u8::MAX, ..], _) => {}
             _ if self.phase.get() == Phase::Greeting => return Err(refusal()),
             (_, Some(request)) => self.refuse(Job::of(&request), request.head.call)?,
-            (&[kind::ITEM | kind::END | kind::ABORT, _, a, b, c, d, ..], _) => {
+            (&[kind::ITEM | kind::END | kind::ABORT, flags, a, b, c, d, ..], _)
+                if flags & wire::HAS_LOANS == 0 || wire::loans::id_of_item(start).is_some() =>
+            {
+                self.bulk.release_item(start);
                 self.streams
                     .abort(u32::from_le_bytes([a, b, c, d]), refusal().with_may_have_run(true));
             }

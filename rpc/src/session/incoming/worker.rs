@@ -1,6 +1,7 @@
 //! One worker's share of a server: its services, hooks and sessions, and how they wind down.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use crate::Result;
 use crate::guard::guard;
 use crate::overload::InFlight;
 use crate::runtime::Runtime;
+use crate::session::Bulk;
 use crate::stats::WorkerMeters;
 
 /// While winding down, a session is closed after it has been quiet for a whole interval. That lets
@@ -71,6 +73,8 @@ pub(crate) struct ServerWorker {
     turn_hooks: RefCell<Vec<Box<dyn FnMut() -> bool>>>,
     /// Each takes itself off when its connection and its last handler are gone.
     pub(super) sessions: RefCell<Slab<Weak<IncomingHalf>>>,
+    /// The connections that may get rails, by their secrets.
+    pub(super) rail_owners: RefCell<BTreeMap<u64, Weak<Bulk>>>,
     /// The picker counts its holders: this, each connection, and each session that outlasts its own.
     pub(super) load: Permit,
     /// Set once the worker is winding down.
@@ -105,6 +109,7 @@ impl ServerWorker {
             routes,
             reply: RefCell::default(),
             backlog: Backlog::default(),
+            rail_owners: RefCell::default(),
             meters,
             interceptors,
             turn_hooks: RefCell::new(turn_hooks),

@@ -20,7 +20,7 @@ pub(crate) enum Listener {
 }
 
 impl Listener {
-    pub(super) fn notify(self) {
+    pub fn notify(self) {
         match self {
             Listener::Waker(waker) => wake(waker),
             Listener::Tagged(progress, tag) => {

@@ -8,29 +8,32 @@ mod phase;
 mod table;
 
 use std::cell::{RefCell, RefMut};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
 
 use spinrpc_transport::engine::{Frames, Nanos, Refusal, Time, printable, rarely};
 
 use self::deadlines::Timing;
-use self::lending::Lendings;
+use self::lending::{Lendings, Reads};
+pub(crate) use self::lending::{describe_read, split_read};
 pub(crate) use self::listener::{Listener, Progress, Waiter};
 pub(crate) use self::lost::{Epoch, LostMessages};
 use self::phase::Phase;
 use self::table::{PlainCall, Table};
 use super::streams::{Limits, Pipe, Pipes};
-use super::{SessionIo, When};
+use super::{Bulk, SessionIo, When};
+use crate::method::READ;
 use crate::runtime::{Buffer, Runtime};
-use crate::wire::{
-    self, CallId, Frame, Message, Part, StreamId, Welcome, kind, malformed, offence,
-};
-use crate::{Error, ErrorKind, Method, Result, schema};
+use crate::wire::{self, CallId, Frame, Message, StreamId, Welcome, kind, offence};
+use crate::{Address, Error, ErrorKind, Method, Result, schema};
 
 pub(crate) struct OutgoingHalf {
     pub io: Rc<SessionIo>,
+    pub bulk: Rc<Bulk>,
     streams: Rc<Pipes>,
     state: RefCell<State>,
+    reads: RefCell<Reads>,
+    this: Weak<Self>,
 }
 
 #[derive(Default)]
@@ -42,6 +45,8 @@ struct State {
     max_request_bytes: usize,
     timing: Timing,
     welcome: Welcome,
+    /// The place that the server was reached at, once it has been.
+    peer: Option<Address>,
     last_stream: StreamId,
     /// Whoever waits for the next phase.
     watcher: Option<Waker>,
@@ -50,9 +55,16 @@ struct State {
 }
 
 impl OutgoingHalf {
-    pub(super) fn new(io: &Rc<SessionIo>, streams: &Rc<Pipes>, hello: Vec<u8>) -> Self {
+    pub(super) fn new(io: &Rc<SessionIo>, streams: &Rc<Pipes>, hello: Vec<u8>) -> Rc<Self> {
         let state = State { phase: Phase::Connecting { hello }, ..State::default() };
-        Self { io: io.clone(), streams: streams.clone(), state: RefCell::new(state) }
+        Rc::new_cyclic(|this| Self {
+            io: io.clone(),
+            bulk: streams.bulk.clone(),
+            streams: streams.clone(),
+            state: RefCell::new(state),
+            reads: RefCell::default(),
+            this: this.clone(),
+        })
     }
 
     /// Sends a request that nothing holds up, or gives it back for [`start`](Self::start). The slot is
@@ -99,8 +111,10 @@ impl OutgoingHalf {
     ) -> Result<CallId> {
         let mut state = self.state.borrow_mut();
         let has_loans = !request.0.loans.is_empty();
-        if has_loans {
-            wire::loans::reserve(&mut request.0.bytes, request.0.loans.len());
+        if std::ptr::eq(method, &READ) {
+            return self.start_read(&mut state, request, timeout);
+        } else if has_loans && state.max_request_bytes > 0 {
+            self.reserve_for_loans(&mut request)?;
         }
         let (call, bytes) = (state.calls.next_id(), request.len());
         if bytes > state.max_request_bytes {
@@ -162,12 +176,13 @@ impl OutgoingHalf {
             && let Some((call, mut request, time_left)) =
                 state.calls.admit_next(|deadline| runtime.clock().now_for(deadline))
         {
-            match state.lendings.lend(&self.io, call, &mut request) {
+            match self.lend(state, call, &mut request) {
                 Ok(()) => {
                     self.send(call, &mut request, time_left, When::Later);
                     runtime.buffers.give(request);
                 }
                 Err(error) => {
+                    drop(request);
                     self.settle(state, call, Err(error)).expect("it has just been charged")
                 }
             }
@@ -198,7 +213,10 @@ impl OutgoingHalf {
     #[inline]
     pub fn has_unsent(&self) -> bool {
         let state = self.state.borrow();
-        state.calls.has_unsent() || !state.lendings.is_empty() || self.io.is_backed_up()
+        state.calls.has_unsent()
+            || !state.lendings.is_empty()
+            || !self.reads.borrow().is_empty()
+            || self.io.is_backed_up()
     }
 
     #[inline]
@@ -268,7 +286,9 @@ impl OutgoingHalf {
 
     /// The frame goes in the call's lane, so it neither overtakes the request nor meets the id's next call.
     fn cancel(&self, call: CallId) {
-        self.io.send(call, &wire::header(kind::CANCEL, call)[..], When::Later);
+        if self.reads.borrow_mut().remove(&call).is_none() {
+            self.io.send(call, &wire::header(kind::CANCEL, call)[..], When::Later);
+        }
     }
 
     /// Takes replies for as long as they have no metadata and answer plain calls, and returns the rest.
@@ -336,7 +356,7 @@ impl OutgoingHalf {
     /// Gives a call its answer, or holds that back until the call's loans are revoked.
     fn settle(&self, state: &mut State, call: CallId, mut answer: Result<Buffer>) -> Result<()> {
         if !state.lendings.is_empty() {
-            let Some(settled) = state.lendings.settle(&self.io, call, answer)? else {
+            let Some(settled) = self.settle_loans(state, call, answer)? else {
                 return Ok(());
             };
             answer = settled;
@@ -361,13 +381,10 @@ impl OutgoingHalf {
                 self.settle(&mut state, frame.id, Err(error))?;
             }
             (kind::PULL | kind::PUSH, _) => {
-                let (part, bytes) = Part::parse(frame.id, frame.body).ok_or_else(malformed)?;
                 // The allowance follows from what this side has sent, and from nothing that the server has stated.
                 let largest =
                     self.io.max_message_bytes().saturating_mul(1 + 2 * self.streams.count());
-                let allowance = largest.saturating_add(state.calls.bytes_in_flight());
-                let pushed = (frame.kind == kind::PUSH).then_some(bytes);
-                state.lendings.serve(&self.io, &part, pushed, allowance)?;
+                self.bulk.serve(frame, largest.saturating_add(state.calls.bytes_in_flight()))?;
             }
             (kind::ADMITTED, true) => self.enter(&mut state, Phase::Open),
             (kind::REFUSED, true) => return Err(Refusal::refused(printable(frame.body)).into()),
@@ -379,17 +396,6 @@ impl OutgoingHalf {
         }
         self.release(state);
         Ok(())
-    }
-
-    /// Takes the news that one of a call's leases is revoked.
-    pub(super) fn revoked(&self, call: CallId) {
-        let mut state = self.state.borrow_mut();
-        if let Some(answer) = state.lendings.revoked(call)
-            && let Err(offence) = state.calls.answer(call, answer)
-        {
-            self.io.abort(offence);
-        }
-        self.release(state);
     }
 
     /// Takes the session's timer, and returns whether anything was overdue.

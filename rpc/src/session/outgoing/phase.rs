@@ -6,7 +6,7 @@ use spinrpc_transport::engine::{Opened, Time};
 
 use super::{Listener, OutgoingHalf, State};
 use crate::wire::{self, CONTROL_LANE, Welcome, kind, offence};
-use crate::{Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub(super) enum Phase {
@@ -38,6 +38,8 @@ impl OutgoingHalf {
             return self.io.abort(offence("a malformed handshake"));
         };
         let mut state = self.state.borrow_mut();
+        state.peer = Some(opened.peer.clone());
+        self.bulk.peer_has_tables.set(welcome.has_tables);
         (state.welcome, state.calls.limit) = (welcome, welcome.window);
         match &state.phase {
             Phase::Connecting { hello } if welcome.wants_hello => {
@@ -77,9 +79,7 @@ impl OutgoingHalf {
     /// Fails what is left. `cause` is `None` after a goodbye.
     pub(in crate::session) fn closed(&self, cause: Option<Error>) {
         let mut state = self.state.borrow_mut();
-        for (call, answer) in state.lendings.abandon() {
-            let _ = state.calls.answer(call, answer);
-        }
+        state.lendings.clear();
         // Only a goodbye shows that no reply was still on its way behind the `DRAINED`.
         let none_ran = cause.is_none() && matches!(state.phase, Phase::Draining { drained: true });
         let cause = match (&state.phase, cause) {
@@ -134,6 +134,10 @@ impl OutgoingHalf {
 
     pub fn has_idled(&self) -> bool {
         self.state.borrow().has_idled
+    }
+
+    pub fn peer(&self) -> Option<Address> {
+        self.state.borrow().peer.clone()
     }
 
     pub fn welcome(&self) -> Welcome {

@@ -1,6 +1,7 @@
 //! The streams of one connection. Both sides use the same code.
 
 mod idle;
+mod loans;
 mod pipe;
 
 use std::cell::{Cell, RefCell};
@@ -10,7 +11,7 @@ use std::rc::{Rc, Weak};
 use spinrpc_transport::engine::Nanos;
 
 pub(crate) use self::pipe::Pipe;
-use super::SessionIo;
+use super::{Bulk, SessionIo};
 use crate::overload::InFlight;
 use crate::wire::{CallWindow, Frame, Message, StreamId};
 use crate::{Bytes, Error, Metadata, Result};
@@ -42,6 +43,7 @@ pub enum Read {
 /// The streams that are not over.
 pub(crate) struct Pipes {
     io: Rc<SessionIo>,
+    pub bulk: Rc<Bulk>,
     /// On a server, the account that unread items are on.
     in_flight: Option<Rc<InFlight>>,
     is_server: bool,
@@ -50,9 +52,10 @@ pub(crate) struct Pipes {
 }
 
 impl Pipes {
-    pub fn new(io: &Rc<SessionIo>, in_flight: Option<Rc<InFlight>>) -> Rc<Self> {
+    pub fn new(io: &Rc<SessionIo>, bulk: &Rc<Bulk>, in_flight: Option<Rc<InFlight>>) -> Rc<Self> {
         Rc::new(Self {
             io: io.clone(),
+            bulk: bulk.clone(),
             is_server: in_flight.is_some(),
             in_flight,
             unread_bytes: Cell::new(0),
@@ -86,7 +89,11 @@ impl Pipes {
 
     /// A frame for a stream that is over has only crossed its end, and is dropped.
     pub fn receive(&self, frame: &Frame<'_>, message: Message<'_>) -> Result<()> {
-        self.get(frame.id).map_or(Ok(()), |pipe| pipe.receive(frame, message))
+        let Some(pipe) = self.get(frame.id) else {
+            self.bulk.release_item(message.bytes);
+            return Ok(());
+        };
+        pipe.receive(frame, message)
     }
 
     /// Fails a stream at both ends, unless it is over.
@@ -100,7 +107,7 @@ impl Pipes {
         self.open.borrow().contains_key(&id)
     }
 
-    fn get(&self, id: StreamId) -> Option<Rc<Pipe>> {
+    pub fn get(&self, id: StreamId) -> Option<Rc<Pipe>> {
         self.open.borrow().get(&id).and_then(Weak::upgrade)
     }
 

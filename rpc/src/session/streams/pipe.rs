@@ -24,10 +24,14 @@ use crate::{Bytes, Error, ErrorKind, Metadata, Result};
 const ITEM_OVERHEAD_BYTES: usize = 64;
 
 pub(crate) struct Pipe {
-    pipes: Rc<Pipes>,
+    pub(super) pipes: Rc<Pipes>,
     id: StreamId,
     state: RefCell<State>,
     on_abort: Cell<Option<OnAbort>>,
+    /// On a client, how many of the stream's lendings are out. The reader sees the end after the last is back.
+    pub(super) lendings: Cell<usize>,
+    /// On a server, whether the handler has ended, and the stream's loans with it.
+    pub(super) has_ended_loans: Cell<bool>,
 }
 
 type OnAbort = Box<dyn FnOnce(Error)>;
@@ -63,7 +67,8 @@ impl Pipe {
         let (window, idle) = (limits.window_bytes.into(), limits.idle_timeout.map(IdleTimer::new));
         let state =
             State { window, peer_credit: window, credit: credit.into(), idle, ..State::default() };
-        Self { pipes, id, state: RefCell::new(state), on_abort: Cell::new(None) }
+        let (on_abort, lendings, has_ended_loans) = Default::default();
+        Self { pipes, id, state: RefCell::new(state), on_abort, lendings, has_ended_loans }
     }
 
     pub fn id(&self) -> StreamId {
@@ -98,6 +103,7 @@ impl Pipe {
             kind::ITEM => {
                 state.peer_credit -= cost(message.bytes);
                 if state.is_discarding {
+                    self.pipes.bulk.release_item(message.bytes);
                     self.release(&mut state, cost(message.bytes));
                 } else {
                     self.pipes.count_unread(cost(message.bytes));
@@ -150,6 +156,7 @@ impl Pipe {
     fn read(&self, state: &mut State) -> Option<Result<Read>> {
         let Some(item) = state.inbox.pop_front() else {
             return match (&state.end, &state.failure) {
+                (Some(_), _) if self.lendings.get() > 0 => None,
                 (Some(metadata), _) => Some(Ok(Read::End(metadata.clone()))),
                 (None, Some(failure)) => Some(Err(failure.clone())),
                 (None, None) => self
@@ -215,16 +222,24 @@ impl Pipe {
     /// Sends an item after [`Pipe::poll_ready`], and returns how much the connection has unsent.
     /// `frame` starts with room for its header.
     pub fn write(&self, frame: &mut Vec<u8>) -> Result<usize> {
+        self.begin_item(frame, 0)?;
+        Ok(self.send_item(frame))
+    }
+
+    /// Fills in an item's header, unless the stream does not take the item with `more_bytes`.
+    pub(super) fn begin_item(&self, frame: &mut [u8], more_bytes: usize) -> Result<()> {
+        self.refusal(&self.state.borrow()).map_or(Ok(()), Err)?;
+        let (bytes, limit) = (frame.len() + more_bytes, self.pipes.io.max_message_bytes());
+        frame[..wire::HEADER_BYTES].copy_from_slice(&wire::header(kind::ITEM, self.id));
+        if bytes > limit { Err(wire::too_large("item", bytes, limit)) } else { Ok(()) }
+    }
+
+    pub(super) fn send_item(&self, frame: &mut Vec<u8>) -> usize {
         let mut state = self.state.borrow_mut();
-        self.refusal(&state).map_or(Ok(()), Err)?;
-        if frame.len() > self.pipes.io.max_message_bytes() {
-            return Err(wire::too_large("item", frame.len(), self.pipes.io.max_message_bytes()));
-        }
         assert!(state.credit > 0, "an item was sent without waiting for the stream to be ready");
         state.credit -= cost(frame);
         self.note_frame(&mut state);
-        frame[..wire::HEADER_BYTES].copy_from_slice(&wire::header(kind::ITEM, self.id));
-        Ok(self.pipes.io.send(stream_lane(self.id), frame, When::Later).unwrap_or(0))
+        self.pipes.io.send(stream_lane(self.id), frame, When::Later).unwrap_or(0)
     }
 
     /// Sends the clean end of our direction, unless it has ended.
@@ -286,9 +301,22 @@ impl Pipe {
     pub fn discard(&self) {
         let mut state = self.state.borrow_mut();
         state.is_discarding = true;
+        state.inbox.iter().for_each(|item| self.pipes.bulk.release_item(item));
         let unread: i64 = mem::take(&mut state.inbox).iter().map(|item| cost(item)).sum();
         self.pipes.count_unread(-unread);
         self.release(&mut state, unread);
+    }
+
+    /// Gives back the loans of a handler that has ended, also those of the items that it has not read.
+    pub fn end_loans(&self) {
+        self.has_ended_loans.set(true);
+        self.state.borrow().inbox.iter().for_each(|item| self.pipes.bulk.release_item(item));
+        self.pipes.bulk.release_stream(self.id);
+    }
+
+    pub(super) fn wake_reader(&self) {
+        let waker = self.state.borrow_mut().wakers[StreamEnd::Reader as usize].take();
+        waker.into_iter().for_each(wake);
     }
 
     /// Grants in halves of the window. A sender that waits has a whole one out, so it gets one.

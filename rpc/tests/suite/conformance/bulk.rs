@@ -129,11 +129,7 @@ fn a_loan_ends_with_its_call(net: &Net) {
     let ((disk, _), mut memory) = (disk(&served), Memory::new(1).unwrap());
     disk.keep(memory.writable(..).unwrap()).wait().unwrap();
     assert_eq!(disk.use_kept().wait().unwrap(), Err("NotLent".into()));
-    fails(
-        disk.one_way(memory.readable(..).unwrap()).wait(),
-        Encode,
-        "only in the arguments of a unary call",
-    );
+    fails(disk.one_way(memory.readable(..).unwrap()).wait(), Encode, "not in a one-way message");
     assert_eq!(memory.get_mut(..).unwrap(), [0]);
 }
 

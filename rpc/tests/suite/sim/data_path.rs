@@ -15,7 +15,10 @@ fn a_lone_message_is_one_work_request_and_one_in_sixteen_is_signalled() {
         assert_eq!(probe.add(0, 0).wait().unwrap(), 0);
         scene.sim.take_bill();
         (0..1600).for_each(|_| assert_eq!(probe.echo(&[7; 32]).wait().unwrap(), [7; 32]));
-        assert_eq!(scene.sim.take_bill(), Bill { doorbells: 3200, requests: 3200, signalled: 200 });
+        assert_eq!(
+            scene.sim.take_bill(),
+            Bill { doorbells: 3200, requests: 3200, signalled: 200, ..Bill::default() }
+        );
 
         let calls = probe.as_ref().batch(|| [(); 32].map(|()| probe.echo(&[7; 32]).start()));
         calls.into_iter().for_each(|call| assert_eq!(call.wait().unwrap(), [7; 32]));

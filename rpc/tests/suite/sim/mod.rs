@@ -7,7 +7,9 @@ mod data_path;
 mod devices;
 mod disconnecting;
 mod hoarding;
+mod lending;
 mod pooling;
+mod rails;
 mod turns;
 
 use std::ops::{Deref, Range};

@@ -2,6 +2,9 @@
 
 #[allow(unsafe_code)]
 pub mod allocations;
+pub mod cache;
+#[allow(unsafe_code)]
+pub mod device;
 pub mod disk;
 pub mod logs;
 pub mod model;

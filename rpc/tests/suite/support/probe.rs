@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use futures::channel::oneshot;
 use spinrpc::{Connection, ErrorKind, Reply, ServerBuilder};
 
 use super::allocations;
+use super::cache::{CacheServer, Cacher};
 use super::disk::{DiskServer, Platter};
 use super::model::{ModelServer, Modeller};
 
@@ -82,6 +83,9 @@ pub struct Tally {
     pub log: Mutex<Vec<String>>,
     pub parked: Mutex<BTreeMap<u64, Reply<Vec<u8>>>>,
     pub kept: Mutex<Vec<spinrpc::Writable>>,
+    /// The pages of the cache service, and what it exports.
+    pub arena: OnceLock<spinrpc::Arena>,
+    pub exported: Mutex<Vec<spinrpc::Exported>>,
     held: Mutex<BTreeMap<u64, oneshot::Sender<()>>>,
 }
 
@@ -128,7 +132,8 @@ struct Prober {
 pub fn add_to(builder: ServerBuilder) -> (ServerBuilder, Arc<Tally>) {
     let tally = Arc::<Tally>::default();
     let (shared, modelled) = (tally.clone(), tally.clone());
-    let disked = tally.clone();
+    let (disked, cached) = (tally.clone(), tally.clone());
+    let builder = builder.service(move |_| CacheServer::new(Cacher(cached.clone())));
     let builder = builder.service(move |_| DiskServer::new(Platter(disked.clone())));
     let builder = builder.service(move |_| ModelServer::new(Modeller(modelled.clone())));
     let builder = builder.service(move |worker| {

@@ -24,7 +24,7 @@ struct OpenGate {
 }
 
 impl Gate for OpenGate {
-    fn admit(&self, _: &[u8]) -> Result<Admission, Refusal> {
+    fn admit(&self, _: &[u8], _: Option<usize>) -> Result<Admission, Refusal> {
         // Worker 0 of 1, with a window of 16 calls.
         let payload = [
             &[0, 0, 1, 0, 16, 0, 0, 0][..],

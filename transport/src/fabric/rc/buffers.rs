@@ -11,7 +11,6 @@ use std::sync::{Arc, Mutex};
 
 use super::pool::{Pool, Purpose, Register, Share, Slot};
 use crate::Result;
-use crate::memory::region::Loan;
 use crate::os::lock::lock;
 use crate::ring::Ring;
 
@@ -97,8 +96,8 @@ pub(crate) struct Buffers {
     borrowed: [AtomicUsize; 2],
     share: Mutex<Share>,
     pool: Arc<Pool>,
-    /// Loans that the queue pair could still reach when its worker let go.
-    kept: Mutex<Vec<Loan>>,
+    /// What must outlast the queue pair, such as the loans that it could still reach when its worker let go.
+    kept: Mutex<Vec<Box<dyn Send>>>,
 }
 
 impl Buffers {
@@ -233,9 +232,9 @@ impl Buffers {
         !self.at_hand.is_vacant()
     }
 
-    /// Holds `loans` until the queue pair is gone.
-    pub fn keep(&self, loans: impl Iterator<Item = Loan>) {
-        lock(&self.kept).extend(loans);
+    /// Holds `value` until the queue pair is gone. What is given last is dropped first.
+    pub fn keep(&self, value: impl Send + 'static) {
+        lock(&self.kept).insert(0, Box::new(value));
     }
 }
 

@@ -11,15 +11,14 @@ use std::sync::{Arc, Weak};
 use slab::Slab;
 
 use super::reap::Stash;
-use super::{CompletionQueue, WorkCompletion, WorkId, queue_depths};
+use super::{CompletionQueue, WorkCompletion, WorkId};
 use crate::Result;
 use crate::fabric::WorkerId;
-use crate::ring::Ring;
 use crate::sync::atomic::{AtomicUsize, Ordering};
 use crate::sync::{Mutex, MutexGuard, lock};
 
-/// A worker's first queue takes 14 default connections. Its entries are locked memory on a NIC.
-const FIRST_CAPACITY: usize = 1023;
+/// A worker's first queue takes 16 default connections. Its entries are locked memory on a NIC.
+const FIRST_CAPACITY: usize = 2047;
 /// Each further queue is four times as large as the last, up to this many times. That keeps seats
 /// within 16 bits.
 const MAX_GROWTHS: usize = 5;
@@ -130,12 +129,11 @@ impl<C> Queues<C> {
     pub fn reserve(
         &mut self,
         worker: WorkerId,
-        ring: Ring,
+        (sends, receives): (usize, usize),
         device_limit: usize,
         create: impl FnOnce(usize) -> Result<C>,
     ) -> Result<Reservation<C>> {
         self.retain(|_| true);
-        let (sends, receives) = queue_depths(ring);
         let entries = sends + receives;
         let queues = self.by_worker.entry(worker).or_default();
         let has_room = |shared: &Arc<Shared<C>>| {
@@ -208,10 +206,11 @@ mod model {
     #[test]
     fn a_destroyed_queue_pairs_entries_are_not_given_away_while_they_are_in_the_queue() {
         loom::model(|| {
-            let (ring, entries) = (Ring::new(1, 64).unwrap(), 8 + super::super::OPERATION_SLOTS);
+            let (depths, entries) = ((5, 3), 8);
             let mut queues = Queues::new(false);
-            let mut reserve =
-                || queues.reserve(WorkerId(0), ring, entries, |_| Ok(Counted::default())).unwrap();
+            let mut reserve = || {
+                queues.reserve(WorkerId(0), depths, entries, |_| Ok(Counted::default())).unwrap()
+            };
             let old = reserve();
             let (shared, polled) = (old.shared.clone(), old.shared.clone());
             let worker = loom::thread::spawn(move || {

@@ -6,6 +6,7 @@
 mod buffers;
 mod completions;
 mod handle;
+mod lending;
 mod operations;
 mod pool;
 mod reap;
@@ -19,8 +20,9 @@ use std::sync::Arc;
 
 pub(crate) use self::buffers::{Buffers, Places};
 pub(crate) use self::completions::{Queues, Reservation};
+pub(crate) use self::lending::MAX_TRANSFER_BYTES;
 pub(crate) use self::operations::{
-    MAX_TRANSFER_BYTES, OPERATION_SLOTS, Operation, Posting, Window,
+    MAX_OPERATION_SLOTS, Operation, Posting, Window, operation_slots,
 };
 #[cfg(rdma)]
 pub(crate) use self::pool::Pool;
@@ -31,10 +33,10 @@ pub(crate) use self::receive::QueuePoller;
 pub(crate) use self::send::SendQueue;
 pub(crate) use self::status::Failure;
 use super::{Key, Link, Pollers};
-use crate::fabric::PendingLink;
-use crate::memory::region::Loan;
+use crate::fabric::{DeviceMeter, PendingLink};
+use crate::memory::Loan;
 use crate::ring::Ring;
-use crate::terms::{Features, ProbeByte, Side, Terms};
+use crate::terms::{Features, ProbeByte, Terms};
 use crate::{Error, Result};
 
 /// The most work requests in one post, and the most completions in one poll.
@@ -42,8 +44,8 @@ pub(crate) const BATCH: usize = 32;
 
 /// How many requests a queue pair's send queue and its receive queue must hold. Each has one place
 /// for a [marker](mod@reap).
-pub(crate) fn queue_depths(ring: Ring) -> (usize, usize) {
-    (ring.send_depth() + OPERATION_SLOTS + 1, ring.slots() + 1)
+pub(crate) fn queue_depths(ring: Ring, operation_slots: usize) -> (usize, usize) {
+    (ring.send_depth() + operation_slots + 1, ring.slots() + 1)
 }
 
 /// A queue pair with its registered buffers.
@@ -81,10 +83,17 @@ pub(crate) trait QueuePair: Send + Sync + 'static {
         None
     }
 
-    /// Registers the memory that `loan` is part of, unless it is, and returns the local key.
-    fn register(&self, loan: &Loan) -> Result<u32>;
+    /// Registers the memory that `loan` is part of, unless it is, and returns its keys.
+    fn register(&self, loan: &Loan) -> Result<MemoryKeys>;
 
-    /// Prepares a memory window for the peer, which works once it is bound. The loan must be held
+    fn meter(&self) -> &Arc<DeviceMeter>;
+
+    /// Whether the device is on another NUMA node than `loan`.
+    fn is_far(&self, _loan: &Loan) -> bool {
+        false
+    }
+
+    /// Prepares a memory window on one range, which works once it is bound. The loan must be held
     /// until the window is closed, or be given to [`Buffers::keep`].
     fn open_window(&self, loan: &Loan) -> Result<Window>;
 
@@ -94,7 +103,7 @@ pub(crate) trait QueuePair: Send + Sync + 'static {
     /// Frees a window. One that is bound must have been invalidated first.
     fn close_window(&self, window: Window);
 
-    /// Posts up to [`OPERATION_SLOTS`] operations and then sends, as [`post_sends`](Self::post_sends)
+    /// Posts up to [`MAX_OPERATION_SLOTS`] operations and then sends, as [`post_sends`](Self::post_sends)
     /// does. The operations share the first doorbell.
     ///
     /// # Safety
@@ -108,9 +117,18 @@ pub(crate) trait QueuePair: Send + Sync + 'static {
     ) -> io::Result<()>;
 }
 
+/// The keys of registered memory.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MemoryKeys {
+    pub local: u32,
+    /// It gives a peer rights only if the memory has a lasting key.
+    pub remote: u32,
+}
+
 /// What a queue pair's one-sided operations must keep to.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
+    pub operation_slots: usize,
     pub max_transfer_bytes: usize,
     /// How many READs the queue pair may have out. The device holds further ones back.
     pub read_depth: u8,
@@ -254,9 +272,6 @@ impl<Q: QueuePair> Primed<Q> {
         let limits = &mut self.limits;
         limits.max_transfer_bytes =
             limits.max_transfer_bytes.min(terms.narrow_mtu().unwrap_or(usize::MAX));
-        if terms.side == Side::Client {
-            limits.read_depth = 0;
-        }
         self.peer_byte = terms.features.probe_byte.and(terms.peer_features.probe_byte);
         Ok(Box::new(self))
     }

@@ -1,8 +1,9 @@
 //! The work requests that are not sends: binding and invalidating windows, READ and WRITE.
 //!
 //! They have slots of their own in the send queue, and go in one chain with the sends of the same
-//! flush. Most binds ask for no completion, and end with the next operation that does. A loan is
-//! held until the completion that ends its use, or else until the queue pair is destroyed.
+//! flush. Requests of one kind come in runs, of which only the last asks for a completion. A lone bind asks
+//! for none, and ends with the next operation that does. A loan is held until the completion that ends its
+//! use, or else until the queue pair is destroyed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,20 +11,30 @@ use std::{io, mem};
 
 use slab::Slab;
 
-use super::{Limits, QueuePair, SendRequest, WorkId};
-use crate::fabric::{Lease, OneSided, Progress, RemoteKey, Token};
-use crate::memory::region::{Loan, Rights};
+use super::{QueuePair, SendRequest, WorkId};
+use crate::fabric::Token;
+use crate::memory::{Loan, Rights};
 use crate::terms::ProbeByte;
-use crate::{Error, Result};
 
-/// How many operations may be posted at a time.
-pub(crate) const OPERATION_SLOTS: usize = 16;
+/// The most requests in a run, which share one completion.
+pub(super) const RUN: usize = 32;
+
+/// How many slots may hold binds that no completion covers yet.
+pub(super) const SILENT_BINDS: usize = 8;
+
+/// The most operations that any queue pair may have posted.
+pub(crate) const MAX_OPERATION_SLOTS: usize = operation_slots(false);
+
+/// How many operations a queue pair may have posted.
+///
+/// Three runs of 16 KiB pages are 1.5 MiB, so 400 Gb/s goes on for 20 µs while one is replaced. A lean
+/// connection has one run, since a NIC's send queue is locked memory: 448 bytes for each slot on ConnectX.
+pub(crate) const fn operation_slots(is_lean: bool) -> usize {
+    SILENT_BINDS + if is_lean { RUN } else { 3 * RUN }
+}
 
 /// The number of the operations' first slot, which is above those of any send.
 pub(super) const FIRST_SLOT: u16 = 0x4000;
-
-/// The most in one work request. Packets share the queue, and wait behind it.
-pub(crate) const MAX_TRANSFER_BYTES: usize = 1 << 20;
 
 /// Access to a loan under a key.
 #[derive(Clone, Copy)]
@@ -38,6 +49,7 @@ pub(crate) struct Window {
     pub is_bound: bool,
 }
 
+/// Each loan here is one contiguous range.
 pub(crate) enum Operation {
     Bind {
         window: Window,
@@ -59,6 +71,10 @@ pub(crate) enum Operation {
     /// A READ of no bytes would need no key, but Soft-iWARP ends the connection if one reaches it while it is
     /// sending.
     Probe(#[cfg_attr(not(rdma), expect(dead_code))] ProbeByte),
+    /// A WRITE of no bytes. Its completion is stored behind all that the device has stored before.
+    Fence {
+        _loan: Loan,
+    },
 }
 
 /// An operation on its way to the device.
@@ -69,39 +85,79 @@ pub(crate) struct Posting<'a> {
     pub signalled: bool,
 }
 
-struct Request {
+pub(super) struct Request {
     operation: Operation,
-    token: Option<Token>,
     /// A window to close at the completion, and its loan.
     closes: Option<(Window, Loan)>,
-    /// The slots that its completion frees, one bit each: its own, and those of the unsignalled binds
+    token: Option<Token>,
+    /// Whether the next request is of the same run.
+    is_followed: bool,
+    /// The slots that its completion frees, one bit each: its own, and those of the unsignalled requests
     /// before it. It is zero if the request is itself unsignalled.
-    covers: u16,
+    covers: u128,
 }
 
 impl Request {
-    fn new(operation: Operation) -> Self {
-        Self { operation, token: None, closes: None, covers: 0 }
+    pub fn new(operation: Operation, closes: Option<(Window, Loan)>) -> Self {
+        Self { operation, closes, token: None, is_followed: false, covers: 0 }
+    }
+
+    fn is_bind(&self) -> bool {
+        matches!(self.operation, Operation::Bind { .. })
+    }
+}
+
+/// What the requests that have not completed add up to.
+#[derive(Default)]
+pub(super) struct Load {
+    pub binds: usize,
+    pub transfers: usize,
+    pub transfer_bytes: usize,
+    pub probes: usize,
+}
+
+impl Load {
+    fn count(&mut self, operation: &Operation, change: fn(usize, usize) -> usize) {
+        let count = match operation {
+            Operation::Bind { .. } => &mut self.binds,
+            Operation::Invalidate { .. } | Operation::Fence { .. } => return,
+            Operation::Transfer { local, .. } => {
+                self.transfer_bytes = change(self.transfer_bytes, local.size());
+                &mut self.transfers
+            }
+            Operation::Probe(_) => &mut self.probes,
+        };
+        *count = change(*count, 1);
+    }
+
+    fn add(&mut self, operation: &Operation) {
+        self.count(operation, |sum, more| sum + more);
+    }
+
+    fn remove(&mut self, operation: &Operation) {
+        self.count(operation, |sum, less| sum - less);
     }
 }
 
 pub(super) struct Operations {
     id: WorkId,
-    queue_pair: Arc<dyn QueuePair>,
-    limits: Limits,
-    leases: Slab<(Window, Loan)>,
+    pub queue_pair: Arc<dyn QueuePair>,
+    slots: usize,
     waiting: VecDeque<Request>,
+    waiting_binds: usize,
     posted: Slab<Request>,
-    /// The slots of the unsignalled binds that no operation covers yet, one bit each.
-    uncovered: u16,
-    /// The longest loan that the device has bound a window to, and the shortest that it has refused.
-    /// No device states its limit, which on ConnectX is 2 GiB.
-    longest_bound: usize,
-    shortest_refused: usize,
-    peer_byte: Option<ProbeByte>,
+    pub load: Load,
+    /// The slots of the unsignalled requests that no other covers yet, one bit each.
+    uncovered: u128,
+    /// Whether this is a [further rail](crate::fabric::Rail::make_further), whose binds all get a completion.
+    pub is_further_rail: bool,
+    /// Whether the owner holds packets back.
+    is_held: bool,
+    /// Whether no packet may be posted: they are held, or one might carry the key of a window whose bind
+    /// has no slot yet.
+    bars_packets: bool,
+    pub peer_byte: Option<ProbeByte>,
     wants_probe: bool,
-    /// Whether a probe is waiting or posted.
-    has_probe: bool,
     /// A post that failed outside a flush, for the next one to report.
     failure: Option<io::Error>,
 }
@@ -110,31 +166,41 @@ impl Operations {
     pub fn new(
         id: WorkId,
         queue_pair: Arc<dyn QueuePair>,
-        limits: Limits,
+        slots: usize,
         peer_byte: Option<ProbeByte>,
     ) -> Self {
+        const { assert!(MAX_OPERATION_SLOTS <= u128::BITS as usize) };
         Self {
             id,
             queue_pair,
-            limits,
-            leases: Slab::new(),
+            slots,
             waiting: VecDeque::new(),
+            waiting_binds: 0,
             posted: Slab::new(),
+            load: Load::default(),
             uncovered: 0,
-            longest_bound: 0,
-            shortest_refused: usize::MAX,
+            is_further_rail: false,
+            is_held: false,
+            bars_packets: false,
             peer_byte,
             wants_probe: false,
-            has_probe: false,
             failure: None,
         }
     }
 
-    /// Whether some operations have to wait for a slot. No packet may be posted meanwhile, since it
-    /// may carry the remote key of a window that is not bound yet.
     #[inline]
-    pub fn overflows(&self) -> bool {
-        !self.waiting.is_empty() && self.waiting.len() + self.posted.len() > OPERATION_SLOTS
+    pub fn bars_packets(&self) -> bool {
+        self.bars_packets
+    }
+
+    pub fn hold_packets(&mut self, hold: bool) {
+        self.is_held = hold;
+        self.review_packets();
+    }
+
+    fn review_packets(&mut self) {
+        let overflows = self.waiting.len() + self.posted.len() > self.slots;
+        self.bars_packets = self.is_held || (self.waiting_binds > 0 && overflows);
     }
 
     /// How many operations wait for a flush, or for a slot.
@@ -155,7 +221,7 @@ impl Operations {
     }
 
     pub fn is_probing(&self) -> bool {
-        self.wants_probe || self.has_probe
+        self.wants_probe || self.load.probes > 0
     }
 
     /// Whether this slot holds a READ, whose completion needs the peer's answer.
@@ -165,6 +231,41 @@ impl Operations {
             Operation::Transfer { local, .. } => local.rights() == Rights::Write,
             operation => matches!(operation, Operation::Probe(_)),
         })
+    }
+
+    /// Queues requests of one kind for the next flush. The token is reported when the last has completed.
+    pub fn queue(&mut self, requests: Vec<Request>, token: Option<Token>) {
+        let count = requests.len();
+        for (number, mut request) in (1..).zip(requests) {
+            request.is_followed = number < count && number % RUN != 0;
+            request.token = token.filter(|_| number == count);
+            self.load.add(&request.operation);
+            self.waiting_binds += usize::from(request.is_bind());
+            self.waiting.push_back(request);
+        }
+        self.review_packets();
+    }
+
+    /// Whether [`try_bind`](Self::try_bind) has a slot.
+    pub fn can_try(&self) -> bool {
+        self.waiting.len() + self.posted.len() < self.slots
+    }
+
+    /// Posts a bind at once, and returns whether the device has taken it. After an error the link is broken.
+    pub fn try_bind(&mut self, request: Request) -> io::Result<bool> {
+        self.load.add(&request.operation);
+        let (uncovered, slot) = (self.uncovered, self.take_slot(request, false));
+        // SAFETY: there are no sends.
+        let Err(error) = (unsafe { self.post(&[slot], &[]) }) else { return Ok(true) };
+        // After any other error the bind may have been queued all the same.
+        if !matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)) {
+            let copy = io::Error::new(error.kind(), error.to_string());
+            self.failure = Some(error);
+            return Err(copy);
+        }
+        self.load.remove(&self.posted.remove(slot.into()).operation);
+        self.uncovered = uncovered;
+        Ok(false)
     }
 
     /// Posts the operations that have a slot, then `sends`, and then a probe if one is wanted.
@@ -178,13 +279,14 @@ impl Operations {
         }
         // SAFETY: the caller vouches for the sends.
         unsafe { self.post_waiting(sends) }?;
-        if self.wants_probe
-            && !self.has_probe
-            && let Some(peer_byte) = self.peer_byte
+        if let Some(peer_byte) =
+            self.peer_byte.filter(|_| self.wants_probe && self.load.probes == 0)
         {
-            (self.wants_probe, self.has_probe) = (false, true);
+            let probe = Request::new(Operation::Probe(peer_byte), None);
+            self.wants_probe = false;
+            self.load.add(&probe.operation);
             // Behind other operations it could come too late for the keep-alive.
-            self.waiting.push_front(Request::new(Operation::Probe(peer_byte)));
+            self.waiting.push_front(probe);
             // SAFETY: there are no sends.
             return unsafe { self.post_waiting(&[]) };
         }
@@ -195,46 +297,62 @@ impl Operations {
     ///
     /// As for [`QueuePair::post_sends`].
     unsafe fn post_waiting(&mut self, sends: &[SendRequest]) -> io::Result<()> {
-        let count = self.waiting.len().min(OPERATION_SLOTS - self.posted.len());
+        let count = self.waiting.len().min(self.slots - self.posted.len());
         if count == 0 {
             // SAFETY: the caller vouches for the sends.
             return unsafe { self.queue_pair.post_sends(sends) };
         }
-        let mut slots = [0; OPERATION_SLOTS];
-        for slot in &mut slots[..count] {
-            let request = self.waiting.pop_front().expect("it was counted");
-            *slot = self.take_slot(request);
-        }
         // SAFETY: as above.
-        unsafe { self.post(&slots[..count], sends) }
-    }
-
-    /// Gives a request a slot. A bind stays unsignalled while half of the slots are free, so the
-    /// slots never fill up with requests that no completion will free.
-    fn take_slot(&mut self, request: Request) -> usize {
-        let is_bind = matches!(request.operation, Operation::Bind { .. });
-        let slot = self.posted.insert(request);
-        debug_assert!(slot < OPERATION_SLOTS);
-        self.posted[slot].covers = if is_bind && self.posted.len() <= OPERATION_SLOTS / 2 {
-            self.uncovered |= 1 << slot;
-            0
-        } else {
-            mem::take(&mut self.uncovered) | 1 << slot
-        };
-        slot
+        unsafe { self.post_first(count, sends) }
     }
 
     /// # Safety
     ///
     /// As for [`QueuePair::post_sends`].
-    unsafe fn post(&self, slots: &[usize], sends: &[SendRequest]) -> io::Result<()> {
-        let filler = Operation::Probe(ProbeByte::default());
-        let unused = Posting { id: self.id, operation: &filler, signalled: false };
-        let mut chain = [unused; OPERATION_SLOTS];
-        for (posting, &slot) in chain.iter_mut().zip(slots) {
-            let Request { operation, covers, .. } = &self.posted[slot];
-            let id = self.id.send(FIRST_SLOT + slot as u16);
-            *posting = Posting { id, operation, signalled: *covers != 0 };
+    #[inline(never)]
+    unsafe fn post_first(&mut self, count: usize, sends: &[SendRequest]) -> io::Result<()> {
+        let mut slots = [0; MAX_OPERATION_SLOTS];
+        for (index, slot) in slots[..count].iter_mut().enumerate() {
+            let request = self.waiting.pop_front().expect("it was counted");
+            self.waiting_binds -= usize::from(request.is_bind());
+            let is_followed = request.is_followed && index + 1 < count;
+            *slot = self.take_slot(request, is_followed);
+        }
+        self.review_packets();
+        // SAFETY: the caller vouches for the sends.
+        unsafe { self.post(&slots[..count], sends) }
+    }
+
+    /// Gives a request a slot. It asks for a completion unless it `is_followed` by one of its run in the same
+    /// post, or is one of a few binds. So the slots never fill up with requests that no completion will free.
+    fn take_slot(&mut self, request: Request, is_followed: bool) -> u8 {
+        let may_linger =
+            !self.is_further_rail && (self.uncovered.count_ones() as usize) < SILENT_BINDS;
+        let is_silent = is_followed || (request.is_bind() && may_linger);
+        let slot = self.posted.insert(request);
+        debug_assert!(slot < self.slots);
+        self.uncovered |= 1 << slot;
+        if !is_silent {
+            self.posted[slot].covers = mem::take(&mut self.uncovered);
+        }
+        slot as u8
+    }
+
+    /// # Safety
+    ///
+    /// As for [`QueuePair::post_sends`].
+    unsafe fn post(&self, slots: &[u8], sends: &[SendRequest]) -> io::Result<()> {
+        let posting = |slot: u8| {
+            let Request { operation, covers, .. } = &self.posted[slot.into()];
+            Posting {
+                id: self.id.send(FIRST_SLOT + u16::from(slot)),
+                operation,
+                signalled: *covers != 0,
+            }
+        };
+        let mut chain = [posting(slots[0]); MAX_OPERATION_SLOTS];
+        for (place, slot) in chain.iter_mut().zip(slots) {
+            *place = posting(*slot);
         }
         // SAFETY: `posted` holds each request's loan until a completion covers it, and `drop` passes
         // it on. The caller vouches for the sends.
@@ -242,114 +360,23 @@ impl Operations {
     }
 
     pub fn complete(&mut self, slot: u16) -> Option<Token> {
-        let slot = usize::from(slot - FIRST_SLOT);
-        let Request { operation, token, closes, covers, .. } = self.posted.remove(slot);
-        for bind in (0..OPERATION_SLOTS).filter(|bind| covers >> bind & 1 != 0 && *bind != slot) {
-            self.posted.remove(bind);
+        let Request { mut covers, token, .. } = self.posted[usize::from(slot - FIRST_SLOT)];
+        while covers != 0 {
+            let Request { operation, closes, .. } =
+                self.posted.remove(covers.trailing_zeros() as usize);
+            covers &= covers - 1;
+            self.load.remove(&operation);
+            if let Some((window, _loan)) = closes {
+                self.queue_pair.close_window(window);
+            }
         }
-        self.has_probe &= !matches!(operation, Operation::Probe(_));
-        if let Some((window, _loan)) = closes {
-            self.queue_pair.close_window(window);
-        }
+        self.review_packets();
         token
-    }
-
-    /// Opens a memory window and sees to its bind, or returns `None` if the loan needs a region.
-    ///
-    /// The window's key goes into a request before the flush, when a refused bind would end the connection.
-    /// So a bind that is longer than any before is posted at once, to see whether it is taken.
-    fn bind(&mut self, loan: &Loan) -> Result<Option<Window>> {
-        let is_trial = loan.size() > self.longest_bound;
-        let can_try = self.waiting.len() + self.posted.len() < OPERATION_SLOTS;
-        if !self.limits.has_windows
-            || loan.size() >= self.shortest_refused
-            || (is_trial && !can_try)
-        {
-            return Ok(None);
-        }
-        let Ok(window) = self.queue_pair.open_window(loan) else { return Ok(None) };
-        let request = Request::new(Operation::Bind { window, loan: loan.clone() });
-        if !is_trial {
-            self.waiting.push_back(request);
-            return Ok(Some(window));
-        }
-        let (uncovered, slot) = (self.uncovered, self.take_slot(request));
-        // SAFETY: there are no sends.
-        let Err(error) = (unsafe { self.post(&[slot], &[]) }) else {
-            self.longest_bound = loan.size();
-            return Ok(Some(window));
-        };
-        // After any other error the bind may have been queued all the same.
-        if !matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)) {
-            let cause = Error::lost(format_args!("posting a bind failed: {error}"));
-            self.failure = Some(error);
-            return Err(cause);
-        }
-        self.posted.remove(slot);
-        (self.uncovered, self.shortest_refused) = (uncovered, loan.size());
-        self.queue_pair.close_window(window);
-        Ok(None)
-    }
-}
-
-impl OneSided for Operations {
-    fn lend(&mut self, loan: &Loan) -> Result<Option<(RemoteKey, Lease)>> {
-        let window = self.bind(loan)?.map_or_else(|| self.queue_pair.open_region(loan), Ok)?;
-        let limit = self.limits.max_transfer_bytes as u64;
-        let remote_key = RemoteKey([loan.address(), window.key.into(), limit]);
-        Ok(Some((remote_key, Lease(self.leases.insert((window, loan.clone()))))))
-    }
-
-    fn revoke(&mut self, Lease(lease): Lease, token: Token) -> bool {
-        let (window, loan) = self.leases.remove(lease);
-        if window.is_bound {
-            let (request, closes) =
-                (Request::new(Operation::Invalidate { window }), Some((window, loan)));
-            self.waiting.push_back(Request { token: Some(token), closes, ..request });
-        } else {
-            self.queue_pair.close_window(window);
-        }
-        !window.is_bound
-    }
-
-    fn transfer(
-        &mut self,
-        local: &Loan,
-        RemoteKey([address, key, their_limit]): RemoteKey,
-        offset: usize,
-        token: Token,
-    ) -> Result<Progress> {
-        let (limits, is_read) = (self.limits, local.bytes().is_none());
-        let len = local.size().min(limits.max_transfer_bytes).min(their_limit as usize);
-        if len == 0 || (is_read && limits.read_depth == 0) {
-            return Ok(Progress::Unsupported);
-        }
-        let local = local.slice(0, len)?;
-        let (local_key, closes) = if is_read && limits.is_iwarp {
-            let window = self.queue_pair.open_region(&local)?;
-            (window.local_key, Some((window, local.clone())))
-        } else {
-            (self.queue_pair.register(&local)?, None)
-        };
-        let address = address.wrapping_add(offset as u64);
-        let operation = Operation::Transfer { local, local_key, address, key: key as u32 };
-        self.waiting.push_back(Request { token: Some(token), closes, ..Request::new(operation) });
-        Ok(Progress::Started(len))
     }
 }
 
 impl Drop for Operations {
     fn drop(&mut self) {
-        let requests = self.waiting.drain(..).chain(self.posted.drain());
-        let in_use = requests.flat_map(|Request { operation, closes, .. }| {
-            let own = match operation {
-                Operation::Bind { loan, .. } | Operation::Transfer { local: loan, .. } => {
-                    Some(loan)
-                }
-                Operation::Invalidate { .. } | Operation::Probe(_) => None,
-            };
-            own.into_iter().chain(closes.map(|(_, loan)| loan))
-        });
-        self.queue_pair.buffers().keep(in_use.chain(self.leases.drain().map(|(_, loan)| loan)));
+        self.queue_pair.buffers().keep((mem::take(&mut self.waiting), mem::take(&mut self.posted)));
     }
 }

@@ -126,6 +126,11 @@ impl State {
 }
 
 impl Pool {
+    /// Whether the next connection would be lean, if it may.
+    pub fn is_crowded(&self) -> bool {
+        lock_briefly(&self.state).full_connections >= self.limits.full_connections
+    }
+
     /// Counts a new connection, which owns no slot yet.
     pub(super) fn join(&self, ring: Ring, may_be_lean: bool) -> Share {
         let mut state = lock_briefly(&self.state);

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use super::handle::Handle;
+use super::lending::Lending;
 use super::operations::{FIRST_SLOT, Operations};
 use super::{BATCH, Buffers, Limits, QueuePair, SendRequest, WorkId};
 use crate::fabric::{OneSided, Sender, Token};
@@ -41,7 +42,7 @@ pub(crate) struct SendQueue {
     last_signalled: Option<u16>,
     /// The requests that the next flush posts.
     queued: Vec<SendRequest>,
-    operations: Operations,
+    lending: Lending,
 }
 
 impl SendQueue {
@@ -53,9 +54,10 @@ impl SendQueue {
     ) -> Self {
         let buffers = Handle::to_part(queue_pair.clone(), |queue_pair| queue_pair.buffers());
         let depth = buffers.sends.len();
+        let operations = Operations::new(id, queue_pair.clone(), limits.operation_slots, peer_byte);
         Self {
             id,
-            operations: Operations::new(id, queue_pair.clone(), limits, peer_byte),
+            lending: Lending::new(operations, limits),
             queue_pair: Handle::new(queue_pair),
             cell_bytes: buffers.cell_bytes,
             depth,
@@ -125,7 +127,7 @@ fn post_failed(error: io::Error) -> Error {
 impl Sender for SendQueue {
     #[inline]
     fn has_room(&self) -> bool {
-        self.free > 0 && !self.operations.overflows()
+        self.free > 0 && !self.lending.operations.bars_packets()
     }
 
     #[inline(always)]
@@ -133,7 +135,7 @@ impl Sender for SendQueue {
         if self.free == 0 {
             return rarely(false);
         }
-        if self.queued.len() | self.operations.waiting() != 0 {
+        if self.queued.len() | self.lending.operations.waiting() != 0 {
             return rarely(false);
         }
         true
@@ -171,8 +173,8 @@ impl Sender for SendQueue {
     }
 
     fn confirm(&mut self) {
-        if self.operations.probes_by_reading() {
-            return self.operations.ask_for_probe();
+        if self.lending.operations.probes_by_reading() {
+            return self.lending.operations.ask_for_probe();
         }
         if self.queued.is_empty() && self.last_signalled.is_none() {
             let probe = self.take_slot(None);
@@ -185,14 +187,14 @@ impl Sender for SendQueue {
     }
 
     fn is_confirmed(&self) -> bool {
-        if self.operations.probes_by_reading() {
-            return !self.operations.is_probing();
+        if self.lending.operations.probes_by_reading() {
+            return !self.lending.operations.is_probing();
         }
         self.free == self.depth
     }
 
     fn proves_life(&self, slot: u16) -> bool {
-        !self.operations.probes_by_reading() || self.operations.shows_life(slot)
+        !self.lending.operations.probes_by_reading() || self.lending.operations.shows_life(slot)
     }
 
     fn resize_ring(&mut self, borrowed: u16, wanted: u16) -> u16 {
@@ -220,14 +222,14 @@ impl Sender for SendQueue {
 
     fn flush(&mut self) -> Result<()> {
         // SAFETY: `free` keeps these slots from `take_slot` until `complete` has covered them.
-        let posted = unsafe { self.operations.flush(&self.queued) };
+        let posted = unsafe { self.lending.operations.flush(&self.queued) };
         self.queued.clear();
         posted.map_err(post_failed)
     }
 
     fn complete(&mut self, slot: u16) -> Option<Token> {
         if slot >= FIRST_SLOT {
-            return self.operations.complete(slot);
+            return self.lending.operations.complete(slot);
         }
         let (depth, in_use) = (self.depth, self.depth - self.free - self.blocked);
         let after_it = (self.head + depth - 1 - usize::from(slot)) % depth;
@@ -245,6 +247,6 @@ impl Sender for SendQueue {
     }
 
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
-        Some(&mut self.operations)
+        Some(&mut self.lending)
     }
 }

@@ -4,8 +4,9 @@
 //! loan to do harm. So the care here is for an honest borrower: it copies only while it holds the
 //! lender's latch, and only into the process that made the remote key.
 
-use std::ffi::c_void;
+use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::{io, ptr, thread};
@@ -15,12 +16,16 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use slab::Slab;
 
 use super::segment::Latch;
-use crate::fabric::{Lease, OneSided, Progress, RemoteKey, Token};
-use crate::memory::region::Loan;
+use crate::fabric::meter::Meters;
+use crate::fabric::{Access, DeviceMeter, Lease, OneSided, Progress, Remote, RemoteKey, Token};
+use crate::memory::{Loan, Rights};
 use crate::{Error, Result};
 
 /// The most in one copy, during which the worker does nothing else.
 const MAX_COPY_BYTES: usize = 1 << 20;
+
+/// The most ranges in one copy: `IOV_MAX`.
+const MAX_IOVECS: usize = 1024;
 
 /// The values of a latch: free, held by the borrower for one copy, or shut for good by the lender.
 const OPEN: u32 = 0;
@@ -49,31 +54,75 @@ pub(super) struct ProcessVm {
     ours: Latch,
     theirs: Latch,
     leases: Slab<Loan>,
+    meter: OnceCell<Arc<DeviceMeter>>,
 }
 
 impl ProcessVm {
     pub fn new(peer: Option<Pid>, ours: Latch, theirs: Latch) -> Self {
-        Self { peer, peer_exit: None, ours, theirs, leases: Slab::new() }
+        Self { peer, peer_exit: None, ours, theirs, leases: Slab::new(), meter: OnceCell::new() }
+    }
+
+    /// The peer's process, if we may reach it and it has the lender's cookie.
+    fn lender(&mut self, RemoteKey([_, cookie, cookie_address]): RemoteKey) -> Option<Pid> {
+        let mut found = 0u64;
+        let (ours, theirs) = (iovec((&raw mut found).cast(), 8), remote_iovec(cookie_address, 8));
+        // SAFETY: `found` is eight bytes of ours.
+        let is_read =
+            self.peer.is_some_and(|peer| unsafe { copy(peer, true, &[ours], &[theirs]) }.is_ok());
+        self.peer.take_if(|_| !is_read || found != cookie);
+        self.peer
+    }
+
+    /// Copies while it holds the lender's latch.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`].
+    unsafe fn copy_lent(
+        &self,
+        peer: Pid,
+        is_read: bool,
+        ours: &[libc::iovec],
+        theirs: &[libc::iovec],
+    ) -> Result<()> {
+        if self.theirs.word().compare_exchange(OPEN, COPYING, AcqRel, Acquire).is_err() {
+            return Err(Error::lost(
+                "the peer has closed the connection, and taken its memory back",
+            ));
+        }
+        // SAFETY: the caller vouches for our side.
+        let copied = unsafe { copy(peer, is_read, ours, theirs) };
+        self.theirs.word().store(OPEN, Release);
+        copied.map_err(|error| Error::lost(format_args!("copying lent memory failed: {error}")))
     }
 }
 
-/// Copies `len` bytes between here and `address` in another process.
+fn iovec(start: *mut u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast(), iov_len: len }
+}
+
+fn remote_iovec(address: u64, len: usize) -> libc::iovec {
+    iovec(ptr::without_provenance_mut(address as usize), len)
+}
+
+/// Copies between ranges here and as many bytes in another process.
 ///
 /// # Safety
 ///
-/// `local` must be good for writing if `is_read`, and otherwise for reading.
+/// `ours` must be good for writing if `is_read`, and otherwise for reading.
 unsafe fn copy(
     peer: Pid,
     is_read: bool,
-    local: *mut u8,
-    address: u64,
-    len: usize,
+    ours: &[libc::iovec],
+    theirs: &[libc::iovec],
 ) -> io::Result<()> {
-    let span = |iov_base: *mut c_void| libc::iovec { iov_base, iov_len: len };
-    let (ours, theirs) = (span(local.cast()), span(ptr::without_provenance_mut(address as usize)));
     let call = if is_read { libc::process_vm_readv } else { libc::process_vm_writev };
+    let (pid, len) =
+        (peer.as_raw_nonzero().get(), ours.iter().map(|iovec| iovec.iov_len).sum::<usize>());
     // SAFETY: the caller vouches for our side, and the kernel checks the other.
-    match unsafe { call(peer.as_raw_nonzero().get(), &ours, 1, &theirs, 1, 0) } {
+    match unsafe {
+        call(pid, ours.as_ptr(), ours.len() as _, theirs.as_ptr(), theirs.len() as _, 0)
+    } {
         ..0 => Err(io::Error::last_os_error()),
         copied if copied as usize == len => Ok(()),
         _ => Err(io::ErrorKind::UnexpectedEof.into()),
@@ -81,51 +130,58 @@ unsafe fn copy(
 }
 
 impl OneSided for ProcessVm {
-    fn lend(&mut self, loan: &Loan) -> Result<Option<(RemoteKey, Lease)>> {
+    fn meter(&self) -> &Arc<DeviceMeter> {
+        self.meter.get_or_init(|| Meters::of_process().get("shm"))
+    }
+
+    fn lend(&mut self, loan: &Loan) -> Result<Option<(Access, Lease)>> {
         if self.peer_exit.is_none() {
             self.peer_exit = self.peer.and_then(|peer| pidfd_open(peer, PidfdFlags::empty()).ok());
         }
-        let cookie_address = COOKIE.as_ptr().expose_provenance() as u64;
-        let remote_key = RemoteKey([loan.address(), cookie(), cookie_address]);
-        Ok(self.peer_exit.is_some().then(|| (remote_key, Lease(self.leases.insert(loan.clone())))))
+        Ok((self.peer_exit.is_some() && !loan.is_on_device()).then(|| {
+            let (address, layout) = loan.layout();
+            let key = RemoteKey([address, cookie(), COOKIE.as_ptr().expose_provenance() as u64]);
+            (
+                Access { key, layout, range_keys: Vec::new() },
+                Lease(self.leases.insert(loan.clone())),
+            )
+        }))
     }
 
-    fn revoke(&mut self, Lease(lease): Lease, _: Token) -> bool {
+    unsafe fn revoke(&mut self, Lease(lease): Lease, _: Token) -> bool {
         self.leases.remove(lease);
         true
     }
 
-    fn transfer(
-        &mut self,
-        local: &Loan,
-        RemoteKey([address, cookie, cookie_address]): RemoteKey,
-        offset: usize,
-        _: Token,
-    ) -> Result<Progress> {
-        let mut found = 0u64;
-        let is_lender = |peer: &mut Pid| {
-            // SAFETY: `found` is eight bytes of ours.
-            unsafe { copy(*peer, true, (&raw mut found).cast(), cookie_address, 8) }.is_ok()
-                && found == cookie
-        };
-        let Some(peer) = self.peer.take_if(is_lender) else {
-            self.peer = None;
-            return Ok(Progress::Unsupported);
-        };
-        self.peer = Some(peer);
-        if self.theirs.word().compare_exchange(OPEN, COPYING, AcqRel, Acquire).is_err() {
-            let cause = "the peer has closed the connection, and taken its memory back";
-            return Err(Error::lost(cause));
+    fn enforces_keys(&self) -> bool {
+        false
+    }
+
+    unsafe fn transfer(&mut self, local: &Loan, remote: Remote<'_>, _: Token) -> Result<Progress> {
+        let Some(peer) = self.lender(remote.access.key) else { return Ok(Progress::Unsupported) };
+        let local = local.slice(0, local.size().min(MAX_COPY_BYTES))?;
+        let pieces = remote.pieces(&local, usize::MAX).take(MAX_IOVECS);
+        let theirs: Vec<_> =
+            pieces.map(|piece| remote_iovec(piece.remote_address, piece.local.len())).collect();
+        let local = local.slice(0, theirs.iter().map(|iovec| iovec.iov_len).sum())?;
+        let (len, is_read) = (local.size(), local.rights() == Rights::Write);
+        if !local.is_on_device() {
+            let (ours, _copying) =
+                (local.iovecs().collect::<Vec<_>>(), is_read.then(|| local.lock()));
+            // SAFETY: the ranges are the loan's, and the direction follows its rights.
+            return unsafe { self.copy_lent(peer, is_read, &ours, &theirs) }
+                .map(|()| Progress::Done(len));
         }
-        let (len, address) =
-            (local.size().min(MAX_COPY_BYTES), address.wrapping_add(offset as u64));
-        let _copying = local.lock();
-        // SAFETY: the loan is at least this long, and the direction follows its rights.
-        let copied = unsafe { copy(peer, local.bytes().is_none(), local.as_ptr(), address, len) };
-        self.theirs.word().store(OPEN, Release);
-        copied
-            .map(|()| Progress::Done(len))
-            .map_err(|error| Error::lost(format_args!("copying lent memory failed: {error}")))
+        let mut staged = vec![0; if is_read { len } else { 0 }];
+        if !is_read {
+            local.append_to(&mut staged)?;
+        }
+        // SAFETY: the buffer is ours, and is that long.
+        unsafe { self.copy_lent(peer, is_read, &[iovec(staged.as_mut_ptr(), len)], &theirs) }?;
+        if is_read {
+            local.fill(&staged)?;
+        }
+        Ok(Progress::Done(len))
     }
 }
 

@@ -1,25 +1,25 @@
-//! The data path of `tcp`. Credits bound what is buffered here, as they bound a ring.
+//! The sending half of `tcp`. Credits bound what is buffered here, as they bound a ring.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::cell::OnceCell;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::SendFlags;
 
+use super::kernel;
 use super::socket::Descriptor;
-use super::{LENGTH_BYTES, kernel};
-use crate::fabric::{Completion, Key, Link, PendingLink, Poller, Pollers, Sender, Sink};
+use super::transfers::Transfers;
+use crate::fabric::meter::Meters;
+use crate::fabric::{Access, DeviceMeter, Lease, OneSided, Progress, Remote, RemoteKey, Token};
+use crate::fabric::{Key, Link, PendingLink, Pollers, Sender};
+use crate::memory::Loan;
 use crate::memory::copy::append;
-use crate::os::epoll::{Readiness, SleepSet, Watched};
+use crate::os::lock::lock;
 use crate::ring::Ring;
 use crate::{Error, Result};
-
-/// The most that one read takes. It holds the longest packet and more.
-const READ_BYTES: usize = 128 << 10;
 
 /// A send buffer that a burst has grown past this is given back.
 const MAX_IDLE_BYTES: usize = 64 << 10;
@@ -27,12 +27,14 @@ const MAX_IDLE_BYTES: usize = 64 << 10;
 pub(super) struct Stream {
     pub socket: Descriptor,
     /// Whether the sender has bytes that the kernel would not take. Only the worker uses this flag.
-    wants_room: AtomicBool,
+    pub wants_room: AtomicBool,
+    /// Only the worker takes this lock.
+    pub transfers: Mutex<Transfers>,
 }
 
 impl Stream {
     pub fn new(socket: Descriptor) -> Arc<Self> {
-        Arc::new(Self { socket, wants_room: AtomicBool::new(false) })
+        Arc::new(Self { socket, wants_room: AtomicBool::new(false), transfers: Mutex::default() })
     }
 
     /// Writes without blocking, and returns how much the kernel took.
@@ -45,7 +47,7 @@ impl Stream {
     }
 }
 
-fn disconnected(how: impl std::fmt::Display) -> Error {
+pub(super) fn disconnected(how: impl std::fmt::Display) -> Error {
     Error::lost(format_args!(
         "the peer disconnected without a goodbye ({how}); its process may have died"
     ))
@@ -59,21 +61,14 @@ pub(super) struct TcpLink {
 impl PendingLink for TcpLink {
     fn attach(self: Box<Self>, key: Key, pollers: &mut Pollers) -> Link {
         let Self { stream, ring } = *self;
-        let reader = Reader {
-            stream: stream.clone(),
-            ring,
-            held: Vec::new(),
-            holds_packet: false,
-            is_listed: false,
-            is_draining: false,
-            failure: None,
-        };
-        pollers.streams.add(key, reader);
+        pollers.streams.add(key, stream.clone(), ring);
         Link::Boxed(Box::new(Writer {
             stream,
             unsent: Vec::new(),
             is_blocked: false,
             is_last: false,
+            has_transfers: false,
+            meter: OnceCell::new(),
         }))
     }
 }
@@ -85,6 +80,53 @@ struct Writer {
     is_blocked: bool,
     /// Whether the goodbye has been posted.
     is_last: bool,
+    /// Whether memory has ever been lent or borrowed.
+    has_transfers: bool,
+    meter: OnceCell<Arc<DeviceMeter>>,
+}
+
+impl Writer {
+    fn transfers(&mut self) -> MutexGuard<'_, Transfers> {
+        self.has_transfers = true;
+        lock(&self.stream.transfers)
+    }
+
+    /// Sends what the socket takes of the packets.
+    fn send_packets(&mut self) -> io::Result<()> {
+        if self.unsent.is_empty() {
+            return Ok(());
+        }
+        self.unsent.drain(..self.stream.send(&self.unsent)?);
+        if self.unsent.is_empty() {
+            self.unsent.shrink_to(MAX_IDLE_BYTES);
+            if self.is_last {
+                // The peer's control thread answers with its own close, which ends our wait.
+                let _ = self.stream.socket.shutdown(std::net::Shutdown::Write);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the rest of a transfer's record, then the packets, and then further records. Returns whether any
+    /// record is left.
+    #[inline(never)]
+    fn send_with_transfers(&mut self) -> io::Result<bool> {
+        let stream = self.stream.clone();
+        let (mut transfers, socket) = (lock(&stream.transfers), stream.socket.as_fd());
+        if transfers.is_mid_record() && !transfers.send_record(socket)? {
+            return Ok(true);
+        }
+        self.send_packets()?;
+        while self.unsent.is_empty() && !self.is_last && transfers.send_record(socket)? {}
+        Ok(transfers.has_outgoing() && !self.is_last)
+    }
+}
+
+/// The socket outlasts the link until control has destroyed it, and loans need not wait for that.
+impl Drop for Writer {
+    fn drop(&mut self) {
+        let _transfers = std::mem::take(&mut *self.transfers());
+    }
 }
 
 impl Sender for Writer {
@@ -102,20 +144,23 @@ impl Sender for Writer {
     }
 
     fn flush(&mut self) -> Result<()> {
-        if self.unsent.is_empty() {
-            return Ok(());
-        }
-        self.unsent.drain(..self.stream.send(&self.unsent).map_err(disconnected)?);
+        let sent = if self.has_transfers {
+            self.send_with_transfers()
+        } else {
+            self.send_packets().map(|()| false)
+        };
+        let has_records = sent.map_err(disconnected)?;
         self.is_blocked = !self.unsent.is_empty();
-        self.stream.wants_room.store(self.is_blocked, Relaxed);
-        if self.unsent.is_empty() {
-            self.unsent.shrink_to(MAX_IDLE_BYTES);
-            if self.is_last {
-                // The peer's control thread answers with its own close, which ends our wait.
-                let _ = self.stream.socket.shutdown(std::net::Shutdown::Write);
-            }
-        }
+        self.stream.wants_room.store(self.is_blocked || has_records, Relaxed);
         Ok(())
+    }
+
+    fn complete(&mut self, _: u16) -> Option<Token> {
+        lock(&self.stream.transfers).finished.pop_front()
+    }
+
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        Some(self)
     }
 
     fn held_bytes(&self) -> usize {
@@ -139,209 +184,34 @@ impl Sender for Writer {
     }
 }
 
-struct Reader {
-    stream: Arc<Stream>,
-    ring: Ring,
-    /// What has been read and not delivered.
-    held: Vec<u8>,
-    /// Whether `held` has a whole packet, because the budget ran out.
-    holds_packet: bool,
-    /// Whether the socket is in the poller's `listed`.
-    is_listed: bool,
-    is_draining: bool,
-    failure: Option<Error>,
-}
-
-impl Reader {
-    fn join(&mut self, key: Key, listed: &mut VecDeque<Key>) {
-        if !std::mem::replace(&mut self.is_listed, true) {
-            listed.push_back(key);
-        }
+#[allow(unsafe_code)]
+impl OneSided for Writer {
+    fn meter(&self) -> &Arc<DeviceMeter> {
+        self.meter.get_or_init(|| Meters::of_process().get("tcp"))
     }
 
-    /// Reads once, and delivers up to `limit` packets. Returns how many, and whether more may wait.
-    #[inline]
-    fn read(
+    fn lend(&mut self, loan: &Loan) -> Result<Option<(Access, Lease)>> {
+        Ok((!loan.is_on_device()).then(|| {
+            let key = self.transfers().lend(loan);
+            (Access { key: RemoteKey([key as u64, 0, 0]), ..Access::default() }, Lease(key))
+        }))
+    }
+
+    unsafe fn revoke(&mut self, Lease(key): Lease, _: Token) -> bool {
+        // The loan is dropped after the lock.
+        let _loan = self.transfers().revoke(key);
+        true
+    }
+
+    unsafe fn transfer(
         &mut self,
-        key: Key,
-        limit: usize,
-        buffer: &mut [u8],
-        sink: &mut impl Sink,
-    ) -> Result<(usize, bool)> {
-        if let Some(cause) = self.failure.take() {
-            return Err(cause);
+        local: &Loan,
+        remote: Remote<'_>,
+        token: Token,
+    ) -> Result<Progress> {
+        if local.is_on_device() {
+            return Ok(Progress::Unsupported);
         }
-        let (start, space) = buffer.split_at_mut(self.held.len());
-        let (count, has_more) = if self.holds_packet {
-            (0, true)
-        } else {
-            match rustix::net::recv(&self.stream.socket, &mut *space, RecvFlags::empty()) {
-                Err(Errno::AGAIN) => return Ok((0, false)),
-                Err(error) => return Err(disconnected(error)),
-                Ok((0, _)) => return Err(disconnected("it closed the socket")),
-                Ok((count, _)) => (count, count == space.len()),
-            }
-        };
-        start.copy_from_slice(&self.held);
-        let (mut rest, mut delivered) = (&buffer[..self.held.len() + count], 0);
-        self.holds_packet = false;
-        while let Some((&len, after)) = rest.split_first_chunk::<LENGTH_BYTES>() {
-            let len = usize::from(u16::from_le_bytes(len));
-            if len > self.ring.slot_bytes() {
-                return Err(Error::protocol("it sent a packet longer than a slot"));
-            }
-            let Some((packet, after)) = after.split_at_checked(len) else { break };
-            if delivered == limit {
-                self.holds_packet = true;
-                break;
-            }
-            sink.take_packet(key, packet);
-            (rest, delivered) = (after, delivered + 1);
-        }
-        self.held.clear();
-        self.held.extend_from_slice(rest);
-        if !has_more && rest.is_empty() {
-            self.held.shrink_to_fit();
-        }
-        Ok((delivered, has_more || self.holds_packet))
-    }
-
-    /// Reads and reports. Returns how many completions it gave, and whether more may wait.
-    #[inline]
-    fn poll(
-        &mut self,
-        key: Key,
-        limit: usize,
-        buffer: &mut [u8],
-        sink: &mut impl Sink,
-    ) -> (usize, bool) {
-        let last = match self.read(key, limit, buffer, sink) {
-            Ok((_, false)) if self.is_draining => Completion::Drained,
-            Ok(polled) => return polled,
-            Err(cause) => Completion::Failed(cause),
-        };
-        sink.take(key, last);
-        (1, false)
-    }
-}
-
-/// Polls a worker's sockets. It watches for edges, so a turn costs one system call and one for each
-/// socket that has news.
-#[derive(Default)]
-pub(crate) struct StreamPoller {
-    readers: BTreeMap<Key, Reader>,
-    readiness: Option<Watched<Readiness>>,
-    /// The sockets that may have more to read.
-    listed: VecDeque<Key>,
-    buffer: Vec<u8>,
-}
-
-impl StreamPoller {
-    fn add(&mut self, key: Key, mut reader: Reader) {
-        self.buffer.resize(READ_BYTES, 0);
-        reader.failure = self.watch(key, &reader.stream).err();
-        self.readers.insert(key, reader);
-        self.list(key);
-    }
-
-    fn watch(&mut self, key: Key, stream: &Stream) -> Result<()> {
-        let readiness = match &mut self.readiness {
-            Some(readiness) => readiness,
-            none => none.insert(Watched::new(Readiness::new()?)),
-        };
-        let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        readiness.watch_for(stream.socket.as_fd(), key as u64, events)
-    }
-
-    fn list(&mut self, key: Key) {
-        if let Some(reader) = self.readers.get_mut(&key) {
-            reader.join(key, &mut self.listed);
-        }
-    }
-
-    /// Lists the sockets that have news, and returns how many senders it has told of room.
-    fn look(&mut self, sink: &mut impl Sink) -> usize {
-        let (Some(readiness), mut count) = (&self.readiness, 0) else { return 0 };
-        readiness.look(|key, events| {
-            let key = key as Key;
-            let reader =
-                self.readers.get_mut(&key).expect("a socket is watched until it is released");
-            if events != EventFlags::OUT {
-                reader.join(key, &mut self.listed);
-            }
-            if events.contains(EventFlags::OUT) && reader.stream.wants_room.swap(false, Relaxed) {
-                sink.take(key, Completion::Sent(0));
-                count += 1;
-            }
-        });
-        count
-    }
-
-    /// Returns the only socket, if there is just one. To read it is quicker than to ask whether it
-    /// can be read.
-    fn lone_socket(&self) -> Option<Key> {
-        let (&key, reader) = self.readers.first_key_value()?;
-        (self.readers.len() == 1 && !reader.stream.wants_room.load(Relaxed)).then_some(key)
-    }
-
-    /// Reads the sockets, as [`Pollers::poll`] describes.
-    #[inline(never)]
-    pub fn poll(&mut self, budget: usize, sink: &mut impl Sink) -> bool {
-        let mut count = 0;
-        match self.lone_socket() {
-            Some(key) => self.list(key),
-            None => count += self.look(sink),
-        }
-        for _ in 0..self.listed.len() {
-            let Some(key) = self.listed.pop_front() else { break };
-            let reader =
-                self.readers.get_mut(&key).expect("a reader leaves the list when it is released");
-            let (packets, has_more) =
-                reader.poll(key, budget.saturating_sub(count).max(1), &mut self.buffer, sink);
-            reader.is_listed = has_more;
-            self.listed.extend(has_more.then_some(key));
-            count += packets;
-            if count >= budget {
-                break;
-            }
-        }
-        count > 0 || !self.listed.is_empty()
-    }
-}
-
-impl Poller for StreamPoller {
-    fn arm(&mut self, sleep_set: &SleepSet<'_>) -> bool {
-        // A lone socket's edges are never looked at otherwise. The turn that follows reads it
-        // anyway.
-        if self.lone_socket().is_some() {
-            self.look(&mut |_, _: Completion<'_>| {});
-        }
-        self.readiness.as_mut().is_none_or(|readiness| readiness.arm(sleep_set, |_| {}))
-    }
-
-    #[inline]
-    fn is_unused(&self) -> bool {
-        self.readers.is_empty()
-    }
-
-    fn drain(&mut self, key: Key) {
-        if let Some(reader) = self.readers.get_mut(&key) {
-            reader.is_draining = true;
-            self.list(key);
-        }
-    }
-
-    fn release(&mut self, key: Key) {
-        if let Some(reader) = self.readers.remove(&key) {
-            if let Some(readiness) = &self.readiness {
-                readiness.unwatch(reader.stream.socket.as_fd());
-            }
-            if reader.is_listed {
-                self.listed.retain(|listed| *listed != key);
-            }
-        }
-        if self.readers.is_empty() {
-            *self = Self::default();
-        }
+        self.transfers().start(local, remote, token)
     }
 }

@@ -6,14 +6,17 @@
 #[allow(unsafe_code)]
 mod kernel;
 mod link;
+mod poller;
 mod socket;
+#[allow(unsafe_code)]
+mod transfers;
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-pub(super) use self::link::StreamPoller;
 use self::link::{Stream, TcpLink};
+pub(super) use self::poller::StreamPoller;
 use self::socket::Descriptor;
 use super::socket_manager::{Call, Socket};
 use super::{Event, PendingLink, Rejection, WorkerId};

@@ -37,10 +37,21 @@ pub(super) struct CmEvent {
     pub kind: event_type::Type,
     pub status: i32,
     pub private_data: Vec<u8>,
-    /// How many READs the peer will serve.
-    pub read_depth: u8,
+    pub reads: PeerReads,
     /// The new id of a connect request, still under the listener's name.
     pub client: Option<CmId>,
+}
+
+/// How many READs a peer will serve, and how many it would have out.
+#[derive(Clone, Copy)]
+pub(super) struct PeerReads {
+    pub served: u8,
+    pub wanted: u8,
+}
+
+impl PeerReads {
+    /// A client asks for all that its device can do, and the server's answer cuts that down.
+    pub const UNKNOWN: Self = Self { served: u8::MAX, wanted: u8::MAX };
 }
 
 impl EventChannel {
@@ -66,7 +77,7 @@ impl EventChannel {
                 id: Id((*if is_request { event.listen_id } else { event.id }).context.addr() as u64),
                 kind: event.event,
                 status: event.status,
-                read_depth: data.initiator_depth,
+                reads: PeerReads { served: data.initiator_depth, wanted: data.responder_resources },
                 private_data: if data.private_data.is_null() {
                     Vec::new()
                 } else {
@@ -109,7 +120,8 @@ pub(super) struct CmId {
     _channel: Arc<EventChannel>,
 }
 
-// SAFETY: as for `EventChannel`. A worker holds an id only to keep it alive.
+// SAFETY: as for `EventChannel`. Other threads only keep an id alive or destroy it, and librdmacm
+// makes a destroy wait for an event that is being read.
 unsafe impl Send for CmId {}
 // SAFETY: as above.
 unsafe impl Sync for CmId {}
@@ -129,6 +141,11 @@ impl CmId {
         // SAFETY: the id is live, and the context is ours to set.
         unsafe { (*self.raw).context = ptr::without_provenance_mut(name.0 as usize) };
         self
+    }
+
+    pub fn name(&self) -> Id {
+        // SAFETY: the id is live.
+        Id(unsafe { (*self.raw).context }.addr() as u64)
     }
 
     pub fn as_ptr(&self) -> *mut sys::rdma_cm_id {

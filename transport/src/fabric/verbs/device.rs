@@ -6,11 +6,16 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::region::{ProbeTarget, Registry};
+use super::cm::CmId;
+use super::region::ProbeTarget;
+use super::registry::Registry;
 use super::sys::{self, check, created, ibv_event_type::*};
 use super::traits::Traits;
 use super::workers::Workers;
-use crate::memory::region::Loan;
+use crate::fabric::DeviceMeter;
+use crate::fabric::meter::Meters;
+use crate::fabric::rc::MemoryKeys;
+use crate::memory::region::Region;
 use crate::os::epoll::Readiness;
 use crate::os::lock::lock;
 use crate::{Error, Result};
@@ -18,7 +23,7 @@ use crate::{Error, Result};
 /// What the connections on one device share.
 ///
 /// The context is librdmacm's, and is sure to stay open only while an id is bound to it. So a
-/// device is held only by a queue pair, or by what a queue pair drops before its id.
+/// device without an anchor is held only by what drops it before such an id, as a queue pair does.
 pub(super) struct Device {
     context: NonNull<sys::ibv_context>,
     domain: NonNull<sys::ibv_pd>,
@@ -26,9 +31,13 @@ pub(super) struct Device {
     /// The most inline data that a queue pair here has been given. Asking for more would fail again.
     pub known_inline_bytes: AtomicU32,
     pub probe_target: Option<ProbeTarget>,
-    registry: Registry,
+    pub meter: Arc<DeviceMeter>,
+    pub registry: Registry,
     workers: Mutex<Workers>,
     readiness: Arc<Readiness>,
+    /// An id that is bound to the device, and does nothing else. It keeps the context open, and hears of the
+    /// device's removal.
+    pub anchor: Option<Arc<CmId>>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -57,9 +66,10 @@ pub(super) enum DeviceEvent {
 impl Device {
     /// # Safety
     ///
-    /// `context` must stay open as long as the device lives.
+    /// `context` must stay open as long as the device lives, or `anchor` must be bound to it.
     pub unsafe fn open(
         context: NonNull<sys::ibv_context>,
+        anchor: Option<CmId>,
         readiness: &Arc<Readiness>,
     ) -> Result<Self> {
         // SAFETY: the context is open, and nothing else has the domain if the probe fails.
@@ -73,11 +83,13 @@ impl Device {
             context,
             domain,
             workers: Mutex::new(Workers::new(traits.needs_reaping)),
+            meter: Meters::of_process().get(&traits.name),
             traits,
             known_inline_bytes: AtomicU32::new(u32::MAX),
             probe_target: None,
-            registry: Registry::default(),
+            registry: Registry::new(anchor.is_some()),
             readiness: readiness.clone(),
+            anchor: anchor.map(Arc::new),
         };
         if device.traits.is_iwarp {
             // SAFETY: `drop` takes it before it frees the domain.
@@ -117,10 +129,10 @@ impl Device {
         }
     }
 
-    /// The registration of the memory that `loan` is part of, and its local key.
-    pub fn register(&self, loan: &Loan) -> Result<(*mut sys::ibv_mr, u32)> {
-        // SAFETY: it is our one domain, and `drop` clears the registry first.
-        unsafe { self.registry.get(self.domain(), loan, &self.traits) }
+    /// Registers `memory` whole, unless it is.
+    pub fn register(self: &Arc<Self>, memory: &Region) -> Result<(*mut sys::ibv_mr, MemoryKeys)> {
+        // SAFETY: it is our registry, and `drop` clears it first.
+        unsafe { self.registry.get(self, memory) }
     }
 
     pub fn workers(&self) -> MutexGuard<'_, Workers> {

@@ -5,6 +5,7 @@
 
 mod cm;
 mod device;
+mod devices;
 mod diagnose;
 mod domain;
 #[cfg(feature = "verbs-dlopen")]
@@ -13,6 +14,7 @@ mod mlx5;
 mod queue;
 mod queue_pair;
 mod region;
+mod registry;
 mod requests;
 mod sys;
 #[cfg(test)]
@@ -20,19 +22,20 @@ mod tests;
 mod traits;
 mod workers;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use self::cm::{CmEvent, CmId, EventChannel};
+use self::cm::{CmEvent, CmId, EventChannel, PeerReads};
 use self::device::{Device, DeviceEvent};
+use self::devices::Devices;
 use self::queue_pair::QueuePair;
 use self::sys::rdma_cm_event_type::*;
 use super::rc::{Primed, QueuePair as _};
-use super::{Event, Id, Manager, PendingLink, Rejection, WorkerId};
+use super::{Event, Id, Manager, PendingLink, Registrar, Rejection, WorkerId};
 use crate::address::Place;
 use crate::os::epoll::Readiness;
 use crate::os::fork::Process;
@@ -46,9 +49,7 @@ const REJECT_STALE: i32 = 10;
 
 pub(crate) struct Verbs {
     sockets: BTreeMap<Id, Socket>,
-    devices: Vec<Weak<Device>>,
-    /// The contexts of devices that have gone, while ids are still bound to them.
-    removed: BTreeSet<usize>,
+    devices: Devices,
     channel: Arc<EventChannel>,
     readiness: Arc<Readiness>,
     events: VecDeque<(Id, Event)>,
@@ -62,8 +63,7 @@ struct Socket {
     queue_pair: Option<Arc<QueuePair>>,
     id: Arc<CmId>,
     settings: Settings,
-    /// How many READs a server's client will serve.
-    read_depth: u8,
+    reads: PeerReads,
     /// Whether this is an iWARP client whose request has had no answer. To destroy it would block until
     /// the answer comes, or for 10 s.
     is_unanswered: bool,
@@ -98,8 +98,7 @@ impl Verbs {
         readiness.watch(channel.as_fd(), 0)?;
         Ok(Self {
             sockets: BTreeMap::new(),
-            devices: Vec::new(),
-            removed: BTreeSet::new(),
+            devices: Devices::new(&channel, &readiness),
             channel,
             readiness,
             events: VecDeque::new(),
@@ -123,7 +122,7 @@ impl Verbs {
             queue_pair: None,
             id: Arc::new(cm_id),
             settings,
-            read_depth: 0,
+            reads: PeerReads::UNKNOWN,
             is_unanswered: false,
             is_abandoned: false,
         };
@@ -134,35 +133,30 @@ impl Verbs {
         self.sockets.get_mut(&id).expect("an id is used only until it is destroyed")
     }
 
-    /// The device that an id is bound to. A wildcard listener's clients may come on any.
-    fn device(&mut self, id: &CmId) -> Result<Arc<Device>> {
-        let (context, _) = id.device().ok_or_else(|| Error::lost("the device was removed"))?;
-        self.devices.retain(|device| device.strong_count() > 0);
-        if let Some(device) =
-            self.devices.iter().filter_map(Weak::upgrade).find(|device| device.context() == context)
+    /// Lets the kernel finish removing the device of `id`, unless a socket still uses it.
+    fn let_removed_device_go(&mut self, id: &CmId) {
+        if self.devices.was_removed(id)
+            && self.sockets.values().all(|it| it.id.context() != id.context())
         {
-            return Ok(device);
+            self.devices.let_go(id);
         }
-        // SAFETY: the device goes to queue pairs alone, and each drops it before its id.
-        let device = Arc::new(unsafe { Device::open(context, &self.readiness) }?);
-        self.devices.push(Arc::downgrade(&device));
-        Ok(device)
     }
 
-    fn on_cm_event(
-        &mut self,
-        CmEvent { id, kind, status, private_data, read_depth, client }: CmEvent,
-    ) {
+    fn on_cm_event(&mut self, CmEvent { id, kind, status, private_data, reads, client }: CmEvent) {
+        if kind == RDMA_CM_EVENT_DEVICE_REMOVAL
+            && let Some(bound) =
+                self.sockets.get(&id).map(|it| it.id.clone()).or_else(|| self.devices.anchor(id))
+        {
+            self.devices.note_removed(&bound);
+            self.let_removed_device_go(&bound);
+        }
         let Some(socket) = self.sockets.get_mut(&id) else { return };
         if let Some(client) = client {
             let settings = socket.settings.clone();
-            return self.on_request(id, client, settings, private_data, read_depth);
+            return self.on_request(id, client, settings, private_data, reads);
         }
         socket.is_unanswered &= kind == RDMA_CM_EVENT_ADDR_CHANGE;
         if socket.is_abandoned {
-            if kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
-                self.removed.extend(socket.id.context());
-            }
             return self.destroy(id);
         }
         let errno = || io::Error::from_raw_os_error(status.abs());
@@ -189,7 +183,6 @@ impl Verbs {
                 Event::Failed(Error::lost("the address moved to another device; connect again"))
             }
             RDMA_CM_EVENT_DEVICE_REMOVAL => {
-                self.removed.extend(socket.id.context());
                 Event::Failed(Error::lost("the RDMA device was removed"))
             }
             // The rest include TIMEWAIT_EXIT, which matters only where a queue pair is used twice.
@@ -204,13 +197,13 @@ impl Verbs {
         client: CmId,
         settings: Settings,
         private_data: Vec<u8>,
-        read_depth: u8,
+        reads: PeerReads,
     ) {
         let id = Id::next(&mut self.last_id);
         let peer = client.peer_address().map_or(Place::Name("unknown".into()), Place::Socket);
         client.set_ack_timeout(settings.ack_timeout);
         self.add(id, client.named(id), settings);
-        self.socket(id).read_depth = read_depth;
+        self.socket(id).reads = reads;
         self.events.extend([
             (id, Event::Arrived { listener, peer }),
             (id, Event::Requested(private_data)),
@@ -219,8 +212,12 @@ impl Verbs {
 
     /// Passes a device's event on to each connection that it concerns.
     fn on_device_event(&mut self, device: &Device, event: &DeviceEvent) {
-        if let DeviceEvent::QueueFailed { queue } = *event {
-            device.workers().queues.retain(|candidate| candidate.as_ptr().addr() != queue);
+        match *event {
+            DeviceEvent::QueueFailed { queue } => {
+                device.workers().queues.retain(|candidate| candidate.as_ptr().addr() != queue);
+            }
+            DeviceEvent::DeviceFailed => device.registry.release_device(),
+            _ => {}
         }
         for (&id, socket) in &self.sockets {
             let (Some(ours), Some((context, our_port))) = (&socket.queue_pair, socket.id.device())
@@ -290,6 +287,18 @@ fn note_terms(device: &Device, terms: &Terms) {
 impl Manager for Verbs {
     const RING: Ring = Ring::VERBS;
 
+    fn device_addresses(&mut self) -> Vec<IpAddr> {
+        self.devices.addresses()
+    }
+
+    fn registrars(&mut self) -> Result<Vec<Registrar>> {
+        self.devices.registrars()
+    }
+
+    fn numa_node(&mut self, id: Id) -> Option<usize> {
+        traits::numa_node(&self.socket(id).id)
+    }
+
     fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
         diagnose::check_memlock(crate::settings::locked_bytes(settings, 1, None))?;
         let (id, cm_id, address) = self.open(place, settings)?;
@@ -319,8 +328,9 @@ impl Manager for Verbs {
         ring: Ring,
         may_be_lean: bool,
     ) -> Result<Features> {
-        let (cm_id, read_depth) = (self.socket(id).id.clone(), self.socket(id).read_depth);
-        let device = self.device(&cm_id)?;
+        let (cm_id, read_depth) = (self.socket(id).id.clone(), self.socket(id).reads.served);
+        // SAFETY: the device goes to a queue pair, which drops it before its id.
+        let device = unsafe { self.devices.of(&cm_id) }?;
         let (link, queue_pair) =
             Primed::new(QueuePair::new(&cm_id, &device, worker, (ring, may_be_lean), read_depth)?)?;
         let (features, socket) = (link.features(may_be_lean, queue_pair.roce_mtu), self.socket(id));
@@ -338,7 +348,8 @@ impl Manager for Verbs {
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
         let socket = self.socket(id);
-        match socket.id.connect(private_data, socket.queue_pair().client_read_depths()) {
+        match socket.id.connect(private_data, socket.queue_pair().read_depths(socket.reads.wanted))
+        {
             // siw makes its TCP connection inside the call.
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 self.events.push_back((id, Event::Rejected(Rejection::NoListener)));
@@ -363,7 +374,8 @@ impl Manager for Verbs {
 
     fn accept(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
         let socket = self.socket(id);
-        let accepted = socket.id.accept(private_data, socket.queue_pair().server_read_depths());
+        let accepted =
+            socket.id.accept(private_data, socket.queue_pair().read_depths(socket.reads.wanted));
         accepted.map_err(|error| {
             Error::lost(format_args!("the peer left during the handshake: {error}"))
         })
@@ -392,20 +404,14 @@ impl Manager for Verbs {
         }
         let Some(Socket { link, queue_pair, id, .. }) = self.sockets.remove(&id) else { return };
         drop((link, queue_pair));
-        if let Some(context) = id.context().filter(|context| self.removed.contains(context))
-            && self.sockets.values().all(|other| other.id.context() != Some(context))
-        {
-            self.removed.remove(&context);
-            id.let_device_go();
-        }
+        self.let_removed_device_go(&id);
     }
 
     fn next_event(&mut self) -> Option<(Id, Event)> {
         while self.events.is_empty() {
-            let mut devices = self.devices.iter().filter_map(Weak::upgrade);
-            if let Some((event, device)) =
-                devices.find_map(|device| Some((device.next_event()?, device)))
-            {
+            let happened =
+                self.devices.iter().find_map(|device| Some((device.next_event()?, device)));
+            if let Some((event, device)) = happened {
                 self.on_device_event(&device, &event);
             } else {
                 let event = self.channel.next()?;

@@ -14,14 +14,14 @@ use super::queue::CompletionQueue;
 use super::region::{ProbeTarget, Windows};
 use super::requests;
 use super::sys::{self, check, created};
-use super::workers::{WorkerPlace, register_chunk};
+use super::workers::{Admitted, WorkerPlace, register_chunk};
 use crate::Result;
-use crate::fabric::WorkerId;
 use crate::fabric::rc::{
-    self, Buffers, Limits, MAX_TRANSFER_BYTES, Operation, Posting, Reservation, SendRequest,
-    Window, WorkId,
+    self, Buffers, Limits, MAX_TRANSFER_BYTES, MemoryKeys, Operation, Posting, Reservation,
+    SendRequest, Window, WorkId,
 };
-use crate::memory::region::Loan;
+use crate::fabric::{DeviceMeter, WorkerId};
+use crate::memory::Loan;
 use crate::os::lock::lock;
 use crate::ring::Ring;
 use crate::terms::ProbeByte;
@@ -67,9 +67,8 @@ unsafe fn create(
     device: &Device,
     domain: *mut sys::ibv_pd,
     queue: &CompletionQueue,
-    ring: Ring,
+    (sends, receives): (usize, usize),
 ) -> io::Result<(NonNull<sys::ibv_qp>, usize)> {
-    let (sends, receives) = rc::queue_depths(ring);
     let mut failure = None;
     let known = device.known_inline_bytes.load(Relaxed);
     for max_inline_data in INLINE_BYTES_TO_TRY.into_iter().filter(|bytes| *bytes <= known) {
@@ -140,18 +139,21 @@ impl QueuePair {
         read_depth: u8,
     ) -> Result<Self> {
         let port = device.port(id.device().map_or(1, |(_, port)| port))?;
+        let Admitted { place, reservation, pool, operation_slots } =
+            device.workers().admit(device, worker, (ring, may_be_lean))?;
         let limits = Limits {
+            operation_slots,
             max_transfer_bytes: port.max_message_bytes.min(MAX_TRANSFER_BYTES),
             read_depth: read_depth.min(device.traits.read_depths.0),
             has_windows: device.traits.has_windows,
             is_iwarp: device.traits.is_iwarp,
         };
-        let (place, reservation, pool) = device.workers().admit(device, worker, ring)?;
         let domain = place.domain.as_ref().map_or(device.domain(), |domain| domain.as_ptr());
         // SAFETY: the result holds all three.
-        let (raw, max_inline_bytes) =
-            unsafe { create(id, device, domain, reservation.queue(), ring) }
-                .map_err(|error| locking_failed("rdma_create_qp", error))?;
+        let (raw, max_inline_bytes) = unsafe {
+            create(id, device, domain, reservation.queue(), rc::queue_depths(ring, operation_slots))
+        }
+        .map_err(|error| locking_failed("rdma_create_qp", error))?;
         let register = |memory: &_| register_chunk(device, memory);
         let buffers = Buffers::new(pool, ring, may_be_lean, max_inline_bytes, &register)
             // SAFETY: it has just been made, and has done nothing.
@@ -170,15 +172,11 @@ impl QueuePair {
         })
     }
 
-    /// How many READs the queue pair may have out as a client, and how many it will serve. Only a
-    /// server moves loans, but on iWARP each side probes the other with a READ.
-    pub fn client_read_depths(&self) -> (u8, u8) {
-        (self.limits.is_iwarp.into(), self.device.traits.read_depths.1)
-    }
-
-    /// How many READs the queue pair may have out as a server, and how many it will serve.
-    pub fn server_read_depths(&self) -> (u8, u8) {
-        (self.limits.read_depth, self.limits.is_iwarp.into())
+    /// How many READs the queue pair may have out, and how many it will serve to a peer that would have
+    /// `wanted` out. On iWARP each side probes the other with a READ.
+    pub fn read_depths(&self, wanted: u8) -> (u8, u8) {
+        let served = wanted.min(self.device.traits.read_depths.1);
+        (self.limits.read_depth, served.max(self.limits.is_iwarp.into()))
     }
 
     pub fn as_ptr(&self) -> *mut sys::ibv_qp {
@@ -233,29 +231,38 @@ impl rc::QueuePair for QueuePair {
         self.device.probe_target.as_ref().map(ProbeTarget::for_peer)
     }
 
-    fn register(&self, loan: &Loan) -> Result<u32> {
-        Ok(self.device.register(loan)?.1)
+    fn register(&self, loan: &Loan) -> Result<MemoryKeys> {
+        Ok(self.device.register(loan.region())?.1)
+    }
+
+    fn meter(&self) -> &Arc<DeviceMeter> {
+        &self.device.meter
+    }
+
+    fn is_far(&self, loan: &Loan) -> bool {
+        self.device
+            .traits
+            .numa_node
+            .is_some_and(|ours| loan.region().numa_node().is_some_and(|its| its != ours))
     }
 
     fn open_window(&self, loan: &Loan) -> Result<Window> {
-        let is_part = loan.size() < loan.region().whole().1;
+        let is_part = loan.size() < loan.region().size();
         let fenced = (self.device.traits.is_soft_roce && is_part).then_some(loan);
-        let registered =
-            if fenced.is_none() { self.device.register(loan).map(drop) } else { Ok(()) };
+        let registered = if fenced.is_none() { self.register(loan).map(drop) } else { Ok(()) };
         // SAFETY: the windows are dropped before the device, and the caller holds the loan.
-        let take = |()| unsafe { lock(&self.windows).take_window(self.device.domain(), fenced) };
+        let take = |()| unsafe { lock(&self.windows).take_window(&self.device, fenced) };
         registered
             .and_then(take)
             .inspect_err(|error| self.device.traits.note_windows(Err(error.to_string())))
     }
 
     fn open_region(&self, loan: &Loan) -> Result<Window> {
-        if self.limits.has_windows {
+        if self.limits.has_windows && !loan.is_on_device() {
             self.device.traits.note_loan_without_window();
         }
-        let (domain, ordering) = (self.device.domain(), self.device.traits.bulk_ordering);
         // SAFETY: the windows are dropped before the device, and the caller holds the loan.
-        unsafe { lock(&self.windows).register(domain, loan, ordering) }
+        unsafe { lock(&self.windows).register(&self.device, loan) }
     }
 
     fn close_window(&self, window: Window) {

@@ -1,21 +1,29 @@
 //! Registered memory, and the windows that open parts of it to a peer.
 
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use slab::Slab;
 
+use super::device::Device;
 use super::diagnose::locking_failed;
 use super::sys::{self, created, ibv_access_flags as access};
-use super::traits::Traits;
-use crate::fabric::rc::Window;
-use crate::memory::Mapping;
-use crate::memory::region::{Loan, Rights};
-use crate::os::lock::lock;
+use crate::contain::contain;
+use crate::fabric::DeviceMeter;
+use crate::fabric::rc::{MemoryKeys, Window};
+use crate::memory::region::Region;
+use crate::memory::{Loan, Mapping, Rights};
 use crate::terms::ProbeByte;
 use crate::{Error, Result};
 
-pub(super) struct MemoryRegion(NonNull<sys::ibv_mr>);
+pub(super) struct MemoryRegion {
+    raw: NonNull<sys::ibv_mr>,
+    /// The meter that counts it, if it is a user's memory.
+    meter: Option<Arc<DeviceMeter>>,
+}
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for MemoryRegion {}
@@ -31,22 +39,84 @@ impl MemoryRegion {
     ) -> Result<Self> {
         // SAFETY: the caller vouches for both.
         let raw = created(unsafe { sys::ibv_reg_mr(domain, base.cast(), len, rights.0 as i32) });
-        raw.map(Self).map_err(|error| {
-            locking_failed(&format!("registering {} KiB", len.div_ceil(1024)), error)
-        })
+        let raw = raw.map_err(|error| locking_failed(&registering(len), error))?;
+        Ok(Self { raw, meter: None })
     }
 
-    /// The local key, and the remote one.
-    pub fn keys(&self) -> (u32, u32) {
-        // SAFETY: the region is live.
-        unsafe { (self.0.as_ref().lkey, self.0.as_ref().rkey) }
+    /// Registers a range of a user's memory, through its dma-buf if it has one.
+    ///
+    /// # Safety
+    ///
+    /// The device and the memory must outlast the result.
+    pub unsafe fn of(
+        device: &Device,
+        memory: &Region,
+        range: Range<usize>,
+        rights: access,
+    ) -> Result<Self> {
+        let (base, len, mut dma_buf) = (memory.at(&range), range.len(), None);
+        contain(|| dma_buf = memory.device().and_then(|owner| owner.dma_buf()));
+        let mut region = match dma_buf {
+            // SAFETY: the caller vouches for both.
+            None => unsafe { Self::new(device.domain(), (base, len), rights) }?,
+            Some((fd, offset)) => {
+                let (offset, address) =
+                    (offset.wrapping_add(range.start as u64), base.addr() as u64);
+                // SAFETY: as above. The kernel checks the range against the dma-buf.
+                let raw = created(unsafe {
+                    sys::ibv_reg_dmabuf_mr(
+                        device.domain(),
+                        offset,
+                        len,
+                        address,
+                        fd.as_raw_fd(),
+                        rights.0 as i32,
+                    )
+                });
+                let failed =
+                    |error| Error::os(&format!("{} of a dma-buf", registering(len)), error);
+                Self { raw: raw.map_err(failed)?, meter: None }
+            }
+        };
+        device.meter.registrations.fetch_add(1, Relaxed);
+        device.meter.registered_bytes.fetch_add(len as u64, Relaxed);
+        region.meter = Some(device.meter.clone());
+        Ok(region)
     }
+
+    /// Registers just a loan, which is one range.
+    ///
+    /// # Safety
+    ///
+    /// The device and the loan must outlast the result.
+    unsafe fn of_loan(device: &Device, loan: &Loan, rights: access) -> Result<Self> {
+        // SAFETY: the caller vouches for both.
+        unsafe { Self::of(device, loan.region(), loan.ranges().next().unwrap_or_default(), rights) }
+    }
+
+    pub fn as_ptr(&self) -> *mut sys::ibv_mr {
+        self.raw.as_ptr()
+    }
+
+    pub fn keys(&self) -> MemoryKeys {
+        // SAFETY: the region is live.
+        let raw = unsafe { self.raw.as_ref() };
+        MemoryKeys { local: raw.lkey, remote: raw.rkey }
+    }
+}
+
+fn registering(len: usize) -> String {
+    format!("registering {} KiB", len.div_ceil(1024))
 }
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
+        if let Some(meter) = &self.meter {
+            // SAFETY: the region is live.
+            meter.registered_bytes.fetch_sub(unsafe { self.raw.as_ref() }.length as u64, Relaxed);
+        }
         // SAFETY: the region is live, and no window or work request uses it any more.
-        unsafe { sys::ibv_dereg_mr(self.0.as_ptr()) };
+        unsafe { sys::ibv_dereg_mr(self.as_ptr()) };
     }
 }
 
@@ -71,85 +141,12 @@ impl ProbeTarget {
     }
 
     pub fn for_peer(&self) -> ProbeByte {
-        ProbeByte { address: self.segment().addr, key: self.region.keys().1 }
+        ProbeByte { address: self.segment().addr, key: self.region.keys().remote }
     }
 
     pub fn segment(&self) -> sys::ibv_sge {
         let addr = self.page.at(0, 1).expose_provenance() as u64;
-        sys::ibv_sge { addr, length: 1, lkey: self.region.keys().0 }
-    }
-}
-
-/// The registration of a user's memory on one device. It ends with the memory or with the device,
-/// whichever goes first.
-type Registration = Mutex<Option<MemoryRegion>>;
-
-/// The memory's hold on a registration, with the registry that made it.
-struct Held(Weak<()>, Arc<Registration>);
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        // The region ends under the lock, so that a device that is being dropped waits for it.
-        *lock(&self.1) = None;
-    }
-}
-
-/// The users' memory that is registered in one domain.
-#[derive(Default)]
-pub(super) struct Registry {
-    /// Its address tells this registry from others, and its count shows when the registry is gone.
-    identity: Arc<()>,
-    registrations: Mutex<Vec<Weak<Registration>>>,
-}
-
-impl Registry {
-    /// The registration of all the memory that `loan` is part of, and its local key. It has no
-    /// remote rights. The pointer is good while both the loan and the domain last.
-    ///
-    /// # Safety
-    ///
-    /// `domain` must be the same each time, and live until [`Registry::clear`].
-    pub unsafe fn get(
-        &self,
-        domain: *mut sys::ibv_pd,
-        loan: &Loan,
-        traits: &Traits,
-    ) -> Result<(*mut sys::ibv_mr, u32)> {
-        let mut held = lock(&loan.region().registrations);
-        held.retain(|held| {
-            held.downcast_ref().is_some_and(|Held(registry, _)| registry.strong_count() > 0)
-        });
-        let mut known = held.iter().filter_map(|held| held.downcast_ref::<Held>());
-        let registration = match known
-            .find(|Held(registry, _)| registry.as_ptr() == Arc::as_ptr(&self.identity))
-        {
-            Some(Held(_, registration)) => registration.clone(),
-            None => {
-                let rights = access::IBV_ACCESS_LOCAL_WRITE
-                    | traits.bulk_ordering
-                    | if traits.has_windows { access::IBV_ACCESS_MW_BIND } else { access(0) };
-                // SAFETY: `Held` ends it before the memory goes, and `clear` before the domain
-                // does.
-                let region = unsafe { MemoryRegion::new(domain, loan.region().whole(), rights) }?;
-                let (registration, mut all) =
-                    (Arc::new(Mutex::new(Some(region))), lock(&self.registrations));
-                all.retain(|registration| registration.strong_count() > 0);
-                all.push(Arc::downgrade(&registration));
-                held.push(Box::new(Held(Arc::downgrade(&self.identity), registration.clone())));
-                registration
-            }
-        };
-        let region = lock(&registration);
-        Ok(region
-            .as_ref()
-            .map(|region| (region.0.as_ptr(), region.keys().0))
-            .expect("the memory and the device are live"))
-    }
-
-    pub fn clear(&self) {
-        for registration in lock(&self.registrations).drain(..).filter_map(|weak| weak.upgrade()) {
-            *lock(&registration) = None;
-        }
+        sys::ibv_sge { addr, length: 1, lkey: self.region.keys().local }
     }
 }
 
@@ -197,22 +194,18 @@ impl Windows {
     ///
     /// # Safety
     ///
-    /// The domain must outlast `self`, and the loan must be held until the window or `self` is
+    /// The device must outlast `self`, and the loan must be held until the window or `self` is
     /// gone.
-    pub unsafe fn take_window(
-        &mut self,
-        domain: *mut sys::ibv_pd,
-        fenced: Option<&Loan>,
-    ) -> Result<Window> {
+    pub unsafe fn take_window(&mut self, device: &Device, fenced: Option<&Loan>) -> Result<Window> {
         let rights = access::IBV_ACCESS_LOCAL_WRITE | access::IBV_ACCESS_MW_BIND;
         // SAFETY: the caller vouches for both.
         let fence = fenced
-            .map(|loan| unsafe { MemoryRegion::new(domain, (loan.as_ptr(), loan.size()), rights) })
+            .map(|loan| unsafe { MemoryRegion::of_loan(device, loan, rights) })
             .transpose()?;
         if self.unbound.is_empty() {
             // SAFETY: the domain is live, and so is what it returns.
             let window = unsafe {
-                sys::alloc_window(domain).map(|raw| MemoryWindow {
+                sys::alloc_window(device.domain()).map(|raw| MemoryWindow {
                     raw,
                     key: raw.as_ref().rkey,
                     fence: None,
@@ -232,25 +225,15 @@ impl Windows {
     ///
     /// # Safety
     ///
-    /// The domain must outlast `self`, and the loan must be held until the window or `self` is
+    /// The device must outlast `self`, and the loan must be held until the window or `self` is
     /// gone.
-    pub unsafe fn register(
-        &mut self,
-        domain: *mut sys::ibv_pd,
-        loan: &Loan,
-        ordering: access,
-    ) -> Result<Window> {
+    pub unsafe fn register(&mut self, device: &Device, loan: &Loan) -> Result<Window> {
         let local =
             if loan.rights() == Rights::Write { access::IBV_ACCESS_LOCAL_WRITE } else { access(0) };
+        let rights = local | device.traits.bulk_ordering | remote_rights(loan);
         // SAFETY: the caller vouches for both.
-        let region = unsafe {
-            MemoryRegion::new(
-                domain,
-                (loan.as_ptr(), loan.size()),
-                local | ordering | remote_rights(loan),
-            )
-        }?;
-        let (local_key, key) = region.keys();
+        let region = unsafe { MemoryRegion::of_loan(device, loan, rights) }?;
+        let MemoryKeys { local: local_key, remote: key } = region.keys();
         Ok(Window { key, local_key, handle: self.regions.insert(region), is_bound: false })
     }
 
@@ -271,7 +254,7 @@ impl Windows {
     }
 
     pub fn fence(&self, window: Window) -> Option<*mut sys::ibv_mr> {
-        self.windows[window.handle].fence.as_ref().map(|fence| fence.0.as_ptr())
+        self.windows[window.handle].fence.as_ref().map(MemoryRegion::as_ptr)
     }
 
     pub fn as_ptr(&self, window: Window) -> *mut sys::ibv_mw {

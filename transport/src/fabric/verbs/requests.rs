@@ -7,8 +7,10 @@ use std::ptr::null_mut;
 use super::queue_pair::QueuePair;
 use super::region::{ProbeTarget, remote_rights};
 use super::sys::{self, ibv_send_flags as flags, ibv_wr_opcode as opcode, posted};
-use crate::fabric::rc::{BATCH, OPERATION_SLOTS, Operation, Places, Posting, SendRequest, WorkId};
-use crate::memory::region::Rights;
+use crate::fabric::rc::{
+    BATCH, MAX_OPERATION_SLOTS, Operation, Places, Posting, SendRequest, WorkId,
+};
+use crate::memory::Rights;
 use crate::os::lock::lock;
 use crate::terms::ProbeByte;
 
@@ -165,7 +167,7 @@ pub(super) unsafe fn post_chain(
     sends: &[SendRequest],
 ) -> io::Result<()> {
     let (chained, rest) = sends.split_at(sends.len().min(BATCH));
-    let (mut send_room, mut room) = (room(), room::<_, OPERATION_SLOTS>());
+    let (mut send_room, mut room) = (room(), room::<_, MAX_OPERATION_SLOTS>());
     let mut first = link_sends(queue_pair, chained, &mut send_room);
     for (posting, (request, sge)) in operations.iter().zip(&mut room).rev() {
         let request = empty_request(request, posting.id, posting.signalled, first);
@@ -196,7 +198,7 @@ fn describe(
             let windows = lock(&queue_pair.windows);
             let mr = match windows.fence(window) {
                 Some(fence) => fence,
-                None => queue_pair.device.register(loan).map_err(io::Error::other)?.0,
+                None => queue_pair.device.register(loan.region()).map_err(io::Error::other)?.0,
             };
             let bind_info = sys::ibv_mw_bind_info {
                 mr,
@@ -225,6 +227,7 @@ fn describe(
                 lkey: local_key,
             })
         }
+        Operation::Fence { .. } => None,
         Operation::Probe(ProbeByte { address, key }) => {
             request.opcode = opcode::IBV_WR_RDMA_READ;
             request.wr.rdma = sys::rdma_t { remote_addr: address, rkey: key };

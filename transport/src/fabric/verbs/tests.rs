@@ -1,10 +1,13 @@
 //! The fabric by itself, on the guest's device.
 
+use std::iter::once;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::fabric::{Completion, Lease, Link, Pollers, Progress, RemoteKey, Sender};
-use crate::memory::region::{Loan, Span};
+use crate::fabric::{
+    Access, Completion, Lease, Link, Pollers, Progress, Remote, RemoteKey, Sender,
+};
+use crate::memory::{Extents, Loan, Span};
 use crate::terms::Side;
 
 const RING: Ring = Ring::new(4, 64).unwrap();
@@ -78,26 +81,26 @@ impl Pair {
     }
 
     /// Lends `loan` to the server. A packet behind the bind shows that it is done.
-    fn lend(&mut self, loan: &Loan) -> (RemoteKey, Lease) {
+    fn lend(&mut self, loan: &Loan) -> (Access, Lease) {
         let lent = self.sender.one_sided().unwrap().lend(loan).unwrap().unwrap();
         self.send().unwrap();
         lent
     }
 
     /// The server writes 8 bytes, or reads them, with no check but the device's.
-    fn reach(&mut self, remote_key: RemoteKey, offset: usize, is_read: bool) -> Result<()> {
+    fn reach(&mut self, access: &Access, offset: usize, is_read: bool) -> Result<()> {
         let mut ours = Span::from_owner([7; 8]);
-        let local = if is_read { ours.lend_mut(0..8) } else { ours.lend(0..8) }?;
-        assert!(matches!(
-            self.server.one_sided().unwrap().transfer(&local, remote_key, offset, 0)?,
-            Progress::Started(8)
-        ));
+        let local = if is_read { ours.lend_mut(once(0..8)) } else { ours.lend(once(0..8)) }?;
+        let remote = Remote { access, ranges: &Extents::of(offset..offset + 8), skipped: 0 };
+        // SAFETY: the device refuses whatever was not lent.
+        let progress = unsafe { self.server.one_sided().unwrap().transfer(&local, remote, 0) }?;
+        assert!(matches!(progress, Progress::Started(8)));
         complete(&mut *self.server, &mut self.server_pollers)
     }
 
     /// Who is told what, after a device event.
     fn report(&mut self, event: DeviceEvent) -> Vec<(Id, String)> {
-        let device = self.verbs.devices[0].upgrade().unwrap();
+        let device = self.verbs.devices.iter().next().unwrap();
         self.verbs.on_device_event(&device, &event);
         self.verbs.events.drain(..).map(|(id, event)| (id, format!("{event:?}"))).collect()
     }
@@ -129,8 +132,9 @@ fn a_peer_cannot_write_to_a_receive_ring_even_with_its_key() {
     let mut pair = Pair::new();
     // On Soft-RoCE the two keys of a region are one number.
     let (address, key) = pair.verbs.socket(pair.ids[0]).queue_pair().buffers.receives.registered(0);
-    let remote_key = RemoteKey([address.addr() as u64, key.into(), 8]);
-    is_refused(pair.reach(remote_key, 0, false));
+    let access =
+        Access { key: RemoteKey([address.addr() as u64, key.into(), 8]), ..Access::default() };
+    is_refused(pair.reach(&access, 0, false));
 }
 
 #[test]
@@ -140,20 +144,27 @@ fn the_device_refuses_what_is_outside_a_loan_its_rights_or_its_time() {
     {
         let (mut pair, mut memory) =
             (Pair::with_windows(has_windows), Span::allocate(100).unwrap());
-        let (remote_key, lease) = pair.lend(&memory.lend_mut(11..27).unwrap());
-        pair.reach(remote_key, 8, false).unwrap();
+        let (access, lease) = pair.lend(&memory.lend_mut(once(11..27)).unwrap());
+        pair.reach(&access, 8, false).unwrap();
         is_refused(match misuse {
-            0 => pair.reach(remote_key, 9, false),
-            1 => pair.reach(remote_key, usize::MAX, false),
-            2 => pair.reach(remote_key, 0, true),
+            0 => pair.reach(&access, 9, false),
+            1 => {
+                let RemoteKey([address, key, most]) = access.key;
+                pair.reach(&Access { key: RemoteKey([address - 1, key, most]), ..access }, 0, false)
+            }
+            2 => pair.reach(&access, 0, true),
             _ => {
-                assert_ne!(pair.sender.one_sided().unwrap().revoke(lease, 0), has_windows);
+                // SAFETY: the lease is this link's, and the device enforces its keys.
+                assert_ne!(
+                    unsafe { pair.sender.one_sided().unwrap().revoke(lease, 0) },
+                    has_windows
+                );
                 if has_windows {
                     assert!(memory.get(11..27).is_err());
                     complete(&mut *pair.sender, &mut pair.pollers).unwrap();
                 }
                 assert!(memory.get(11..27).is_ok());
-                pair.reach(remote_key, 0, false)
+                pair.reach(&access, 0, false)
             }
         });
         drop(pair);
@@ -166,11 +177,16 @@ fn a_windows_key_is_useless_on_another_connection() {
     let (mut pair, mut memory) = (Pair::new(), Span::allocate(8).unwrap());
     // It is bound on the server's queue pair, and is then used against the client's, in the same
     // domain.
-    let (remote_key, _lease) =
-        pair.server.one_sided().unwrap().lend(&memory.lend_mut(0..8).unwrap()).unwrap().unwrap();
+    let (access, _lease) = pair
+        .server
+        .one_sided()
+        .unwrap()
+        .lend(&memory.lend_mut(once(0..8)).unwrap())
+        .unwrap()
+        .unwrap();
     pair.server.confirm();
     complete(&mut *pair.server, &mut pair.server_pollers).unwrap();
-    is_refused(pair.reach(remote_key, 0, false));
+    is_refused(pair.reach(&access, 0, false));
 }
 
 fn counter(name: &str) -> u64 {
@@ -229,7 +245,7 @@ fn each_device_event_reaches_the_connections_that_it_concerns() {
         [(RDMA_CM_EVENT_ADDR_CHANGE, "address moved"), (RDMA_CM_EVENT_TIMEWAIT_EXIT, "None")]
     {
         pair.verbs.on_cm_event(CmEvent {
-            read_depth: 0,
+            reads: PeerReads::UNKNOWN,
             id: client,
             kind,
             status: 0,

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::{fs, io, mem};
 
+use super::cm::CmId;
 use super::sys::{self, check, created, ibv_access_flags as access};
 use crate::contain::log;
-use crate::fabric::rc::OPERATION_SLOTS;
 use crate::fabric::report;
 use crate::memory::Mapping;
 use crate::{Error, Result};
@@ -19,11 +19,14 @@ const SOFT_ROCE: [u32; 2] = [0, 0xff_ffff];
 /// Intel, Broadcom, HiSilicon and Soft-iWARP. Trying that would crash on those that do not.
 const CLEAN_VENDORS: [u32; 5] = [0x02c9, 0x8086, 0x14e4, 0x19e5, 0x62_6d74];
 
+/// The most READs that a queue pair has out, or serves. It is all that ConnectX allows.
+const MAX_READ_DEPTH: i32 = 16;
+
 /// `IBV_ACCESS_RELAXED_ORDERING`, which old headers lack.
 const RELAXED_ORDERING: access = access(1 << 20);
 
 pub(super) struct Traits {
-    name: String,
+    pub name: String,
     pub max_queue_entries: usize,
     /// How many READs a queue pair may have out, and how many it can serve.
     pub read_depths: (u8, u8),
@@ -41,6 +44,17 @@ pub(super) struct Traits {
 fn text(characters: &[std::ffi::c_char]) -> String {
     let bytes: Vec<_> = characters.iter().map(|character| character.to_ne_bytes()[0]).collect();
     CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into()
+}
+
+fn node_of(device: &sys::ibv_device) -> Option<usize> {
+    let node = fs::read_to_string(Path::new(&text(&device.ibdev_path)).join("device/numa_node"));
+    node.ok()?.trim().parse().ok()
+}
+
+/// The NUMA node of the device that `id` is bound to.
+pub(super) fn numa_node(id: &CmId) -> Option<usize> {
+    // SAFETY: the id keeps the context open, and so its device is live.
+    node_of(unsafe { &*id.device()?.0.as_ref().device })
 }
 
 impl Traits {
@@ -61,9 +75,7 @@ impl Traits {
         };
         let is_iwarp = device.transport_type == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
         let is_soft_roce = !is_iwarp && SOFT_ROCE.contains(&attributes.vendor_id);
-        let depth = |limit: i32| limit.clamp(0, OPERATION_SLOTS as i32) as u8;
-        let node =
-            fs::read_to_string(Path::new(&text(&device.ibdev_path)).join("device/numa_node"));
+        let depth = |limit: i32| limit.clamp(0, MAX_READ_DEPTH) as u8;
         let mut traits = Self {
             name: text(&device.name),
             max_queue_entries: attributes.max_cqe as usize,
@@ -74,7 +86,7 @@ impl Traits {
             needs_reaping: !is_soft_roce && !CLEAN_VENDORS.contains(&attributes.vendor_id),
             bulk_ordering: access(0),
             completion_vectors: vectors.max(1) as u32,
-            numa_node: node.ok().and_then(|node| node.trim().parse().ok()),
+            numa_node: node_of(device),
         };
         report::update(&traits.name, |report| {
             report.firmware = text(&attributes.fw_ver);

@@ -12,7 +12,9 @@ use super::region::MemoryRegion;
 use super::sys::ibv_access_flags as access;
 use crate::Result;
 use crate::fabric::WorkerId;
-use crate::fabric::rc::{Pool, PoolLimits, Pools, Queues, Registration, Reservation};
+use crate::fabric::rc::{
+    Pool, PoolLimits, Pools, Queues, Registration, Reservation, operation_slots, queue_depths,
+};
 use crate::memory::{HUGE_PAGE_BYTES, Mapping};
 use crate::ring::Ring;
 
@@ -29,6 +31,14 @@ pub(super) struct WorkerPlace {
     pub domain: Option<ThreadDomain>,
 }
 
+/// What a new queue pair gets.
+pub(super) struct Admitted {
+    pub place: Arc<WorkerPlace>,
+    pub reservation: Reservation<CompletionQueue>,
+    pub pool: Arc<Pool>,
+    pub operation_slots: usize,
+}
+
 impl Workers {
     pub fn new(needs_reaping: bool) -> Self {
         Self {
@@ -43,18 +53,24 @@ impl Workers {
         &mut self,
         device: &Arc<Device>,
         worker: WorkerId,
-        ring: Ring,
-    ) -> Result<(Arc<WorkerPlace>, Reservation<CompletionQueue>, Arc<Pool>)> {
+        (ring, may_be_lean): (Ring, bool),
+    ) -> Result<Admitted> {
         let known = self.places.get(&worker).and_then(Weak::upgrade);
         let place = known.unwrap_or_else(|| self.new_place(device, worker));
-        let vector = place.number % device.traits.completion_vectors;
-        let create = |entries| CompletionQueue::new(device, entries, vector);
-        let reservation =
-            self.queues.reserve(worker, ring, device.traits.max_queue_entries, create)?;
         let memlock = memlock_limit();
         let (spare_bytes, rounds_up) = (Ring::spare_bytes(memlock), memlock.is_none());
-        let limits = PoolLimits { spare_bytes, rounds_up, ..PoolLimits::DEFAULT };
-        Ok((place, reservation, self.pools.get(worker, ring, limits)))
+        let pool = self.pools.get(
+            worker,
+            ring,
+            PoolLimits { spare_bytes, rounds_up, ..PoolLimits::DEFAULT },
+        );
+        let operation_slots = operation_slots(may_be_lean && pool.is_crowded());
+        let vector = place.number % device.traits.completion_vectors;
+        let create = |entries| CompletionQueue::new(device, entries, vector);
+        let depths = queue_depths(ring, operation_slots);
+        let reservation =
+            self.queues.reserve(worker, depths, device.traits.max_queue_entries, create)?;
+        Ok(Admitted { place, reservation, pool, operation_slots })
     }
 
     fn new_place(&mut self, device: &Arc<Device>, worker: WorkerId) -> Arc<WorkerPlace> {
@@ -104,5 +120,5 @@ pub(super) fn register_chunk(device: &Arc<Device>, memory: &Mapping) -> Result<R
     let region = unsafe {
         MemoryRegion::new(device.domain(), memory.whole(), access::IBV_ACCESS_LOCAL_WRITE)
     }?;
-    Ok(Registration { key: region.keys().0, guard: Box::new((region, device.clone())) })
+    Ok(Registration { key: region.keys().local, guard: Box::new((region, device.clone())) })
 }

@@ -2,6 +2,7 @@
 //!
 //! `SPINRPC_SEEDS=FIRST..END` chooses the seeds.
 
+mod bulk;
 mod caller;
 mod calls;
 mod stream;

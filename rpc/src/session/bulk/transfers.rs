@@ -1,0 +1,356 @@
+//! Moves bytes from and to the peer's loans.
+//!
+//! A connection's transfers take turns, a part at a time, for as long as a link has room. Each part goes over the
+//! nearest and least busy rail that reaches the loan, or else in [messages](super::messages).
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::ops::Range;
+use std::rc::{Rc, Weak};
+use std::task::{Poll, Waker};
+
+use futures_lite::future::yield_now;
+use slab::Slab;
+use spinrpc_transport::engine::{Extents, Loan, OneSided, Progress, Remote, Rights, Token, wake};
+
+use super::{Borrowing, Bulk, STRIPE_BYTES, ended};
+use crate::stats::count;
+use crate::wire::{PRIMARY, RailId};
+use crate::{Error, Result};
+
+/// How much a connection may copy in one turn of its loop, where the fabric copies on this thread.
+const COPY_BYTES_PER_TURN: usize = 1 << 20;
+
+/// What a copy counts for at least, since a short one costs a system call too.
+const LEAST_COPY_BYTES: usize = 16 << 10;
+
+/// A borrowing's serial, and a number that is never used again.
+pub(super) type Key = (u64, u64);
+
+#[derive(Default)]
+pub(super) struct Transfers {
+    pub all: BTreeMap<Key, Transfer>,
+    last_number: u64,
+    /// The transfers that have bytes to start, in turn. One that has ended may linger here.
+    queue: VecDeque<Key>,
+    /// By token.
+    pub parts: Slab<Part>,
+    /// The bytes that each rail's device has.
+    moving: BTreeMap<RailId, usize>,
+    pub parts_in_messages: usize,
+    pub has_logged_messages: bool,
+    /// The last turn that had a copy, and how much it has copied.
+    copied: (u64, usize),
+    /// Whether a task goes on with the copies in later turns.
+    has_copier: bool,
+    /// Those who are to be woken once this is no longer borrowed.
+    to_wake: Vec<Waker>,
+}
+
+pub(super) struct Transfer {
+    pub borrowing: Rc<Borrowing>,
+    pub index: u16,
+    pub remote: Extents,
+    pub local: Loan,
+    /// The ranges of `local` that have yet to start. The transfer is in the queue if there are any.
+    unstarted: Vec<Range<usize>>,
+    bytes_left: usize,
+    ending: Rc<Ending>,
+}
+
+#[derive(Default)]
+struct Ending {
+    outcome: Cell<Option<Result<()>>>,
+    waker: Cell<Option<Waker>>,
+}
+
+pub(super) struct Part {
+    pub transfer: Key,
+    borrowing: Rc<Borrowing>,
+    /// Its place in the transfer's local loan.
+    pub range: Range<usize>,
+    /// It has none if it moves in messages.
+    pub rail: Option<RailId>,
+}
+
+/// Stops a transfer when its future is dropped. It is weak, so that a future that is forgotten keeps no session.
+struct StopOnDrop(Weak<Bulk>, Key);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        let _stopped =
+            self.0.upgrade().and_then(|bulk| bulk.transfers.borrow_mut().all.remove(&self.1));
+    }
+}
+
+impl Borrowing {
+    /// Starts to move all of `local` from or to some ranges of the loan of this number. They must be as long as
+    /// `local`, whose rights must be the opposite of the loan's.
+    pub fn transfer(
+        self: Rc<Self>,
+        index: u16,
+        remote: Extents,
+        local: Loan,
+    ) -> Result<impl Future<Output = Result<()>> + use<>> {
+        self.check()?;
+        let (lent, len) = (&self.loans[usize::from(index)], local.size());
+        assert!(lent.rights != local.rights() && remote.size() == len);
+        remote.check_within(lent.len)?;
+        let (bulk, ending) = (self.bulk.clone(), Rc::<Ending>::default());
+        let mut transfers = bulk.transfers.borrow_mut();
+        transfers.last_number += 1;
+        let key = (self.serial, transfers.last_number);
+        let unstarted = Vec::new();
+        let transfer = Transfer {
+            borrowing: self,
+            index,
+            remote,
+            local,
+            unstarted,
+            bytes_left: len,
+            ending: ending.clone(),
+        };
+        transfers.all.insert(key, transfer);
+        if len == 0 {
+            transfers.finish(key, Ok(()))
+        } else {
+            transfers.enqueue(key, 0..len)
+        }
+        drop(transfers);
+        bulk.advance();
+        let stop = StopOnDrop(Rc::downgrade(&bulk), key);
+        Ok(poll_fn(move |cx| {
+            let _stop = &stop;
+            let outcome = ending.outcome.take();
+            ending.waker.set(outcome.is_none().then(|| cx.waker().clone()));
+            outcome.map_or(Poll::Pending, Poll::Ready)
+        }))
+    }
+}
+
+impl Transfers {
+    fn enqueue(&mut self, key: Key, range: Range<usize>) {
+        let Some(transfer) = self.all.get_mut(&key) else { return };
+        transfer.unstarted.push(range);
+        if transfer.unstarted.len() == 1 {
+            self.queue.push_back(key);
+        }
+    }
+
+    /// Counts bytes that have moved.
+    pub fn note_moved(&mut self, key: Key, len: usize) {
+        let Some(transfer) = self.all.get_mut(&key) else { return };
+        transfer.bytes_left -= len;
+        if transfer.bytes_left == 0 {
+            self.finish(key, Ok(()));
+        }
+    }
+
+    /// Ends a transfer. Its loan goes first, so that whoever waits finds the memory free.
+    pub fn finish(&mut self, key: Key, outcome: Result<()>) {
+        if let Some(ending) = self.all.remove(&key).map(|transfer| transfer.ending) {
+            ending.outcome.set(Some(outcome));
+            self.to_wake.extend(ending.waker.take());
+        }
+    }
+
+    /// Takes a part back from its device.
+    fn take_part(&mut self, token: usize) -> Part {
+        let part = self.parts.remove(token);
+        let rail = part.rail.expect("a device has it");
+        part.borrowing.at_device.update(|parts| parts - 1);
+        *self.moving.get_mut(&rail).expect("its bytes were counted") -= part.range.len();
+        part
+    }
+}
+
+impl Bulk {
+    /// Starts the parts that have room, and wakes those whose transfers have ended.
+    pub(super) fn advance(self: &Rc<Self>) {
+        let mut transfers = self.transfers.borrow_mut();
+        let turn = self.io.runtime.meters.turns.iter().map(|turns| turns.get()).sum();
+        while let Some(&key) = transfers.queue.front() {
+            if transfers.copied.0 != turn {
+                transfers.copied = (turn, 0);
+            } else if transfers.copied.1 >= COPY_BYTES_PER_TURN {
+                self.copy_in_later_turns(&mut transfers);
+                break;
+            }
+            match transfers.all.contains_key(&key).then(|| self.start_part(&mut transfers, key)) {
+                Some(Ok(false)) => break,
+                Some(Err(error)) => transfers.finish(key, Err(error)),
+                Some(Ok(true)) | None => {}
+            }
+            transfers.queue.pop_front();
+            if transfers.all.get(&key).is_some_and(|transfer| !transfer.unstarted.is_empty()) {
+                transfers.queue.push_back(key);
+            }
+        }
+        drop(transfers);
+        self.wake_finished();
+    }
+
+    fn wake_finished(&self) {
+        std::iter::from_fn(|| self.transfers.borrow_mut().to_wake.pop()).for_each(wake);
+    }
+
+    fn copy_in_later_turns(self: &Rc<Self>, transfers: &mut Transfers) {
+        if std::mem::replace(&mut transfers.has_copier, true) {
+            return;
+        }
+        let bulk = self.clone();
+        let copier = async move {
+            while bulk.transfers.borrow().copied.1 >= COPY_BYTES_PER_TURN
+                && !bulk.transfers.borrow().queue.is_empty()
+            {
+                bulk.advance();
+                yield_now().await;
+            }
+            bulk.transfers.borrow_mut().has_copier = false;
+            bulk.advance();
+        };
+        self.io.runtime.tasks.spawn(copier).detach();
+    }
+
+    /// Starts a transfer's next part, and returns whether there was room for it.
+    fn start_part(&self, transfers: &mut Transfers, key: Key) -> Result<bool> {
+        self.check_live()?;
+        let token = transfers.parts.vacant_key() as Token;
+        let transfer = &transfers.all[&key];
+        let unstarted = transfer.unstarted.last().expect("it is in the queue");
+        let (start, rest) =
+            (unstarted.start, transfer.local.slice(unstarted.start, unstarted.len())?);
+        let (rail, progress) =
+            match self.start_on_a_rail(transfers, transfer, (start, &rest), token)? {
+                (_, Progress::Unsupported) => {
+                    (None, self.start_in_messages(transfers, key, (start, &rest), token)?)
+                }
+                (rail, progress) => (Some(rail), progress),
+            };
+        let (Progress::Done(len) | Progress::Started(len)) = progress else { return Ok(false) };
+        let Transfer { borrowing, unstarted, .. } =
+            transfers.all.get_mut(&key).expect("it has not ended");
+        unstarted.pop();
+        unstarted.extend((len < rest.size()).then_some(start + len..start + rest.size()));
+        drop(rest);
+        if let Progress::Done(_) = progress {
+            transfers.copied.1 += len.max(LEAST_COPY_BYTES);
+            transfers.note_moved(key, len);
+            return Ok(true);
+        }
+        if let Some(rail) = rail {
+            borrowing.at_device.update(|parts| parts + 1);
+            *transfers.moving.entry(rail).or_default() += len;
+        }
+        transfers.parts.insert(Part {
+            transfer: key,
+            borrowing: borrowing.clone(),
+            range: start..start + len,
+            rail,
+        });
+        Ok(true)
+    }
+
+    /// Offers the `rest` of a transfer, which comes after `skipped` bytes, to each rail that reaches its loan.
+    fn start_on_a_rail(
+        &self,
+        transfers: &Transfers,
+        transfer: &Transfer,
+        (skipped, rest): (usize, &Loan),
+        token: Token,
+    ) -> Result<(RailId, Progress)> {
+        let mut routes: Vec<_> =
+            transfer.borrowing.loans[usize::from(transfer.index)].routes.iter().collect();
+        let local = &rest
+            .slice(0, if routes.len() > 1 { rest.size().min(STRIPE_BYTES) } else { rest.size() })?;
+        routes.sort_by_cached_key(|route| {
+            let is_far =
+                self.on_rail(route.rail, |link| link.rail().is_some_and(|rail| rail.is_far(local)));
+            (
+                u8::from(route.is_far) + u8::from(is_far == Some(true)),
+                transfers.moving.get(&route.rail).copied().unwrap_or(0),
+            )
+        });
+        let mut refusal = Progress::Unsupported;
+        for route in routes {
+            let start = |link: &mut dyn OneSided| {
+                let remote = Remote { access: &route.access, ranges: &transfer.remote, skipped };
+                // SAFETY: the access came with the loan, `Borrowing::transfer` has checked the ranges and the
+                // direction, and the lender hears of the borrowing's end only after its transfers have ended.
+                #[allow(unsafe_code)]
+                let progress = unsafe { link.transfer(local, remote, token) }?;
+                if let (Progress::Done(len) | Progress::Started(len), meter) =
+                    (&progress, link.meter())
+                {
+                    count(
+                        if local.rights() == Rights::Write {
+                            &meter.read_bytes
+                        } else {
+                            &meter.written_bytes
+                        },
+                        *len,
+                    );
+                }
+                Ok(progress)
+            };
+            match self.on_rail(route.rail, start) {
+                Some(Ok(Progress::Full)) => refusal = Progress::Full,
+                Some(Ok(Progress::Unsupported)) | None => {}
+                Some(Ok(progress)) => return Ok((route.rail, progress)),
+                Some(Err(error)) if route.rail == PRIMARY => return Err(error),
+                Some(Err(_)) => {}
+            }
+        }
+        Ok((PRIMARY, refusal))
+    }
+
+    /// Takes a device's word that a part has moved.
+    pub(super) fn transferred(self: &Rc<Self>, token: Token) {
+        let mut transfers = self.transfers.borrow_mut();
+        let part = transfers.take_part(token as usize);
+        transfers.note_moved(part.transfer, part.range.len());
+        drop(transfers);
+        part.borrowing.leave_if_clear();
+        self.advance();
+    }
+
+    pub(super) fn has_parts_on(&self, rail: RailId) -> bool {
+        self.transfers.borrow().moving.get(&rail).is_some_and(|bytes| *bytes > 0)
+    }
+
+    /// Starts again the parts of a rail that has gone at both ends.
+    pub(super) fn retry_parts_on(self: &Rc<Self>, rail: RailId) {
+        let mut transfers = self.transfers.borrow_mut();
+        let lost = transfers.parts.iter().filter(|(_, part)| part.rail == Some(rail));
+        let tokens: Vec<_> = lost.map(|(token, _)| token).collect();
+        let parts: Vec<_> = tokens.into_iter().map(|token| transfers.take_part(token)).collect();
+        parts.iter().for_each(|part| transfers.enqueue(part.transfer, part.range.clone()));
+        transfers.moving.remove(&rail);
+        drop(transfers);
+        parts.iter().for_each(|part| part.borrowing.leave_if_clear());
+        self.advance();
+    }
+
+    pub(super) fn fail_transfers_of(&self, serial: u64, cause: impl Fn() -> Error) {
+        self.fail_transfers((serial, 0)..(serial + 1, 0), cause);
+    }
+
+    fn fail_transfers(&self, keys: Range<Key>, cause: impl Fn() -> Error) {
+        let mut transfers = self.transfers.borrow_mut();
+        while let Some((&key, _)) = transfers.all.range(keys.clone()).next() {
+            transfers.finish(key, Err(cause()));
+        }
+        drop(transfers);
+        self.wake_finished();
+    }
+
+    pub(super) fn abandon_transfers(&self) {
+        self.fail_transfers((0, 0)..(u64::MAX, 0), ended);
+        self.transfers.take();
+    }
+
+    pub fn has_parts_at_device(&self) -> bool {
+        self.transfers.borrow().moving.values().any(|bytes| *bytes > 0)
+    }
+}

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use spinrpc::{MethodStats, WorkerStats};
+use spinrpc::{DeviceStats, ErrorKind, MethodStats, WorkerStats};
 
 use crate::output::{self, escape, try_say};
 use crate::target::{Target, explain};
@@ -29,30 +29,42 @@ pub struct Options {
     json: bool,
 }
 
+struct Snapshot {
+    workers: Vec<WorkerStats>,
+    devices: Vec<DeviceStats>,
+    taken: Instant,
+}
+
 pub fn run(Options { target, interval, count, json }: Options) -> Outcome {
     let (reflection, is_live) = (target.reflection()?, io::stdout().is_terminal() && !json);
     let count = count.map_or(if is_live || interval.is_some() { u64::MAX } else { 1 }, u64::from);
-    let mut last = None;
+    let mut last: Option<Snapshot> = None;
     for _ in 0..count {
         if last.is_some() {
             thread::sleep(interval.unwrap_or(Duration::from_secs(1)));
         }
-        let (workers, now) = (reflection.stats().wait().map_err(explain)?, Instant::now());
-        let view = match json {
-            true => output::json(
-                &json!({ "workers": workers.iter().map(as_json).collect::<Vec<_>>() }),
-            )?,
-            false => format!(
+        let workers = reflection.stats().wait().map_err(explain)?;
+        let devices = match reflection.devices().wait() {
+            // The first release counts none.
+            Err(error) if error.kind() == ErrorKind::UnknownMethod => Vec::new(),
+            devices => devices.map_err(explain)?,
+        };
+        let now = Snapshot { workers, devices, taken: Instant::now() };
+        let view = if json {
+            let workers: Vec<_> = now.workers.iter().map(as_json).collect();
+            output::json(&json!({ "workers": workers, "devices": now.devices }))?
+        } else {
+            format!(
                 "{}{}: {}",
                 if is_live { CLEAR_SCREEN } else { "" },
                 target.address,
-                as_text(&workers, last.as_ref())
-            ),
+                as_text(&now, last.as_ref())
+            )
         };
         if !try_say(view)? {
             break;
         }
-        last = Some((workers, now));
+        last = Some(now);
     }
     Ok(())
 }
@@ -69,8 +81,8 @@ fn as_json(worker: &WorkerStats) -> serde_json::Value {
 }
 
 /// The first view has counts, and each later one has rates.
-fn as_text(workers: &[WorkerStats], last: Option<&(Vec<WorkerStats>, Instant)>) -> String {
-    let seconds = last.map_or(1.0, |(_, then)| then.elapsed().as_secs_f64());
+fn as_text(Snapshot { workers, devices, .. }: &Snapshot, last: Option<&Snapshot>) -> String {
+    let seconds = last.map_or(1.0, |last| last.taken.elapsed().as_secs_f64());
     let rate = |count: u64| format!("{:.0}", count as f64 / seconds);
     let row = |first: &str, cells: &[&str], width: usize| {
         cells.iter().fold(format!("{first:>6}"), |row, cell| format!("{row}{cell:>width$}"))
@@ -84,7 +96,7 @@ fn as_text(workers: &[WorkerStats], last: Option<&(Vec<WorkerStats>, Instant)>) 
 
     for (place, worker) in workers.iter().enumerate() {
         let news = last
-            .and_then(|(last, _)| last.get(place))
+            .and_then(|last| last.workers.get(place))
             .map_or_else(|| worker.clone(), |last| worker.since(last));
         let (index, busy) =
             (news.worker.to_string(), 100.0 * news.busy_turns as f64 / news.turns.max(1) as f64);
@@ -115,5 +127,37 @@ fn as_text(workers: &[WorkerStats], last: Option<&(Vec<WorkerStats>, Instant)>) 
         }
     }
     let title = if last.is_some() { "per second" } else { "since the server started" };
-    format!("{title}\n\n{}\n\n{}\n", upper.join("\n"), lower.join("\n"))
+    let bulk = devices_as_text(devices, last.map_or(&[], |last| &last.devices), seconds);
+    format!("{title}\n\n{}\n\n{}\n{bulk}", upper.join("\n"), lower.join("\n"))
+}
+
+/// A table of what each device has counted since `last`, over these `seconds`. It is empty if there are none.
+fn devices_as_text(devices: &[DeviceStats], last: &[DeviceStats], seconds: f64) -> String {
+    let row = |cells: &[&str], name: &str| {
+        cells.iter().map(|cell| format!("{cell:>14}")).collect::<String>() + "  " + name + "\n"
+    };
+    let titles = ["loans", "lent", "read", "written", "in messages", "registrations", "registered"];
+    let rate = |count: u64| format!("{:.0}", count as f64 / seconds);
+    let kib = |bytes: u64| rate(bytes.div_ceil(1024)) + " KiB";
+    let line = |device: &DeviceStats| {
+        let news = device.since(
+            last.iter().find(|it| it.name == device.name).unwrap_or(&DeviceStats::default()),
+        );
+        let [lent, read, written, in_messages] =
+            [news.lent_bytes, news.read_bytes, news.written_bytes, news.message_bytes].map(kib);
+        let registered = format!("{} KiB", news.registered_bytes >> 10);
+        let note = if news.message_bytes > 0 { " (has fallen back to messages)" } else { "" };
+        let cells = [
+            &rate(news.loans),
+            &lent,
+            &read,
+            &written,
+            &in_messages,
+            &rate(news.registrations),
+            &registered,
+        ];
+        row(&cells.map(String::as_str), &(escape(&device.name) + note))
+    };
+    let lines: String = devices.iter().map(line).collect();
+    if lines.is_empty() { lines } else { format!("\n{}{lines}", row(&titles, "device")) }
 }

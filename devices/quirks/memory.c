@@ -1,6 +1,8 @@
 // Memory regions and windows. The rules are those of ibv_reg_mr(3), ibv_alloc_mw(3) and ibv_bind_mw(3).
 
 #include <errno.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "quirks.h"
 
@@ -12,6 +14,8 @@
 #define REGION_ACCESS \
   (WINDOW_ACCESS | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | \
    IBV_ACCESS_RELAXED_ORDERING)
+
+#define DMA_BUF_ACCESS (REMOTE_CHANGES | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING)
 
 static atomic_long live_windows;
 
@@ -43,6 +47,19 @@ EXPORTED struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, siz
 
 EXPORTED struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t bytes, int access) {
   return ibv_reg_mr_iova2(domain, start, bytes, (uintptr_t)start, access);
+}
+
+// Soft-RoCE takes no dma-buf, so any file that can be mapped stands in for one. The registration pins its pages.
+EXPORTED struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t bytes, uint64_t iova, int fd,
+                                          int access) {
+  uint64_t page = (uint64_t)getpagesize(), skipped = offset % page;
+  REQUIRE(!(access & ~DMA_BUF_ACCESS), "ibv_reg_dmabuf_mr: access %#x is not for a dma-buf", access);
+  REQUIRE(iova % page == skipped, "ibv_reg_dmabuf_mr: the iova and the offset are at different places in a page");
+  char *start = mmap(NULL, skipped + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)(offset - skipped));
+  if (start == MAP_FAILED) return NULL;
+  struct ibv_mr *region = ibv_reg_mr_iova2(domain, start + skipped, bytes, iova, (unsigned)access);
+  munmap(start, skipped + bytes);
+  return region;
 }
 
 EXPORTED int ibv_dereg_mr(struct ibv_mr *region) {

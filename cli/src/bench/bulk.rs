@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use spinrpc::{Connection, Error, Memory, Pending};
+use spinrpc::{Arena, Connection, Error, Memory, Page, Pending, Readable, Writable};
 
 use super::Options;
 use super::tally::{Tally, is_survivable};
@@ -31,42 +31,72 @@ enum Reply {
 /// One place in the pipeline.
 pub struct Slot {
     client: EchoClient,
-    memory: Memory,
+    pages: Vec<Page>,
+    /// The length of each page's part of the loan. That is all of the page, unless it is zero.
+    size: usize,
     serial: u8,
 }
 
 impl Slot {
-    fn tail(&self) -> std::ops::Range<usize> {
-        self.memory.len().saturating_sub(8)..self.memory.len()
+    fn len(&self) -> usize {
+        self.pages.len() * self.size
+    }
+
+    /// The last bytes of the last page.
+    fn tail(&mut self) -> spinrpc::Result<&mut [u8]> {
+        let last = self.pages.last_mut().expect("a slot has a page").get_mut()?;
+        Ok(&mut last[self.size.saturating_sub(8)..self.size])
     }
 
     fn start(&mut self, direction: Direction) -> Outcome<Reply> {
         // No byte of the pattern is this high.
         self.serial = 251 + (self.serial % 5 + 2) % 5;
-        self.memory.get_mut(self.tail())?.fill(self.serial);
+        let (serial, len) = (self.serial, self.len());
+        self.tail()?.fill(serial);
         Ok(match direction {
-            Direction::Read => Reply::Read(self.client.read(self.memory.writable(..)?).start()),
-            Direction::Write => Reply::Write(self.client.write(self.memory.readable(..)?).start()),
+            Direction::Read => Reply::Read(
+                self.client.read(Writable::pages(&mut self.pages)?.truncated(len)).start(),
+            ),
+            Direction::Write => Reply::Write(
+                self.client.write(Readable::pages(&self.pages)?.truncated(len)).start(),
+            ),
         })
     }
 
     /// Returns whether the right bytes have moved.
-    fn finish(&self, reply: Reply) -> spinrpc::Result<bool> {
-        let failed = |why| Error::application(0, format_args!("the transfer failed: {why:?}"));
+    fn finish(&mut self, reply: Reply) -> spinrpc::Result<bool> {
+        let (failed, len) =
+            (|why| Error::application(0, format_args!("the transfer failed: {why:?}")), self.len());
         Ok(match reply {
             Reply::Read(reply) => {
                 reply.wait()?.map_err(failed)?;
-                self.memory
-                    .get(self.tail())?
-                    .iter()
-                    .copied()
-                    .eq(self.tail().map(|at| (at % 251) as u8))
+                let tail = self.tail()?;
+                tail.iter().copied().eq((len - tail.len()..len).map(|at| (at % 251) as u8))
             }
-            Reply::Write(reply) => {
-                reply.wait()?.map_err(failed)? == self.memory.get(self.tail())?
-            }
+            Reply::Write(reply) => reply.wait()?.map_err(failed)?.ends_with(self.tail()?),
         })
     }
+
+    fn has_pattern(&self) -> bool {
+        let bytes = self
+            .pages
+            .iter()
+            .flat_map(|page| page.get().unwrap_or_default().iter().take(self.size));
+        bytes.copied().eq(pattern(self.len()))
+    }
+}
+
+/// An arena of this many pages, which come in no order.
+fn scattered(count: usize, options: &Options) -> Outcome<Arena> {
+    let page_size = options.size.max(1);
+    let mut memory = Memory::new(count.saturating_mul(page_size))?;
+    memory.get_mut(..)?.fill(0xff);
+    let arena = Arena::new(
+        if options.lasting_key { memory.with_lasting_key() } else { memory },
+        page_size,
+    )?;
+    fastrand::shuffle(&mut arena.try_take(count)?);
+    Ok(arena)
 }
 
 pub fn prepare(
@@ -75,11 +105,10 @@ pub fn prepare(
     options: &Options,
 ) -> Outcome<Vec<Slot>> {
     let (mut slots, count) = (Vec::new(), connections.len() * options.depth());
-    let mut all = Memory::new(count.saturating_mul(options.size))?;
+    let arena = scattered(count.saturating_mul(options.pages), options)?;
     for connection in connections.iter().cycle().take(count) {
-        let memory = all.split_off(all.len() - options.size)?;
-        let mut slot = Slot { client: EchoClient::new(connection.clone()), memory, serial: 0 };
-        slot.memory.get_mut(..)?.fill(0xff);
+        let (client, pages) = (EchoClient::new(connection.clone()), arena.try_take(options.pages)?);
+        let mut slot = Slot { client, pages, size: options.size, serial: 0 };
         // A device registers the memory in this call, which is not timed.
         let reply = slot.start(direction)?;
         let outcome = slot.finish(reply);
@@ -113,12 +142,9 @@ pub fn run(
     }
     tally.elapsed = begin.elapsed();
 
-    let is_whole = |slot: &Slot| {
-        slot.memory.get(..).is_ok_and(|bytes| bytes.iter().copied().eq(pattern(bytes.len())))
-    };
     if matches!(direction, Direction::Read)
         && tally.errors + tally.overloaded == 0
-        && !slots.iter().all(is_whole)
+        && !slots.iter().all(Slot::has_pattern)
     {
         tally.fail("the bytes that moved are wrong");
     }

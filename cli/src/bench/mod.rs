@@ -41,6 +41,14 @@ pub struct Options {
     #[arg(long, value_name = "DIRECTION")]
     bulk: Option<bulk::Direction>,
 
+    /// With --bulk, lend a list of this many scattered pages of --size bytes
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "bulk", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 18))]
+    pages: usize,
+
+    /// With --bulk on rdma, lend under one lasting key, which opens all of this program's pages to the server
+    #[arg(long, requires = "bulk")]
+    lasting_key: bool,
+
     /// How many calls each connection keeps under way [default: 1; with --rate, up to 1024]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 20))]
     depth: Option<usize>,

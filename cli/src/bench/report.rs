@@ -19,6 +19,8 @@ pub struct Report<'a> {
     address: &'a str,
     size: usize,
     bulk: Option<Direction>,
+    pages: usize,
+    lasting_key: bool,
     depth: usize,
     rate: Option<f64>,
     connections: usize,
@@ -48,6 +50,8 @@ impl<'a> Report<'a> {
             address: &options.target.address,
             size: options.size,
             bulk: options.bulk,
+            pages: options.pages,
+            lasting_key: options.lasting_key,
             depth: options.depth(),
             rate: options.rate,
             connections,
@@ -58,7 +62,7 @@ impl<'a> Report<'a> {
             errors: tally.errors,
             unsent: tally.unsent,
             calls_per_sec: calls as f64 / seconds,
-            bytes_per_sec: calls as f64 * options.size as f64 / seconds,
+            bytes_per_sec: calls as f64 * options.size as f64 * options.pages as f64 / seconds,
             p50_ns,
             p99_ns,
             p999_ns,
@@ -68,7 +72,8 @@ impl<'a> Report<'a> {
 
     pub fn title(&self) -> String {
         let Self { address, size, depth, connections, .. } = self;
-        format!("{address}: size {size} B, depth {depth}, connections {connections}")
+        let pages = if self.pages > 1 { format!(", pages {}", self.pages) } else { String::new() };
+        format!("{address}: size {size} B{pages}, depth {depth}, connections {connections}")
     }
 
     pub fn percentiles(&self) -> [(&str, Duration); 3] {

@@ -63,6 +63,23 @@ fn bench_moves_lent_memory_both_ways(address: &str) {
             "{report}"
         );
     }
+    for options in ["read --pages 40", "write --pages 40 --lasting-key"] {
+        let report = json(&succeeds(spinrpc(&format!(
+            "bench {address} --bulk {options} --size 1000 --seconds 0.1 --json"
+        ))));
+        let bytes_per_call =
+            report["bytes_per_sec"].as_f64().unwrap() / report["calls_per_sec"].as_f64().unwrap();
+        assert!(report["pages"] == 40 && bytes_per_call.round() == 40_000.0, "{report}");
+    }
+    let device = &json(&succeeds(spinrpc(&format!("stats {address} --json"))))["devices"][0];
+    let has_moved =
+        ["read_bytes", "written_bytes"].map(|field| device[field].as_u64() > Some(5_000_000));
+    assert!(has_moved == [true; 2] && device["message_bytes"] == 0, "{device}");
+    let view = succeeds(spinrpc(&format!("stats {address}")));
+    assert!(
+        view.contains("in messages") && view.trim_end().ends_with(device["name"].as_str().unwrap()),
+        "{view}"
+    );
 }
 
 fn bench_exits_1_if_a_call_fails(address: &str) {

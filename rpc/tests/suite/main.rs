@@ -17,4 +17,6 @@ mod runtimes;
 mod service_macro;
 mod setup_errors;
 mod sim;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod two_devices;
 mod values;

@@ -242,6 +242,7 @@ impl Drop for EventLoop {
         });
         // Tasks may hold the runtime that holds them.
         if let Ok(tasks) = self.runtime.tasks.owned() {
+            self.sessions.get_mut().iter().for_each(|(_, session)| session.abandon());
             tasks.drop_all();
         }
     }

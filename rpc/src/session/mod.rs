@@ -110,6 +110,9 @@ impl Session {
     #[cold]
     #[inline(never)]
     fn deliver_any(&self, mut frames: Frames<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
+        if self.outgoing.is_none() && self.incoming.is_none() {
+            return Err(offence("it sent a frame on a rail"));
+        }
         while let Some(frame) = frames.next()? {
             match frame {
                 transport::Frame::Whole(bytes) => {
@@ -206,6 +209,11 @@ impl Session {
         if let Some(incoming) = &self.incoming {
             incoming.trim();
         }
+    }
+
+    /// Lets go of the loans of a session whose loop is being dropped, as after a panic. They hold it in a cycle.
+    pub fn abandon(&self) {
+        self.bulk.closed();
     }
 
     /// `cause` is `None` after a goodbye.

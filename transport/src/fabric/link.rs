@@ -22,6 +22,7 @@ pub(crate) trait PendingLink: Send {
 
 /// The sending half of a connection's data path.
 #[repr(u8)] // A plain tag is quicker to test than one that is packed into a field.
+#[cfg_attr(rc, expect(clippy::large_enum_variant, reason = "a box would cost each send a load"))]
 pub(crate) enum Link {
     Shm(Outlet),
     #[cfg(rc)]

@@ -90,6 +90,10 @@ pub trait OneSided {
         token: Token,
     ) -> Result<Progress>;
 
+    /// Says that nobody waits for a part any more. A fabric whose parts wait for the peer's thread lets go of the
+    /// local loan now. The token is still reported.
+    fn forsake(&mut self, _token: Token) {}
+
     /// The link's further abilities, if it is a queue pair.
     fn rail(&mut self) -> Option<&mut dyn Rail> {
         None

@@ -12,8 +12,11 @@ use futures_channel::oneshot;
 use spinrpc_transport::engine::{Guard, Rights};
 
 use super::Bulk;
-use crate::wire::{self, LendingId, Lent, StreamId, kind, loans};
+use crate::wire::{self, LendingId, Lent, StreamId, kind, loans, offence};
 use crate::{Error, ErrorKind, Result};
+
+/// How much may be unsent of the releases for frames that were dropped as they came.
+const MAX_STRAY_BYTES: usize = 1 << 20;
 
 thread_local! {
     /// A loan names its borrowing by number, so that it can be `Send`, as the client's must be.
@@ -189,7 +192,23 @@ impl Bulk {
         }
     }
 
-    pub(super) fn send_release(&self, id: LendingId) {
+    /// As [`release_item`](Self::release_item), for an item that is dropped as it arrives.
+    pub fn release_stray_item(&self, start: &[u8]) {
+        if let Some(id) = loans::id_of_item(start) {
+            self.release_stray(id);
+        }
+    }
+
+    /// Answers a frame that no window bounds. A peer that sends such frames, and takes no answers, is dropped.
+    pub(super) fn release_stray(&self, id: LendingId) {
+        let unsent = self.send(loans::lane(id), wire::frame(kind::RELEASE, id, &[]));
+        self.stray_bytes.update(|bytes| unsent.min(bytes + wire::HEADER_BYTES));
+        if self.stray_bytes.get() > MAX_STRAY_BYTES {
+            self.io.abort(offence("it goes on lending, and takes no releases"));
+        }
+    }
+
+    fn send_release(&self, id: LendingId) {
         self.send(loans::lane(id), wire::frame(kind::RELEASE, id, &[]));
     }
 }

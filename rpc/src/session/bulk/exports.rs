@@ -144,7 +144,7 @@ impl Bulk {
         })?;
         match borrowing {
             Some(borrowing) => borrowing.release(Some(not_exported())),
-            None => self.send_release(frame.id),
+            None => self.release_stray(frame.id),
         }
         Ok(())
     }

@@ -41,6 +41,8 @@ pub(crate) struct Bulk {
     lender: RefCell<lender::Lender>,
     transfers: RefCell<transfers::Transfers>,
     stream_loans: RefCell<borrowing::StreamLoans>,
+    /// At most this much of what is unsent is [stray releases](Self::release_stray).
+    stray_bytes: Cell<usize>,
     exports: RefCell<exports::Exports>,
     rails: rails::Rails,
 }
@@ -53,6 +55,7 @@ impl Bulk {
             lender: RefCell::default(),
             transfers: RefCell::default(),
             stream_loans: RefCell::default(),
+            stray_bytes: Cell::new(0),
             exports: RefCell::default(),
             rails: rails::Rails::default(),
         })

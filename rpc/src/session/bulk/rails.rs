@@ -6,7 +6,7 @@
 //! destroyed, and a lost part starts again only after both have been.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -31,6 +31,8 @@ pub(super) struct Rails {
     /// The most links that a loan is lent on. Zero stands for one.
     pub limit: Cell<usize>,
     further: RefCell<BTreeMap<RailId, Rail>>,
+    /// The latest that the peer has lost and we did not have. One of them may still be on its way to be added.
+    lost_unseen: RefCell<VecDeque<RailId>>,
     /// Whether the primary's packets wait for the binds of further rails.
     is_holding: Cell<bool>,
     /// On a rail's own session: its connection, and its id there.
@@ -54,6 +56,10 @@ enum State {
     /// The task waits for that.
     Closed(Task<()>),
     Gone,
+}
+
+fn lost_by_peer() -> Error {
+    Error::new(ErrorKind::ConnectionLost, "the peer has lost the rail")
 }
 
 impl Rails {
@@ -116,6 +122,9 @@ impl Bulk {
     /// Makes the session of `rail` a rail of this connection.
     pub fn add_rail(self: &Rc<Self>, id: RailId, rail: &Bulk) -> Result<()> {
         self.check_live().and_then(|()| rail.check_live())?;
+        if self.rails.lost_unseen.borrow().contains(&id) {
+            return Err(lost_by_peer());
+        }
         let mut further = self.rails.further.borrow_mut();
         if id == PRIMARY || further.contains_key(&id) || further.len() == MAX_KNOWN_RAILS {
             return Err(offence("it added a rail twice, or too many"));
@@ -217,8 +226,12 @@ impl Bulk {
         if let Some(rail) = self.rails.further.borrow_mut().get_mut(&id) {
             rail.is_gone_at_peer = true;
             if let State::Up { io, .. } = &rail.state {
-                io.abort(Error::new(ErrorKind::ConnectionLost, "the peer has lost the rail"));
+                io.abort(lost_by_peer());
             }
+        } else {
+            let mut lost = self.rails.lost_unseen.borrow_mut();
+            lost.truncate(MAX_KNOWN_RAILS);
+            lost.push_front(id);
         }
         self.forget_rail_if_gone(id);
     }

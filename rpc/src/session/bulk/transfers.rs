@@ -72,6 +72,8 @@ pub(super) struct Part {
     pub range: Range<usize>,
     /// It has none if it moves in messages.
     pub rail: Option<RailId>,
+    /// Whether its link knows that its transfer has ended without it.
+    is_forsaken: bool,
 }
 
 /// Stops a transfer when its future is dropped. It is weak, so that a future that is forgotten keeps no session.
@@ -79,8 +81,11 @@ struct StopOnDrop(Weak<Bulk>, Key);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        let _stopped =
-            self.0.upgrade().and_then(|bulk| bulk.transfers.borrow_mut().all.remove(&self.1));
+        let Some(bulk) = self.0.upgrade() else { return };
+        let stopped = bulk.transfers.borrow_mut().all.remove(&self.1);
+        if stopped.is_some() {
+            bulk.forsake_parts();
+        }
     }
 }
 
@@ -248,6 +253,7 @@ impl Bulk {
             borrowing: borrowing.clone(),
             range: start..start + len,
             rail,
+            is_forsaken: false,
         });
         Ok(true)
     }
@@ -338,11 +344,33 @@ impl Bulk {
 
     fn fail_transfers(&self, keys: Range<Key>, cause: impl Fn() -> Error) {
         let mut transfers = self.transfers.borrow_mut();
+        let count = transfers.all.len();
         while let Some((&key, _)) = transfers.all.range(keys.clone()).next() {
             transfers.finish(key, Err(cause()));
         }
+        let has_failed_any = transfers.all.len() < count;
         drop(transfers);
+        if has_failed_any {
+            self.forsake_parts();
+        }
         self.wake_finished();
+    }
+
+    /// Clears up after transfers that have ended early.
+    fn forsake_parts(&self) {
+        let Transfers { all, queue, parts, .. } = &mut *self.transfers.borrow_mut();
+        if queue.len() > 2 * all.len() {
+            queue.retain(|key| all.contains_key(key));
+        }
+        let is_live = self.check_live().is_ok();
+        for (token, part) in
+            parts.iter_mut().filter(|(_, part)| is_live && !all.contains_key(&part.transfer))
+        {
+            if let (Some(rail), false) = (part.rail, std::mem::replace(&mut part.is_forsaken, true))
+            {
+                self.on_rail(rail, |link| link.forsake(token as Token));
+            }
+        }
     }
 
     pub(super) fn abandon_transfers(&self) {

@@ -169,7 +169,7 @@ impl IncomingHalf {
                 self.bulk.serve(frame, allowance.saturating_add(self.io.max_message_bytes()))?;
             }
             (_, kind::ITEM) if self.takes_item(frame) => return Ok(true),
-            (_, kind::ITEM) => self.bulk.release_item(message.bytes),
+            (_, kind::ITEM) => self.bulk.release_stray_item(message.bytes),
             (_, kind::CANCEL) => {
                 self.expire_if_deferred(Job::Call(frame.id));
                 let cause = Error::new(ErrorKind::Cancelled, "the client cancelled the call");

@@ -105,7 +105,7 @@ impl IncomingHalf {
             (&[kind::ITEM | kind::END | kind::ABORT, flags, a, b, c, d, ..], _)
                 if flags & wire::HAS_LOANS == 0 || wire::loans::id_of_item(start).is_some() =>
             {
-                self.bulk.release_item(start);
+                self.bulk.release_stray_item(start);
                 self.streams
                     .abort(u32::from_le_bytes([a, b, c, d]), refusal().with_may_have_run(true));
             }

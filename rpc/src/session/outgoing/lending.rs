@@ -110,6 +110,7 @@ impl OutgoingHalf {
         let (call, (cancel, cancelled)) = (state.calls.next_id(), oneshot::channel());
         state.calls.begin(&READ, timeout, Some(0)).deadline =
             self.set_deadline(&self.io.runtime, timeout);
+        state.calls.deny_plain_reply(call);
         self.reads.borrow_mut().insert(call, cancel);
         let this = self.this.upgrade().expect("the caller has a handle");
         let read = async move {
@@ -124,9 +125,7 @@ impl OutgoingHalf {
                     this.state.borrow_mut(),
                     outcome.map(|()| this.io.runtime.buffers.empty_reply()),
                 );
-                if let Err(offence) = state.calls.answer(call, answer) {
-                    this.io.abort(offence);
-                }
+                state.calls.answer(call, answer).expect("only this answers a read");
                 this.release(state);
             }
         };

@@ -355,6 +355,9 @@ impl OutgoingHalf {
 
     /// Gives a call its answer, or holds that back until the call's loans are revoked.
     fn settle(&self, state: &mut State, call: CallId, mut answer: Result<Buffer>) -> Result<()> {
+        if std::ptr::eq(state.calls.method(call)?, &READ) {
+            return Err(offence("it answered a call that was not made"));
+        }
         if !state.lendings.is_empty() {
             let Some(settled) = self.settle_loans(state, call, answer)? else {
                 return Ok(());

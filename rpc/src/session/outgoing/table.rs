@@ -306,6 +306,11 @@ impl Table {
         slot.method.shape == Shape::OneWay && matches!(slot.request, Request::Sent)
     }
 
+    /// Makes any reply to a call take the path on which it is checked.
+    pub fn deny_plain_reply(&mut self, call: CallId) {
+        self.slots[call as usize].is_plain = false;
+    }
+
     pub fn lift_deadline(&mut self, call: CallId) {
         self.slots[call as usize].deadline = Time::NEVER;
     }

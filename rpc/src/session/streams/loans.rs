@@ -29,7 +29,7 @@ impl Pipe {
         self.pipes.bulk.watch(id, move || {
             if let Some(pipe) = pipe.upgrade() {
                 pipe.lendings.update(|count| count - 1);
-                pipe.wake_reader();
+                pipe.wake_for_end();
             }
         });
     }

@@ -90,7 +90,7 @@ impl Pipes {
     /// A frame for a stream that is over has only crossed its end, and is dropped.
     pub fn receive(&self, frame: &Frame<'_>, message: Message<'_>) -> Result<()> {
         let Some(pipe) = self.get(frame.id) else {
-            self.bulk.release_item(message.bytes);
+            self.bulk.release_stray_item(message.bytes);
             return Ok(());
         };
         pipe.receive(frame, message)

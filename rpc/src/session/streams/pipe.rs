@@ -103,7 +103,7 @@ impl Pipe {
             kind::ITEM => {
                 state.peer_credit -= cost(message.bytes);
                 if state.is_discarding {
-                    self.pipes.bulk.release_item(message.bytes);
+                    self.pipes.bulk.release_stray_item(message.bytes);
                     self.release(&mut state, cost(message.bytes));
                 } else {
                     self.pipes.count_unread(cost(message.bytes));
@@ -314,8 +314,12 @@ impl Pipe {
         self.pipes.bulk.release_stream(self.id);
     }
 
-    pub(super) fn wake_reader(&self) {
-        let waker = self.state.borrow_mut().wakers[StreamEnd::Reader as usize].take();
+    /// Wakes a reader that waits only for the stream's loans.
+    pub(super) fn wake_for_end(&self) {
+        let mut state = self.state.borrow_mut();
+        let waker =
+            state.end.is_some().then(|| state.wakers[StreamEnd::Reader as usize].take()).flatten();
+        drop(state);
         waker.into_iter().for_each(wake);
     }
 

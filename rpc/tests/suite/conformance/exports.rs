@@ -5,7 +5,9 @@ use spinrpc::{Export, Memory, Pool, Server, SharedConnection, Writable};
 
 use crate::support::cache::{CacheClient, PAGE_BYTES, arena, contents};
 use crate::support::device::Gpu;
+use crate::support::disk::DiskClient;
 use crate::support::probe::ProbeClient;
+use crate::support::raw::RawPeer;
 use crate::support::{Net, fails, millis, pattern};
 
 on_every_fabric![
@@ -164,5 +166,46 @@ fn a_connection_has_a_limit_of_exports() {
         assert!(cache.tables().wait().unwrap().unwrap_err().contains("at most 4096 exports"));
         served.tally.exported.lock().unwrap().remove(0);
         net.until(|| cache.tables().wait().unwrap().is_ok());
+    });
+}
+
+#[test]
+fn a_thread_that_panics_gives_back_its_exports_and_its_loans() {
+    Net::shm().run(|net| {
+        let (served, mut ours) = (net.serve(), Memory::new(9).unwrap());
+        let (exported, address, loan) = (
+            served.export(Memory::new(9).unwrap()),
+            served.address().clone(),
+            ours.writable(..).unwrap(),
+        );
+        let client = std::thread::spawn(move || {
+            let cache = CacheClient::connect(address).unwrap();
+            fetch(&cache);
+            let _call = DiskClient::new(cache.as_ref().clone()).dawdle(1, loan).start();
+            panic!("on purpose");
+        });
+        assert!(client.join().is_err());
+        let theirs = exported.revoke().unwrap();
+        net.until(|| !ours.is_lent(..).unwrap() && !theirs.is_lent(..).unwrap());
+    });
+}
+
+#[test]
+fn a_server_that_answers_a_read_is_dropped() {
+    Net::sim().run(|net| {
+        let ((liar, binding), mut ours) = (RawPeer::listen(net), Memory::new(1).unwrap());
+        let connection = spinrpc::Connection::connect(binding.address()).unwrap();
+        let table: Export = serde_json::from_str(r#"{"name": 5, "len": 1}"#).unwrap();
+        // An export named 5, of one byte that has no route.
+        let loan = [&1u64.to_le_bytes()[..], &[0; 6]].concat();
+        let trailer = [&[0, 0, 0, 0x80, 1, 0][..], &loan, &[20, 0, 0, 0, 0, 0x80]].concat();
+        net.idle(millis(1));
+        liar.turn().send(&[&[23, 0x40, 0, 0, 0, 0x80][..], &5u64.to_le_bytes(), &trailer].concat());
+        net.idle(millis(1));
+        let read = connection.read(&table, 0, ours.writable(..).unwrap()).start();
+        net.until(|| liar.turn().received.borrow().iter().any(|frame| frame[0] == 18));
+        liar.send(&[2, 0, 0, 0, 0, 0]);
+        fails(read.wait(), Protocol, "a call that was not made");
+        ours.reclaim().wait().unwrap();
     });
 }

@@ -17,6 +17,7 @@ on_every_fabric![
     a_handler_that_pulls_for_ever_can_be_cancelled_and_starves_nobody,
     handlers_wait_for_pages_and_cancelled_ones_lose_none,
     an_idempotent_call_with_loans_fails_over,
+    a_client_that_stops_polling_keeps_none_of_the_servers_pages,
 ];
 
 fn lists_of_pages_arrive_whole_and_in_order(net: &Net) {
@@ -139,6 +140,46 @@ fn an_idempotent_call_with_loans_fails_over(net: &Net) {
     net.until(|| second.tally.release(1));
     call.wait().unwrap().unwrap();
     assert!(contents(&to) == contents(&from));
+}
+
+fn a_client_that_stops_polling_keeps_none_of_the_servers_pages(net: &Net) {
+    let theirs = Arena::new(Memory::new(12 << 20).unwrap(), 1 << 20).unwrap();
+    let served = net.serve().with_arena(theirs.clone());
+    let (cache, mut memory) = (served.cache(), Memory::new(12 << 20).unwrap());
+    for name in ["Cache.store", "Cache.load"] {
+        let call: Box<dyn std::any::Any> = match name {
+            "Cache.store" => {
+                Box::new(cache.store(memory.readable(..).unwrap()).timeout(millis(300)).start())
+            }
+            _ => Box::new(cache.load(memory.writable(..).unwrap()).timeout(millis(300)).start()),
+        };
+        net.until(|| {
+            served.stats().methods.iter().any(|method| method.name == name && method.calls == 1)
+        });
+        net.idle(millis(100));
+        net.until(|| theirs.free_pages() == 12);
+        drop(call);
+        memory.reclaim().wait().unwrap();
+    }
+    assert_eq!(cache.store(memory.readable(..9).unwrap()).wait().unwrap(), Ok(checksum(&[0; 9])));
+}
+
+#[test]
+fn many_pulls_on_tcp_outlast_a_socket_that_is_full() {
+    Net::tcp().run(|net| {
+        let served =
+            net.serve().with_arena(Arena::new(Memory::new(600 * 65_000).unwrap(), 65_000).unwrap());
+        let memory = Memory::new(65_000).unwrap();
+        for _ in 0..10 {
+            let mut call =
+                served.cache().fan_in(memory.readable(..).unwrap()).timeout(millis(60_000)).start();
+            let poll_slowly = || {
+                net.idle(millis(10));
+                poll_once(&mut call)
+            };
+            net.until_some(poll_slowly).unwrap();
+        }
+    });
 }
 
 #[test]

@@ -102,3 +102,18 @@ fn a_server_of_the_first_release_is_sent_no_stream_loans(net: &Net) {
     fails(opening.wait(), Unsupported, "only in unary calls");
     memory.get_mut(..).unwrap();
 }
+
+#[test]
+fn a_client_that_lends_to_no_stream_and_takes_no_releases_is_dropped() {
+    Net::shm().run(|net| {
+        let served = net.serve();
+        let (flooder, mut sent) = (RawPeer::connect(net, served.address()), 0);
+        flooder.stop_reading();
+        while !flooder.turn().is_closed.get() {
+            assert!(sent < 2_000_000, "the server has queued an answer to each");
+            flooder.send(&[10, 0x40, 9, 0, 0, 0, 1, 0, 0, 0x80]);
+            sent += 1;
+        }
+        assert_eq!(served.client().add(1, 2).wait().unwrap(), 3);
+    });
+}

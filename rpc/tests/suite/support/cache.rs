@@ -33,6 +33,10 @@ pub trait Cache {
         ranges: Vec<Range<usize>>,
         len: usize,
     ) -> Result<(), String>;
+    /// Pulls `from` into each of its pages, with a transfer for each and all at once.
+    async fn fan_in(&self, from: Readable);
+    /// Pushes all of its pages.
+    async fn load(&self, into: Writable);
     /// Pulls `from` again and again.
     async fn drain(&self, from: Readable);
     /// Stores each layer, up to `most` of them, and returns their checksums.
@@ -152,6 +156,18 @@ impl Cache for Cacher {
         to.push_ranges(ranges, Readable::pages(&pages).unwrap().truncated(len))
             .await
             .map_err(describe)
+    }
+
+    async fn fan_in(&self, from: Readable) {
+        let arena = self.0.arena.get().unwrap();
+        let mut pages = arena.take(arena.pages()).await.unwrap();
+        let pulls = pages.iter_mut().map(|page| from.pull(0, Writable::pages([page]).unwrap()));
+        futures::future::try_join_all(pulls).await.unwrap();
+    }
+
+    async fn load(&self, into: Writable) {
+        let pages = self.take(into.len()).await.unwrap();
+        let _ = into.push(0, Readable::pages(&pages).unwrap()).await;
     }
 
     async fn drain(&self, from: Readable) {

@@ -203,6 +203,11 @@ impl OneSided for Writer {
         true
     }
 
+    fn forsake(&mut self, token: Token) {
+        // The loan is dropped after the lock.
+        let _loan = self.transfers().forsake(token);
+    }
+
     unsafe fn transfer(
         &mut self,
         local: &Loan,

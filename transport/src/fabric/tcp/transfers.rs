@@ -5,13 +5,14 @@
 //! those, and answers each record in turn. Packets go ahead of any record that has not begun.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::iter::once;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, mem};
 
 use bytes::{Buf, BufMut};
 
 use crate::fabric::{Progress, Remote, Token};
-use crate::memory::{Loan, Rights};
+use crate::memory::{Loan, Rights, Span};
 use crate::{Error, Result};
 
 /// What stands in place of a packet's length, before the kind of a record.
@@ -61,13 +62,35 @@ impl Body {
         }
         Ok(())
     }
+
+    /// Puts bytes of its own in place of the lent ones, and returns those.
+    fn detach(&mut self) -> Self {
+        let (mut bytes, len) = (Vec::new(), self.0.iter().map(Loan::size).sum());
+        let own = match self.0.front().map(Loan::rights) {
+            None => return Self::default(),
+            Some(Rights::Write) => Span::from_owner(vec![0; len]).lend_mut(once(0..len)),
+            Some(Rights::Read) => {
+                let copied = self.0.iter().try_for_each(|part| part.append_to(&mut bytes));
+                copied.and_then(|()| Span::from_owner(bytes).lend(once(0..len)))
+            }
+        };
+        own.map(|own| mem::replace(self, Self([own].into()))).unwrap_or_default()
+    }
+}
+
+/// What a record is sent for.
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Transfer(Token),
+    /// The peer's READ or WRITE of the loan with this key.
+    Answer(usize),
 }
 
 /// A record to send.
 struct Record {
     head: Vec<u8>,
     body: Body,
-    is_answer: bool,
+    cause: Cause,
 }
 
 /// What the two halves of a link share.
@@ -81,10 +104,10 @@ pub(super) struct Transfers {
     is_mid_record: bool,
     queued_answers: usize,
     /// Our records that have no answer yet, oldest first. A READ has the loan that its answer lands in.
-    unanswered: VecDeque<(Token, usize, Option<Loan>)>,
+    unanswered: VecDeque<(Token, usize, Body)>,
     unanswered_bytes: usize,
-    /// Where the next bytes from the socket go. It has a token if they answer a READ.
-    landing: Option<(Body, Option<Token>)>,
+    /// Where the next bytes from the socket go. They answer our transfer, or are to be answered.
+    landing: Option<(Body, Cause)>,
     /// The transfers that have ended, and that the sending half has yet to report.
     pub finished: VecDeque<Token>,
 }
@@ -108,8 +131,22 @@ impl Transfers {
         self.last_key
     }
 
-    pub fn revoke(&mut self, key: usize) -> Option<Loan> {
-        self.leases.remove(&key)
+    /// Ends a lease, and returns all that still held its loan.
+    pub fn revoke(&mut self, key: usize) -> impl Sized + use<> {
+        (self.leases.remove(&key), self.detach(Cause::Answer(key)))
+    }
+
+    /// Lets a transfer go on without its loan, and returns that.
+    pub fn forsake(&mut self, token: Token) -> impl Sized + use<> {
+        let unanswered = self.unanswered.iter_mut().find(|(other, ..)| *other == token);
+        (unanswered.map(|(_, _, target)| target.detach()), self.detach(Cause::Transfer(token)))
+    }
+
+    /// Takes the lent bytes out of the records for `cause`, which a peer that does not read would hold for ever.
+    fn detach(&mut self, cause: Cause) -> Vec<Body> {
+        let outgoing = self.outgoing.iter_mut().map(|record| (&mut record.body, record.cause));
+        let all = outgoing.chain(self.landing.as_mut().map(|(body, cause)| (body, *cause)));
+        all.filter(|(_, other)| *other == cause).map(|(body, _)| body.detach()).collect()
     }
 
     /// Queues a record for the start of `local`.
@@ -130,9 +167,12 @@ impl Transfers {
         }
         let local = local.slice(0, ranges.iter().map(|range| range.len()).sum())?;
         let len = local.size();
-        let (target, body) =
-            if is_read { (Some(local), Body::default()) } else { (None, Body([local].into())) };
-        self.outgoing.push_back(Record { head, body, is_answer: false });
+        let (target, body) = if is_read {
+            (Body([local].into()), Body::default())
+        } else {
+            (Body::default(), Body([local].into()))
+        };
+        self.outgoing.push_back(Record { head, body, cause: Cause::Transfer(token) });
         self.unanswered.push_back((token, len, target));
         self.unanswered_bytes += len;
         Ok(Progress::Started(len))
@@ -148,7 +188,7 @@ impl Transfers {
 
     /// Sends what the socket takes of the first record, and returns whether that was all of it.
     pub fn send_record(&mut self, socket: BorrowedFd<'_>) -> io::Result<bool> {
-        let Some(Record { head, body, is_answer }) = self.outgoing.front_mut() else {
+        let Some(Record { head, body, cause }) = self.outgoing.front_mut() else {
             return Ok(false);
         };
         while !head.is_empty() || !body.0.is_empty() {
@@ -170,7 +210,7 @@ impl Transfers {
                 return Ok(false);
             }
         }
-        self.queued_answers -= usize::from(*is_answer);
+        self.queued_answers -= usize::from(matches!(cause, Cause::Answer(_)));
         self.outgoing.pop_front();
         self.is_mid_record = false;
         Ok(true)
@@ -193,8 +233,9 @@ impl Transfers {
             return Ok(None);
         };
         let rights = if kind == READ { Rights::Read } else { Rights::Write };
-        let loan = usize::try_from(fields.get_u64_le()).ok().and_then(|key| self.leases.get(&key));
-        let loan = loan.filter(|loan| loan.rights() == rights).ok_or_else(not_lent)?;
+        let key = usize::try_from(fields.get_u64_le()).map_err(|_| not_lent())?;
+        let loan =
+            self.leases.get(&key).filter(|loan| loan.rights() == rights).ok_or_else(not_lent)?;
         let slice = |mut entry: &[u8]| {
             let (offset, len) = (entry.get_u64_le().try_into().ok()?, entry.get_u32_le() as usize);
             loan.slice(offset, len).ok().filter(|_| len > 0)
@@ -203,13 +244,14 @@ impl Transfers {
             fields.chunks(RANGE_BYTES).map(slice).collect::<Option<_>>().ok_or_else(not_lent)?,
         );
         let len: u64 = body.0.iter().map(|part| part.size() as u64).sum();
-        if len > MAX_RECORD_BYTES as u64 || self.queued_answers >= MAX_UNANSWERED {
+        // The peer counts an answer as soon as its head has come, so one that is half sent is over the limit.
+        if len > MAX_RECORD_BYTES as u64 || self.queued_answers > MAX_UNANSWERED {
             return Err(Error::protocol("it asked for more lent bytes at once than it may"));
         }
         if kind == READ {
-            self.answer(body);
+            self.answer(key, body);
         } else {
-            self.landing = Some((body, None));
+            self.landing = Some((body, Cause::Answer(key)));
         }
         Ok(Some(rest))
     }
@@ -220,16 +262,16 @@ impl Transfers {
         let (token, len, target) =
             oldest.ok_or_else(|| Error::protocol("it moved bytes that were not asked for"))?;
         self.unanswered_bytes -= len;
-        self.landing = Some((Body(target.into_iter().collect()), Some(token)));
+        self.landing = Some((target, Cause::Transfer(token)));
         Ok(())
     }
 
-    fn answer(&mut self, body: Body) {
+    fn answer(&mut self, key: usize, body: Body) {
         self.queued_answers += 1;
         self.outgoing.push_back(Record {
             head: [&ESCAPE[..], &[ANSWER]].concat(),
             body,
-            is_answer: true,
+            cause: Cause::Answer(key),
         });
     }
 
@@ -240,8 +282,8 @@ impl Transfers {
             part.fill(bytes.split_off(..part.size()).expect("it was cut to fit"))
         })?;
         match self.landing.take_if(|(body, _)| body.0.is_empty()) {
-            Some((_, Some(token))) => self.finished.push_back(token),
-            Some((_, None)) => self.answer(Body::default()),
+            Some((_, Cause::Transfer(token))) => self.finished.push_back(token),
+            Some((_, Cause::Answer(key))) => self.answer(key, Body::default()),
             None => {}
         }
         Ok(())

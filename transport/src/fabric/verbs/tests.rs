@@ -155,10 +155,8 @@ fn the_device_refuses_what_is_outside_a_loan_its_rights_or_its_time() {
             2 => pair.reach(&access, 0, true),
             _ => {
                 // SAFETY: the lease is this link's, and the device enforces its keys.
-                assert_ne!(
-                    unsafe { pair.sender.one_sided().unwrap().revoke(lease, 0) },
-                    has_windows
-                );
+                let is_done = unsafe { pair.sender.one_sided().unwrap().revoke(lease, 0) };
+                assert_ne!(is_done, has_windows);
                 if has_windows {
                     assert!(memory.get(11..27).is_err());
                     complete(&mut *pair.sender, &mut pair.pollers).unwrap();

@@ -11,7 +11,8 @@ use std::sync::{Arc, Mutex};
 use crate::address::{Address, Scheme};
 use crate::control::{self, ConnectionId, Control, Request};
 use crate::fabric::meter::Meters;
-use crate::fabric::{DeviceMeter, Pollable, Registrar, SocketManager, shm, tcp};
+use crate::fabric::{DeviceMeter, Pollable, SocketManager, shm, tcp};
+use crate::memory::Span;
 use crate::os::fork::PerProcess;
 use crate::os::lock::lock;
 use crate::time::Clock;
@@ -108,15 +109,18 @@ impl Host {
         self.wait_for(&answer).expect("control answers every question")
     }
 
-    /// A way to register memory with each RDMA device. A build or a host without RDMA has none.
-    pub(crate) fn registrars(&self) -> Result<Vec<Registrar>> {
-        match self.start_control(Scheme::Rdma) {
-            Ok(control) => self.ask(&control, Request::Registrars),
+    /// Registers the region of `memory` with each RDMA device, and returns how many there are. A build or a host
+    /// without RDMA has none.
+    pub fn register(&self, memory: &Span) -> Result<usize> {
+        let region = memory.region()?;
+        let registrars = match self.start_control(Scheme::Rdma) {
+            Ok(control) => self.ask(&control, Request::Registrars)?,
             Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::NoDevice) => {
-                Ok(Vec::new())
+                Vec::new()
             }
-            Err(error) => Err(error),
-        }
+            Err(error) => return Err(error),
+        };
+        registrars.iter().try_for_each(|register| register(region)).map(|()| registrars.len())
     }
 
     /// The counters of each device that the process has used for bulk transfers, by name.

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::task::{Context, Poll, Waker};
 
 use event_listener::EventListener;
-use spinrpc_transport::engine::{Rights, Span, shielded};
+use spinrpc_transport::engine::{Host, Rights, Span, shielded};
 
 use super::{Readable, Writable};
 use crate::event_loop::{block_anywhere, poll_anywhere};
@@ -68,7 +68,7 @@ impl Memory {
     ///
     /// It blocks, for a time in proportion to the size.
     pub fn register(&self) -> Result<usize> {
-        self.0.register()
+        Host::current().register(&self.0)
     }
 
     /// Its size in bytes.

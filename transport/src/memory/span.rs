@@ -84,12 +84,8 @@ impl Span {
         self.region.has_lasting_key.store(true, Relaxed);
     }
 
-    /// Registers the whole region with each RDMA device of this host, and returns how many there are.
-    pub fn register(&self) -> Result<usize> {
-        self.region.ledger.owned()?;
-        let registrars = crate::host::Host::current().registrars()?;
-        registrars.iter().try_for_each(|register| register(&self.region))?;
-        Ok(registrars.len())
+    pub(crate) fn region(&self) -> Result<&Region> {
+        self.region.ledger.owned().map(|_| &*self.region)
     }
 
     /// Keeps the bytes before `at`, and returns the rest.

@@ -1,7 +1,7 @@
 //! The memory that one connection's two sides lend to each other.
 //!
-//! - The [lender](lender) opens our memory to the peer, and revokes the keys when the peer has finished.
-//! - A [`Borrowing`] is the peer's loans of one frame, and the [transfers](transfers) move their bytes.
+//! - The [lender] opens our memory to the peer, and revokes the keys when the peer has finished.
+//! - A [`Borrowing`] is the peer's loans of one frame, and the [transfers] move their bytes.
 //! - [Exports](exports) are loans from a server, which outlast their calls.
 //! - [Rails](rails) are the connection's queue pairs on further devices.
 //!

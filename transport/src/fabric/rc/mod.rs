@@ -21,9 +21,9 @@ use std::sync::Arc;
 pub(crate) use self::buffers::{Buffers, Places};
 pub(crate) use self::completions::{Queues, Reservation};
 pub(crate) use self::lending::MAX_TRANSFER_BYTES;
-pub(crate) use self::operations::{
-    MAX_OPERATION_SLOTS, Operation, Posting, Window, operation_slots,
-};
+#[cfg(rdma)]
+pub(crate) use self::operations::MAX_OPERATION_SLOTS;
+pub(crate) use self::operations::{Operation, Posting, Window, operation_slots};
 #[cfg(rdma)]
 pub(crate) use self::pool::Pool;
 pub use self::pool::PoolLimits;

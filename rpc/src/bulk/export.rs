@@ -44,7 +44,7 @@ pub struct Export {
 }
 
 impl Exported {
-    /// Takes over `memory`, which must have no loans.
+    /// Takes over `memory`, and drops it if it has [loans](Memory::is_lent).
     pub fn new(mut memory: Memory) -> Result<Self> {
         let (process, len) = (Process::current(), memory.len());
         let loan = memory.0.lend_mut(once(0..len))?;

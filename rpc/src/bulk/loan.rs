@@ -45,12 +45,16 @@ fn out_of_range(message: String) -> Error {
     Error::new(ErrorKind::OutOfRange, message)
 }
 
+fn check_within(offset: usize, len: usize, whole: usize) -> Result<Range<usize>> {
+    let outside = || {
+        out_of_range(format!("{len} bytes at {offset} are not within the {whole} that are lent"))
+    };
+    Ok(offset..offset.checked_add(len).filter(|end| *end <= whole).ok_or_else(outside)?)
+}
+
 /// The `len` bytes at `offset` of a loan that has `whole`.
 pub(crate) fn range_at(offset: usize, len: usize, whole: usize) -> Result<Extents> {
-    let end = offset.checked_add(len).filter(|end| *end <= whole);
-    end.map(|end| Extents::of(offset..end)).ok_or_else(|| {
-        out_of_range(format!("{len} bytes at {offset} are not within the loan of {whole}"))
-    })
+    check_within(offset, len, whole).map(Extents::of)
 }
 
 /// Some ranges of a loan that has `whole` bytes. They must have `len` together.
@@ -59,8 +63,11 @@ pub(crate) fn list_of(
     len: usize,
     whole: usize,
 ) -> Result<Extents> {
-    let list = Extents::new(ranges)?;
-    list.check_within(whole)?;
+    let check = |range: Range<usize>| match range.end.checked_sub(range.start) {
+        Some(len) => check_within(range.start, len, whole),
+        None => Err(out_of_range(format!("the range {range:?} ends before it starts"))),
+    };
+    let list = Extents::new(ranges.into_iter().map(check).collect::<Result<Vec<_>>>()?)?;
     if list.size() != len {
         return Err(out_of_range(format!(
             "the ranges have {} bytes, and the other side has {len}",

@@ -104,6 +104,7 @@ impl Connection {
         let outgoing = event_loop.connect(&address, &settings, payload, options.hello.clone())?;
         defaults.timeout = address.timeout().map_or(defaults.timeout, Nanos::from);
         let idle = address.apply(&settings).chosen_idle().unwrap_or_default();
+        event_loop.note_idle(idle);
         Ok(Self(Rc::new(LocalHandle {
             runtime: event_loop.runtime.clone(),
             outgoing,

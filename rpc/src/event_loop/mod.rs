@@ -15,6 +15,7 @@ use slab::Slab;
 use spinrpc_transport::engine::{Completion, Host, Key, Sink, Spinner, Time, wake};
 
 pub(crate) use self::waiting::{block_anywhere, poll_anywhere};
+use crate::Idle;
 use crate::overload::SLICE;
 use crate::runtime::{Activity, Due, Runtime, attention};
 use crate::session::{ServerWorker, Session, Waiter};
@@ -45,6 +46,8 @@ pub(crate) struct EventLoop {
     linked: RefCell<Vec<Option<Rc<Session>>>>,
     /// Paces the turns that a foreign executor asks for.
     executor_spinner: Cell<Spinner>,
+    /// How a wait for none of its connections in particular idles. It spins if any of them has.
+    common_idle: Cell<Option<Idle>>,
 }
 
 /// A loop, and the caller that is turning it.
@@ -114,6 +117,7 @@ impl EventLoop {
                 keys: RefCell::default(),
                 linked: RefCell::default(),
                 executor_spinner: Cell::default(),
+                common_idle: Cell::new(None),
             });
             LOOPS.with_borrow_mut(|loops| loops.push(Rc::downgrade(&event_loop)));
             event_loop

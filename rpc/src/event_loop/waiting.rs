@@ -1,7 +1,8 @@
 //! How code that waits keeps its thread's loop turning, whoever runs that code.
 
 use std::rc::Rc;
-use std::task::{Poll, Waker};
+use std::sync::Arc;
+use std::task::{Poll, Wake, Waker};
 use std::time::Duration;
 
 use spinrpc_transport::engine::{Host, Time, Turns, Wakeup};
@@ -81,12 +82,27 @@ impl EventLoop {
     pub fn block_on<T>(
         &self,
         idle: Idle,
+        poll: impl FnMut(&Waker) -> Poll<Result<T>>,
+    ) -> Result<T> {
+        self.block_with(idle, Waker::noop(), poll)
+    }
+
+    /// Takes the policy of one of the thread's connections or workers.
+    pub fn note_idle(&self, idle: Idle) {
+        self.common_idle
+            .update(|common| common.filter(|common| *common == Idle::Spin).or(Some(idle)));
+    }
+
+    fn block_with<T>(
+        &self,
+        idle: Idle,
+        waker: &Waker,
         mut poll: impl FnMut(&Waker) -> Poll<Result<T>>,
     ) -> Result<T> {
         self.runtime.check_can_wait()?;
         let (_restore, mut polled) = (self.runtime.begin(Activity::Waiting), Poll::Pending);
         self.spin(idle, || {
-            polled = poll(Waker::noop());
+            polled = poll(waker);
             polled.is_ready()
         });
         let Poll::Ready(outcome) = polled else { unreachable!("only that ends the spin") };
@@ -130,6 +146,15 @@ impl EventLoop {
     }
 }
 
+/// Ends the sleep of a loop's thread.
+struct Rouse(Arc<Wakeup>);
+
+impl Wake for Rouse {
+    fn wake(self: Arc<Self>) {
+        self.0.ring(Wakeup::OTHER);
+    }
+}
+
 /// Blocks on what any thread may bring about. The thread parks, unless it has a loop that `must_turn`.
 pub(crate) fn block_anywhere<T>(
     must_turn: fn(&EventLoop) -> bool,
@@ -137,7 +162,15 @@ pub(crate) fn block_anywhere<T>(
 ) -> Result<T> {
     let has_duties = |ours: Rc<EventLoop>| ours.runtime.is_turning() || must_turn(&ours);
     if Host::current().is_simulated() || EventLoop::existing().is_some_and(has_duties) {
-        return EventLoop::current().block_on(Idle::Spin, poll);
+        let event_loop = EventLoop::current();
+        return match event_loop.common_idle.get().unwrap_or(Idle::Spin) {
+            Idle::Spin => event_loop.block_on(Idle::Spin, poll),
+            idle => event_loop.block_with(
+                idle,
+                &Arc::new(Rouse(event_loop.runtime.endpoint.wakeup().clone())).into(),
+                poll,
+            ),
+        };
     }
     threads::park_on(poll)
 }

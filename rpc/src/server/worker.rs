@@ -75,6 +75,7 @@ impl WorkerSeat {
         let runtime = &event_loop.runtime;
         runtime.endpoint.descriptor()?;
         let worker = Rc::new(ServerWorker::new(runtime, tag, info, config, load, services)?);
+        event_loop.note_idle(worker.config.idle);
         event_loop.workers.borrow_mut().push(worker.clone());
         runtime.endpoint.absorb(mailbox);
         adopt_policies(&event_loop);

@@ -175,7 +175,7 @@ fn wake_first(mut free: MutexGuard<'_, FreeList>) {
 fn still_lent(page: u32) -> Error {
     Error::new(
         ErrorKind::Lent,
-        format_args!("page {page} is still lent; drop it, and take another"),
+        format_args!("page {page} is still lent, until its call or its transfer has ended"),
     )
 }
 

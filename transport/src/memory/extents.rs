@@ -55,8 +55,11 @@ impl Extents {
     /// Fails unless every range is within a loan of `len` bytes.
     pub fn check_within(&self, len: usize) -> Result<()> {
         let Some(range) = self.iter().find(|range| range.end > len) else { return Ok(()) };
-        let message =
-            format!("{} bytes at {} are not within the loan of {len}", range.len(), range.start);
+        let message = format!(
+            "{} bytes at {} are not within the {len} that are lent",
+            range.len(),
+            range.start
+        );
         Err(Error::new(ErrorKind::OutOfRange, message))
     }
 

@@ -143,7 +143,11 @@ impl Span {
             match ledger.obstacle(&range, rights) {
                 None => ledger.enter(range, rights),
                 Some(lent) if extents.iter().take(entries.count).any(|ours| ours == lent) => {
-                    let message = "the ranges of a list that is lent for writing must not overlap";
+                    let [lent, range] = [lent, range]
+                        .map(|it| it.start - self.range.start..it.end - self.range.start);
+                    let message = format!(
+                        "the ranges of a list that is lent for writing must not overlap, as {lent:?} and {range:?} do"
+                    );
                     return Err(Error::new(ErrorKind::Lent, message));
                 }
                 Some(_) => return Err(still_lent()),

@@ -95,7 +95,7 @@ impl<S, C: Caller> StreamCall<S, C> {
     }
 
     /// Aborts the stream once an end has waited this long while nothing moved in either direction.
-    /// By default it waits for ever.
+    /// By default it waits for ever. It does not run while the stream has loans out.
     pub fn idle_timeout(mut self, limit: Duration) -> Self {
         self.limits.idle_timeout = Some(limit.into());
         self

@@ -58,7 +58,7 @@ struct Received {
 pub(crate) fn not_exported() -> Error {
     Error::new(
         ErrorKind::NotLent,
-        "the export was revoked, or its connection has ended; ask the server for it again",
+        "the export was revoked, or did not come over this connection; ask the server for it again",
     )
 }
 

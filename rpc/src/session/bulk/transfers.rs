@@ -9,6 +9,7 @@ use std::future::poll_fn;
 use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use futures_lite::future::yield_now;
 use slab::Slab;
@@ -19,11 +20,9 @@ use crate::stats::count;
 use crate::wire::{PRIMARY, RailId};
 use crate::{Error, Result};
 
-/// How much a connection may copy in one turn of its loop, where the fabric copies on this thread.
-const COPY_BYTES_PER_TURN: usize = 1 << 20;
-
-/// What a copy counts for at least, since a short one costs a system call too.
-const LEAST_COPY_BYTES: usize = 16 << 10;
+/// How long a connection goes on starting copies in one turn of its loop, where the fabric copies on this thread. A
+/// number of bytes would not do, since each range and each system call has a cost of its own.
+const COPY_TIME_PER_TURN: Duration = Duration::from_micros(100);
 
 /// A borrowing's serial, and a number that is never used again.
 pub(super) type Key = (u64, u64);
@@ -40,8 +39,8 @@ pub(super) struct Transfers {
     moving: BTreeMap<RailId, usize>,
     pub parts_in_messages: usize,
     pub has_logged_messages: bool,
-    /// The last turn that had a copy, and how much it has copied.
-    copied: (u64, usize),
+    /// The last turn that had a copy, and how long its copies have taken.
+    copied: (u64, Duration),
     /// Whether a task goes on with the copies in later turns.
     has_copier: bool,
     /// Those who are to be woken once this is no longer borrowed.
@@ -177,8 +176,8 @@ impl Bulk {
         let turn = self.io.runtime.meters.turns.iter().map(|turns| turns.get()).sum();
         while let Some(&key) = transfers.queue.front() {
             if transfers.copied.0 != turn {
-                transfers.copied = (turn, 0);
-            } else if transfers.copied.1 >= COPY_BYTES_PER_TURN {
+                transfers.copied = (turn, Duration::ZERO);
+            } else if transfers.copied.1 >= COPY_TIME_PER_TURN {
                 self.copy_in_later_turns(&mut transfers);
                 break;
             }
@@ -206,7 +205,7 @@ impl Bulk {
         }
         let bulk = self.clone();
         let copier = async move {
-            while bulk.transfers.borrow().copied.1 >= COPY_BYTES_PER_TURN
+            while bulk.transfers.borrow().copied.1 >= COPY_TIME_PER_TURN
                 && !bulk.transfers.borrow().queue.is_empty()
             {
                 bulk.advance();
@@ -221,7 +220,8 @@ impl Bulk {
     /// Starts a transfer's next part, and returns whether there was room for it.
     fn start_part(&self, transfers: &mut Transfers, key: Key) -> Result<bool> {
         self.check_live()?;
-        let token = transfers.parts.vacant_key() as Token;
+        let (token, clock) = (transfers.parts.vacant_key() as Token, self.io.runtime.clock());
+        let began = clock.now();
         let transfer = &transfers.all[&key];
         let unstarted = transfer.unstarted.last().expect("it is in the queue");
         let (start, rest) =
@@ -240,7 +240,7 @@ impl Bulk {
         unstarted.extend((len < rest.size()).then_some(start + len..start + rest.size()));
         drop(rest);
         if let Progress::Done(_) = progress {
-            transfers.copied.1 += len.max(LEAST_COPY_BYTES);
+            transfers.copied.1 += clock.now().since(began);
             transfers.note_moved(key, len);
             return Ok(true);
         }

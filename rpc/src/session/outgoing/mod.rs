@@ -118,7 +118,13 @@ impl OutgoingHalf {
         }
         let (call, bytes) = (state.calls.next_id(), request.len());
         if bytes > state.max_request_bytes {
-            return Err(state.refusal(bytes));
+            let refusal = state.refusal(bytes);
+            let counts_ranges = has_loans && refusal.kind() == ErrorKind::TooLarge;
+            return Err(if counts_ranges {
+                refusal.context("with the ranges of its loans")
+            } else {
+                refusal
+            });
         }
         state.calls.allow_at_once(true);
         let is_admitted = state.calls.admits(bytes);

@@ -28,8 +28,7 @@ impl Pipe {
         let pipe = Rc::downgrade(self);
         self.pipes.bulk.watch(id, move || {
             if let Some(pipe) = pipe.upgrade() {
-                pipe.lendings.update(|count| count - 1);
-                pipe.wake_for_end();
+                pipe.note_returned();
             }
         });
     }

@@ -195,7 +195,9 @@ impl Pipe {
             }
             return Poll::Ready(outcome);
         }
+        // A client cannot see the server's transfers, so a stream that has loans out is not idle.
         if let Some(idle) = &mut state.idle
+            && self.lendings.get() == 0
             && idle.has_expired(&self.pipes.io.runtime, end, waker)
         {
             let message = format!("the stream was idle for {:?}", Duration::from(idle.limit));
@@ -314,13 +316,15 @@ impl Pipe {
         self.pipes.bulk.release_stream(self.id);
     }
 
-    /// Wakes a reader that waits only for the stream's loans.
-    pub(super) fn wake_for_end(&self) {
+    /// Takes the news that a lending is back. That may let the reader see the end, or start an idle timer.
+    pub(super) fn note_returned(&self) {
+        self.lendings.update(|count| count - 1);
         let mut state = self.state.borrow_mut();
-        let waker =
-            state.end.is_some().then(|| state.wakers[StreamEnd::Reader as usize].take()).flatten();
+        self.note_frame(&mut state);
+        let is_news = self.lendings.get() == 0 && (state.end.is_some() || state.idle.is_some());
+        let wakers = if is_news { mem::take(&mut state.wakers) } else { [None, None] };
         drop(state);
-        waker.into_iter().for_each(wake);
+        wakers.into_iter().flatten().for_each(wake);
     }
 
     /// Grants in halves of the window. A sender that waits has a whole one out, so it gets one.

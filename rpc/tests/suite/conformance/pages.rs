@@ -59,12 +59,17 @@ fn a_handler_moves_some_ranges_of_a_list(net: &Net) {
     assert!(
         patch(&[0..1, 5999..6001], 3)
             .unwrap_err()
-            .contains("2 bytes at 5999 are not within the loan of 6000")
+            .contains("2 bytes at 5999 are not within the 6000")
     );
     assert!(
         patch(&[0..1, 3..4], 3)
             .unwrap_err()
             .contains("the ranges have 2 bytes, and the other side has 3")
+    );
+    assert!(
+        patch(&[0..3, std::ops::Range { start: 9, end: 5 }], 3)
+            .unwrap_err()
+            .contains("9..5 ends before it starts")
     );
     patch(&[2990..3020, 5..5, 1..2], 31).unwrap();
     let mut expected = vec![0; 9000];
@@ -206,6 +211,27 @@ fn pages_are_lent_and_returned_independently() {
     let both =
         [arena.try_take(1).unwrap().remove(0), self::arena(1).try_take(1).unwrap().remove(0)];
     fails(Readable::pages(&both), OutOfRange, "of one arena");
+}
+
+#[test]
+fn a_thread_whose_connection_sleeps_waits_for_pages_asleep() {
+    Net::shm().asleep().run(|net| {
+        let (served, arena) = (net.serve(), arena(1));
+        let (_client, held, task) =
+            (served.client(), arena.try_take(1).unwrap(), rustix::thread::gettid());
+        let is_asleep = move || {
+            let stat =
+                std::fs::read_to_string(format!("/proc/self/task/{}/stat", task.as_raw_nonzero()))
+                    .unwrap();
+            stat.rsplit(") ").next().unwrap().starts_with('S')
+        };
+        let holder = std::thread::spawn(move || {
+            Net::shm().until(is_asleep);
+            drop(held);
+        });
+        arena.take(1).wait().unwrap();
+        holder.join().unwrap();
+    });
 }
 
 #[test]

@@ -6,13 +6,14 @@ use spinrpc::{Caller, Memory, Page, Readable, Server, SharedConnection, Writable
 use crate::support::cache::{CacheClient, arena, checksum, contents, filled};
 use crate::support::probe::ProbeClient;
 use crate::support::raw::RawPeer;
-use crate::support::{Net, fails, pattern};
+use crate::support::{Net, fails, millis, pattern, poll_once};
 
 on_every_fabric![
     layers_go_as_they_are_ready_and_return_one_by_one,
     an_opening_lends_until_its_stream_ends,
     loans_that_the_handler_never_reads_return,
     loans_of_an_item_or_an_opening_that_is_refused_return,
+    a_stream_is_idle_only_while_it_has_no_loans_out,
     a_server_of_the_first_release_is_sent_no_stream_loans,
 ];
 
@@ -92,6 +93,22 @@ fn loans_of_an_item_or_an_opening_that_is_refused_return(net: &Net) {
     while layers.send(list(&memory)).wait().is_ok() {}
     fails(ended.wait(), Overloaded, "");
     memory.reclaim().wait().unwrap();
+}
+
+fn a_stream_is_idle_only_while_it_has_no_loans_out(net: &Net) {
+    let theirs = arena(1);
+    let (served, memory) = (net.serve().with_arena(theirs.clone()), Memory::new(9).unwrap());
+    let (mut layers, mut stored) =
+        served.cache().store_layers(2).idle_timeout(millis(50)).wait().unwrap();
+    let (blocker, patience) = (theirs.try_take(1).unwrap(), net.now() + millis(200));
+    layers.send(memory.readable(..).unwrap()).wait().unwrap();
+    net.until(|| {
+        assert!(poll_once(&mut stored).is_none(), "its handler still has the loan");
+        net.now() > patience
+    });
+    drop(blocker);
+    fails(stored.wait(), TimedOut, "idle");
+    assert!(!memory.is_lent(..).unwrap());
 }
 
 fn a_server_of_the_first_release_is_sent_no_stream_loans(net: &Net) {

@@ -15,7 +15,7 @@ use spinrpc_transport::engine::{log, shielded};
 use crate::event_loop::EventLoop;
 use crate::session::OutgoingHalf;
 use crate::wire::{Hello, RailId, RailRequest};
-use crate::{Error, ErrorKind, Result, Settings};
+use crate::{Address, Error, ErrorKind, Result, Settings};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(10);
@@ -76,7 +76,7 @@ pub(super) async fn start(
 impl Dialler {
     async fn keep_all(self: Rc<Self>, count: usize, untried: Untried) {
         let offer = poll_fn(|cx| self.primary.bulk.poll_rail_offer(cx.waker())).await;
-        let ours = self.primary.peer().and_then(|peer| peer.socket_addr());
+        let ours = self.primary.peer().and_then(Address::socket_addr);
         let is_other = |socket: &SocketAddr| {
             ours.is_some_and(|ours| ours.ip() != socket.ip() && ours.is_ipv4() == socket.is_ipv4())
         };

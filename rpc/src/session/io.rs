@@ -34,9 +34,11 @@ impl When {
     }
 }
 
+/// Its fields keep their order. Were the connection first, the compiler would spend a register on its address.
+#[repr(C)]
 pub(crate) struct SessionIo {
-    connection: ProcessLocal<RefCell<Connection>>,
     pub runtime: Rc<Runtime>,
+    connection: ProcessLocal<RefCell<Connection>>,
     /// The session's place in its loop, until it has closed.
     pub key: Key,
     max_message_bytes: Cell<usize>,

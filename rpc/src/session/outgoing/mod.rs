@@ -7,7 +7,7 @@ mod lost;
 mod phase;
 mod table;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{OnceCell, RefCell, RefMut};
 use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
 
@@ -33,6 +33,8 @@ pub(crate) struct OutgoingHalf {
     streams: Rc<Pipes>,
     state: RefCell<State>,
     reads: RefCell<Reads>,
+    /// The place that the server was reached at, once it has been.
+    peer: OnceCell<Address>,
     this: Weak<Self>,
 }
 
@@ -45,8 +47,6 @@ struct State {
     max_request_bytes: usize,
     timing: Timing,
     welcome: Welcome,
-    /// The place that the server was reached at, once it has been.
-    peer: Option<Address>,
     last_stream: StreamId,
     /// Whoever waits for the next phase.
     watcher: Option<Waker>,
@@ -63,6 +63,7 @@ impl OutgoingHalf {
             streams: streams.clone(),
             state: RefCell::new(state),
             reads: RefCell::default(),
+            peer: OnceCell::new(),
             this: this.clone(),
         })
     }

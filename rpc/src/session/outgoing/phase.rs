@@ -38,7 +38,7 @@ impl OutgoingHalf {
             return self.io.abort(offence("a malformed handshake"));
         };
         let mut state = self.state.borrow_mut();
-        state.peer = Some(opened.peer.clone());
+        self.peer.get_or_init(|| opened.peer.clone());
         self.bulk.peer_has_tables.set(welcome.has_tables);
         (state.welcome, state.calls.limit) = (welcome, welcome.window);
         match &state.phase {
@@ -136,8 +136,8 @@ impl OutgoingHalf {
         self.state.borrow().has_idled
     }
 
-    pub fn peer(&self) -> Option<Address> {
-        self.state.borrow().peer.clone()
+    pub fn peer(&self) -> Option<&Address> {
+        self.peer.get()
     }
 
     pub fn welcome(&self) -> Welcome {

@@ -156,6 +156,8 @@ pub(super) struct Operations {
     /// Whether no packet may be posted: they are held, or one might carry the key of a window whose bind
     /// has no slot yet.
     bars_packets: bool,
+    /// It is zero only if no operation waits and packets are not held. A lone packet tests just this word.
+    obstacles: usize,
     pub peer_byte: Option<ProbeByte>,
     wants_probe: bool,
     /// A post that failed outside a flush, for the next one to report.
@@ -182,6 +184,7 @@ impl Operations {
             is_further_rail: false,
             is_held: false,
             bars_packets: false,
+            obstacles: 0,
             peer_byte,
             wants_probe: false,
             failure: None,
@@ -190,7 +193,7 @@ impl Operations {
 
     #[inline]
     pub fn bars_packets(&self) -> bool {
-        self.bars_packets
+        self.obstacles != 0 && self.bars_packets
     }
 
     pub fn hold_packets(&mut self, hold: bool) {
@@ -201,12 +204,12 @@ impl Operations {
     fn review_packets(&mut self) {
         let overflows = self.waiting.len() + self.posted.len() > self.slots;
         self.bars_packets = self.is_held || (self.waiting_binds > 0 && overflows);
+        self.obstacles = self.waiting.len() + usize::from(self.is_held);
     }
 
-    /// How many operations wait for a flush, or for a slot.
     #[inline]
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
+    pub fn obstacles(&self) -> usize {
+        self.obstacles
     }
 
     /// Whether delivery is proved by a [`Probe`](Operation::Probe). An iWARP peer that names no
@@ -287,6 +290,7 @@ impl Operations {
             self.load.add(&probe.operation);
             // Behind other operations it could come too late for the keep-alive.
             self.waiting.push_front(probe);
+            self.review_packets();
             // SAFETY: there are no sends.
             return unsafe { self.post_waiting(&[]) };
         }

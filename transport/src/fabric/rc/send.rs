@@ -135,7 +135,7 @@ impl Sender for SendQueue {
         if self.free == 0 {
             return rarely(false);
         }
-        if self.queued.len() | self.lending.operations.waiting() != 0 {
+        if self.queued.len() | self.lending.operations.obstacles() != 0 {
             return rarely(false);
         }
         true

@@ -170,24 +170,6 @@ fn a_client_that_stops_polling_keeps_none_of_the_servers_pages(net: &Net) {
 }
 
 #[test]
-fn many_pulls_on_tcp_outlast_a_socket_that_is_full() {
-    Net::tcp().run(|net| {
-        let served =
-            net.serve().with_arena(Arena::new(Memory::new(600 * 65_000).unwrap(), 65_000).unwrap());
-        let memory = Memory::new(65_000).unwrap();
-        for _ in 0..10 {
-            let mut call =
-                served.cache().fan_in(memory.readable(..).unwrap()).timeout(millis(60_000)).start();
-            let poll_slowly = || {
-                net.idle(millis(10));
-                poll_once(&mut call)
-            };
-            net.until_some(poll_slowly).unwrap();
-        }
-    });
-}
-
-#[test]
 fn pages_are_lent_and_returned_independently() {
     let arena = Arena::new(Memory::new(4 * 100 + 99).unwrap(), 100).unwrap();
     let mut pages = arena.try_take(4).unwrap();

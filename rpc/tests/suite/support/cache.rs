@@ -33,8 +33,6 @@ pub trait Cache {
         ranges: Vec<Range<usize>>,
         len: usize,
     ) -> Result<(), String>;
-    /// Pulls `from` into each of its pages, with a transfer for each and all at once.
-    async fn fan_in(&self, from: Readable);
     /// Pushes all of its pages.
     async fn load(&self, into: Writable);
     /// Pulls `from` again and again.
@@ -156,13 +154,6 @@ impl Cache for Cacher {
         to.push_ranges(ranges, Readable::pages(&pages).unwrap().truncated(len))
             .await
             .map_err(describe)
-    }
-
-    async fn fan_in(&self, from: Readable) {
-        let arena = self.0.arena.get().unwrap();
-        let mut pages = arena.take(arena.pages()).await.unwrap();
-        let pulls = pages.iter_mut().map(|page| from.pull(0, Writable::pages([page]).unwrap()));
-        futures::future::try_join_all(pulls).await.unwrap();
     }
 
     async fn load(&self, into: Writable) {

@@ -311,3 +311,37 @@ impl Transfers {
         Ok((count > 0).then(|| (count.saturating_sub(lent_bytes), count == total_bytes(&iovecs))))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fabric::{Access, RemoteKey};
+    use crate::memory::Extents;
+
+    #[test]
+    fn a_borrower_may_start_a_record_as_soon_as_an_answer_has_begun() {
+        let (mut lender, mut borrower) = (Transfers::default(), Transfers::default());
+        let key = lender.lend(&Span::from_owner([7; 9]).lend(once(0..9)).unwrap());
+        let access = Access { key: RemoteKey([key as u64, 0, 0]), ..Access::default() };
+        let (target, ranges) =
+            (Span::from_owner([0; 9]).lend_mut(once(0..9)).unwrap(), Extents::of(0..9));
+        let next_head = |borrower: &mut Transfers| {
+            borrower
+                .start(&target, Remote { access: &access, ranges: &ranges, skipped: 0 }, 0)
+                .unwrap();
+            borrower.outgoing.pop_front().map(|record| record.head[ESCAPE.len()..].to_vec())
+        };
+        while let Some(head) = next_head(&mut borrower) {
+            lender.take_head(&head).unwrap();
+        }
+        assert_eq!(lender.queued_answers, MAX_UNANSWERED);
+
+        // The lender's socket has taken only the head of its first answer.
+        borrower.take_head(&[ANSWER]).unwrap();
+        let head = next_head(&mut borrower).unwrap();
+        lender.take_head(&head).unwrap();
+        assert!(
+            lender.take_head(&head).unwrap_err().to_string().contains("more lent bytes at once")
+        );
+    }
+}

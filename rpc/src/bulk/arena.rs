@@ -23,7 +23,8 @@ pub struct Arena(Arc<engine::Arena>);
 pub struct Page(engine::Page);
 
 impl Arena {
-    /// Takes over `memory`, and drops it if it has [loans](Memory::is_lent). What is left after its last whole page goes unused.
+    /// Takes over `memory`, and drops it if it has [loans](Memory::is_lent). What is left after its last whole
+    /// page goes unused.
     pub fn new(memory: Memory, page_size: usize) -> Result<Self> {
         engine::Arena::new(memory.0, page_size).map(Self)
     }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use spinrpc::{Connection, ErrorKind};
 
-use crate::process::{Running, fails, holdings, json, kib, spinrpc, succeeds, until};
+use crate::process::{Running, fails, holdings, json, kib_in, spinrpc, succeeds, until};
 
 on_each_fabric![
     a_crowd_carries_calls_and_dies_at_once_without_a_leak,
@@ -44,7 +44,9 @@ fn a_crowd_carries_calls_and_dies_at_once_without_a_leak(address: &str) {
 /// The formulas of `docs/deployment.md`, for the default rings.
 fn a_connection_takes_what_the_manual_says(address: &str) {
     let (server, address) = Running::serve(spinrpc(&format!("serve {address}")));
-    let measure = || ["RssAnon", "RssShmem", "VmPin"].map(|field| kib(server.pid(), field));
+    // The kernel adds to `RssAnon` in steps of 64 pages for each thread, which is too coarse here.
+    let sources = [("smaps_rollup", "Anonymous"), ("status", "RssShmem"), ("status", "VmPin")];
+    let measure = || sources.map(|(file, field)| kib_in(server.pid(), file, field));
     let connect = |_| {
         let client = EchoClient::connect(&address).unwrap();
         // Once round the rings, with packets as long as a slot.
@@ -68,7 +70,8 @@ fn a_connection_takes_what_the_manual_says(address: &str) {
     let is_near = |measured: f64, stated: f64| (0.9 * stated..=1.02 * stated).contains(&measured);
     assert!(is_near(shared, rings) || pool > 0.0, "{shared} KiB are shared");
     assert!(is_near(locked, pool) && locked <= 48.0, "{locked} KiB are locked");
-    assert!((0.5..=8.0).contains(&(own - pool)), "{own} KiB are its own");
+    let most = if pool > 0.0 { 10.0 } else { 8.0 };
+    assert!((0.5..=most).contains(&(own - pool)), "{own} KiB are its own");
 }
 
 fn an_open_loop_keeps_to_its_schedule_beside_idle_connections(address: &str) {

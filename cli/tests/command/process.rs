@@ -120,8 +120,12 @@ pub fn json(text: &str) -> serde_json::Value {
 
 /// A figure of the process's memory.
 pub fn kib(pid: u32, field: &str) -> u64 {
-    let status = read(pid, "status");
-    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    kib_in(pid, "status", field)
+}
+
+pub fn kib_in(pid: u32, file: &str, field: &str) -> u64 {
+    let text = read(pid, file);
+    let line = text.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 

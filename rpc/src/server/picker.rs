@@ -108,9 +108,14 @@ impl Gate for WorkerPicker {
             .upgrade()
             .ok_or_else(|| Refusal::stopping(format!("worker {worker} has stopped")))?;
         let wants_hello = self.wants_hello && hello.rail.is_none();
-        let payload =
-            Welcome { worker, workers, window: self.window, wants_hello, has_tables: true }
-                .encode();
+        let payload = Welcome {
+            worker,
+            workers,
+            window: self.window,
+            wants_hello,
+            has_tables: hello.has_tables,
+        }
+        .encode();
         Ok(Admission { worker: address.mailbox.clone(), tag: address.tag, payload, permit })
     }
 }

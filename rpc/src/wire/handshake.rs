@@ -110,7 +110,7 @@ pub(crate) struct Welcome {
     /// The server has an accept hook, so the client's first frame must be its hello. A token does
     /// not fit the handshake itself.
     pub wants_hello: bool,
-    /// As in a [`Hello`].
+    /// As in a [`Hello`]. It is set only if the hello's was.
     pub has_tables: bool,
 }
 

@@ -240,3 +240,41 @@ impl Part {
         Some((Self { lending, token, index, offset, len }, body))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::{Hello, RailOffer, RailRequest};
+
+    fn hex(bytes: &[u8]) -> String {
+        bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    #[test]
+    fn a_table_keeps_its_bytes() {
+        let layout = Extents::new([8..10, 1..2]).ok();
+        let access = Access { key: RemoteKey([4, 5, 6]), layout, range_keys: vec![7, 8] };
+        let lent = Lent {
+            len: 3,
+            rights: Rights::Write,
+            routes: vec![Route { rail: 2, is_far: true, access }],
+        };
+        let (mut frame, described) = (vec![kind::ITEM, 0], format!("{lent:?}"));
+        put_table(&mut frame, DETACHED | 9, &[lent]);
+        let expected = "0a40 09000080 0100 0300000000000000 01 02000000 0800000000000000 0a00000000000000 \
+                        0100000000000000 0200000000000000 01 02000000 01 0400000000000000 0500000000000000 \
+                        0600000000000000 02000000 07000000 08000000 5d000000 0080";
+        assert_eq!(hex(&frame), expected.replace(' ', ""));
+        let (id, loans) = parse(split(&frame).unwrap().1).unwrap();
+        assert_eq!((id, format!("{:?}", loans[0])), (Some(DETACHED | 9), described));
+    }
+
+    #[test]
+    fn the_offer_and_the_hello_of_a_rail_keep_their_bytes() {
+        let offer = RailOffer { secret: 5, sockets: vec![([10, 0, 1, 2], 7471).into()] };
+        assert_eq!(hex(&offer.encode()), "050000000000000000000000000000000000ffff0a0001022f1d");
+        let rail = Some(RailRequest { secret: 5, id: 3 });
+        let hello = Hello { worker: Some(1), has_tables: true, wants_rails: false, rail };
+        assert_eq!(hex(&hello.encode()), "0100000005050000000000000003000000");
+    }
+}

@@ -71,6 +71,11 @@ pub trait OneSided {
     /// have said that its transfers have ended.
     unsafe fn revoke(&mut self, lease: Lease, token: Token) -> bool;
 
+    /// Whether a peer of the first release can use its keys.
+    fn suits_first_release(&self) -> bool {
+        true
+    }
+
     /// Whether a revocation stops even a peer that has not agreed to it.
     fn enforces_keys(&self) -> bool {
         true

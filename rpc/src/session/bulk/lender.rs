@@ -91,7 +91,8 @@ impl Bulk {
         let lend = |link: &mut dyn OneSided| {
             count(&link.meter().loans, 1);
             count(&link.meter().lent_bytes, loan.size());
-            let opened = if is_reachable { link.lend(loan) } else { Ok(None) };
+            let is_understood = self.peer_has_tables.get() || link.suits_first_release();
+            let opened = if is_reachable && is_understood { link.lend(loan) } else { Ok(None) };
             opened.map(|opened| opened.zip(Some(link.rail().is_some_and(|rail| rail.is_far(loan)))))
         };
         for rail in [PRIMARY].into_iter().chain(further) {

@@ -203,6 +203,10 @@ impl OneSided for Writer {
         true
     }
 
+    fn suits_first_release(&self) -> bool {
+        false
+    }
+
     fn forsake(&mut self, token: Token) {
         // The loan is dropped after the lock.
         let _loan = self.transfers().forsake(token);

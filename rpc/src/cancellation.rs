@@ -1,9 +1,10 @@
 //! The news that a call was cancelled, for any thread.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
 use event_listener::{Event, EventListener};
 use spinrpc_transport::engine::shielded;
@@ -30,6 +31,11 @@ impl Cancellation {
         let listener = self.listener.get_or_insert_with(|| self.shared.1.listen());
         self.shared.0.load(Ordering::SeqCst)
             || Pin::new(listener).poll(&mut Context::from_waker(&shielded(waker))).is_ready()
+    }
+
+    /// Ends when the call is cancelled.
+    pub fn cancelled(mut self) -> impl Future<Output = ()> + Send + Unpin {
+        poll_fn(move |cx| if self.watch(cx.waker()) { Poll::Ready(()) } else { Poll::Pending })
     }
 }
 

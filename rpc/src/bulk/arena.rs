@@ -46,7 +46,7 @@ impl Arena {
 
     /// Waits until `count` pages are free, and takes them all at once. Those who wait are served in order.
     ///
-    /// It fails with [`OutOfRange`](ErrorKind::OutOfRange) if the arena has fewer.
+    /// The wait fails with [`OutOfRange`](ErrorKind::OutOfRange) if the whole arena has fewer than `count` pages.
     pub fn take(&self, count: usize) -> Taking {
         Taking { arena: self.0.clone(), count, ticket: Ticket::default() }
     }
@@ -65,7 +65,7 @@ impl Arena {
 }
 
 impl Page {
-    /// Its number. It starts at that many page sizes into the arena's memory.
+    /// The page's number. The page starts at `index() * page_size()` in the arena's memory.
     pub fn index(&self) -> usize {
         self.0.index()
     }
@@ -75,12 +75,12 @@ impl Page {
         self.0.is_lent()
     }
 
-    /// Its bytes, unless it is [lent](ErrorKind::Lent) for writing.
+    /// The page's bytes, unless the page is [lent](ErrorKind::Lent) for writing.
     pub fn get(&self) -> Result<&[u8]> {
         self.0.get()
     }
 
-    /// Its bytes, unless it is [lent](ErrorKind::Lent).
+    /// The page's bytes, to change, unless the page is [lent](ErrorKind::Lent).
     pub fn get_mut(&mut self) -> Result<&mut [u8]> {
         self.0.get_mut()
     }

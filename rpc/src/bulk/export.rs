@@ -35,8 +35,8 @@ struct Shared {
 
 /// What a client names an [`Exported`] memory by, in [`Connection::read`](crate::Connection::read).
 ///
-/// It is plain data, for a result or an item. It holds no key, and works only on the connections that it was
-/// exported to.
+/// An `Export` is plain data, for a result or an item. It holds no key, and works only on the connections that
+/// the memory was exported to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Export {
     name: u64,
@@ -53,7 +53,7 @@ impl Exported {
         Ok(Self(Arc::new(Shared { export, held, revoked, process })))
     }
 
-    /// Its size in bytes.
+    /// The exported memory's size in bytes.
     pub fn len(&self) -> usize {
         self.0.export.len
     }
@@ -112,7 +112,7 @@ impl Drop for Shared {
 }
 
 impl Export {
-    /// Its size in bytes.
+    /// The exported memory's size in bytes.
     pub fn len(&self) -> usize {
         self.len
     }

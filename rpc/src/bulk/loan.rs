@@ -13,14 +13,16 @@ use crate::{Error, ErrorKind, Result, codec};
 
 /// Bytes that a handler may [`pull`](Self::pull), from [`Memory::readable`](crate::Memory::readable).
 ///
-/// It is an argument or a client's stream item, alone or inside another type. The handler can use it, on its
-/// worker, until its call ends. In a stream, it returns as soon as the handler has dropped all loans of its item.
+/// A loan is an argument or a client's stream item, alone or inside another type. The handler can use it, on its
+/// worker, until its call ends. In a stream, the memory returns as soon as the handler has dropped all loans of
+/// that item.
 pub struct Readable(Handle);
 
 /// Bytes that a handler may [`push`](Self::push) to, from [`Memory::writable`](crate::Memory::writable).
 ///
-/// It is an argument or a client's stream item, alone or inside another type. The handler can use it, on its
-/// worker, until its call ends. In a stream, it returns as soon as the handler has dropped all loans of its item.
+/// A loan is an argument or a client's stream item, alone or inside another type. The handler can use it, on its
+/// worker, until its call ends. In a stream, the memory returns as soon as the handler has dropped all loans of
+/// that item.
 pub struct Writable(Handle);
 
 struct Handle {
@@ -45,16 +47,9 @@ fn out_of_range(message: String) -> Error {
     Error::new(ErrorKind::OutOfRange, message)
 }
 
-fn check_within(offset: usize, len: usize, whole: usize) -> Result<Range<usize>> {
-    let outside = || {
-        out_of_range(format!("{len} bytes at {offset} are not within the {whole} that are lent"))
-    };
-    Ok(offset..offset.checked_add(len).filter(|end| *end <= whole).ok_or_else(outside)?)
-}
-
 /// The `len` bytes at `offset` of a loan that has `whole`.
 pub(crate) fn range_at(offset: usize, len: usize, whole: usize) -> Result<Extents> {
-    check_within(offset, len, whole).map(Extents::of)
+    Extents::check_range(offset, len, whole).map(Extents::of)
 }
 
 /// Some ranges of a loan that has `whole` bytes. They must have `len` together.
@@ -64,7 +59,7 @@ pub(crate) fn list_of(
     whole: usize,
 ) -> Result<Extents> {
     let check = |range: Range<usize>| match range.end.checked_sub(range.start) {
-        Some(len) => check_within(range.start, len, whole),
+        Some(len) => Extents::check_range(range.start, len, whole),
         None => Err(out_of_range(format!("the range {range:?} ends before it starts"))),
     };
     let list = Extents::new(ranges.into_iter().map(check).collect::<Result<Vec<_>>>()?)?;

@@ -16,9 +16,9 @@ use crate::{DeviceMemory, ErrorKind, Result};
 
 /// Memory that calls can lend, and that handlers move lent bytes from and to.
 ///
-/// It works with any thread, connection and device. An RDMA device registers all of it once, on the thread that
-/// first uses it there or [`register`](Self::register)s it. It then counts against RLIMIT_MEMLOCK. So keep it, and
-/// lend it again, or make an [`Arena`](crate::Arena) of it.
+/// A `Memory` works with any thread, connection and device. An RDMA device registers all of it once, on the
+/// thread that first uses it there or [`register`](Self::register)s it. It then counts against RLIMIT_MEMLOCK. So
+/// keep it, and lend it again, or make an [`Arena`](crate::Arena) of it.
 ///
 /// Lent bytes cannot be reached from safe code, and dropping the memory does not free them, until no
 /// peer or device can touch them any more. After a call that was answered, that is at once, unless its
@@ -71,7 +71,7 @@ impl Memory {
         Host::current().register(&self.0)
     }
 
-    /// Its size in bytes.
+    /// The memory's size in bytes.
     pub fn len(&self) -> usize {
         self.0.size()
     }

@@ -300,12 +300,12 @@ impl ServerBuilder {
         let seat =
             |(index, core)| WorkerSeat::new(WorkerInfo { index, count, core }, config.clone());
         let seats: Vec<_> = cores.into_iter().enumerate().map(seat).collect();
-        let gate =
-            Arc::new(WorkerPicker::new(seats.iter().map(WorkerSeat::address).collect(), &config));
+        let workers: Vec<_> = seats.iter().map(WorkerSeat::address).collect();
+        let mailboxes = workers.iter().map(|worker| worker.mailbox.clone()).collect();
+        let gate = Arc::new(WorkerPicker::new(workers, &config));
 
         // From here on, an error drops the server, which stops whatever has started.
         let (stop, threads, host) = (config.stop.clone(), Threads::default(), Host::current());
-        let mailboxes = seats.iter().map(|seat| seat.address().mailbox).collect();
         let mut server = Server {
             bindings: Vec::new(),
             addresses: Vec::new(),

@@ -54,12 +54,15 @@ impl Extents {
 
     /// Fails unless every range is within a loan of `len` bytes.
     pub fn check_within(&self, len: usize) -> Result<()> {
-        let Some(range) = self.iter().find(|range| range.end > len) else { return Ok(()) };
-        let message = format!(
-            "{} bytes at {} are not within the {len} that are lent",
-            range.len(),
-            range.start
-        );
+        self.iter().try_for_each(|range| Self::check_range(range.start, range.len(), len).map(drop))
+    }
+
+    /// The `len` bytes at `offset`, unless they reach outside a loan that has `whole`.
+    pub fn check_range(offset: usize, len: usize, whole: usize) -> Result<Range<usize>> {
+        if let Some(end) = offset.checked_add(len).filter(|end| *end <= whole) {
+            return Ok(offset..end);
+        }
+        let message = format!("{len} bytes at {offset} are not within the {whole} that are lent");
         Err(Error::new(ErrorKind::OutOfRange, message))
     }
 

@@ -2,12 +2,12 @@
 
 use std::io;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Extents;
 use super::extents::within;
 use super::region::Region;
+use crate::contain::contain;
 use crate::os::lock::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -47,9 +47,9 @@ struct Record {
 
 /// Runs one of the user's copy functions.
 fn copy_on_device(copy: impl FnOnce() -> io::Result<()>) -> Result<()> {
-    let copied =
-        catch_unwind(AssertUnwindSafe(copy)).unwrap_or(Err(io::Error::other("it panicked")));
-    copied.map_err(|error| {
+    let mut copied = None;
+    contain(|| copied = Some(copy()));
+    copied.unwrap_or_else(|| Err(io::Error::other("it panicked"))).map_err(|error| {
         Error::new(ErrorKind::System, format_args!("copying a device's memory failed: {error}"))
     })
 }

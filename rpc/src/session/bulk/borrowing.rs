@@ -129,7 +129,7 @@ impl Borrowing {
     /// Ends a detached borrowing.
     pub(super) fn release(&self, cause: Option<Error>) {
         let (bulk, id) = (self.bulk.clone(), self.id);
-        self.end(cause, move || bulk.send_release(id));
+        self.end(cause, move || _ = bulk.send_release(id));
     }
 
     pub(super) fn leave_if_clear(&self) {
@@ -201,14 +201,15 @@ impl Bulk {
 
     /// Answers a frame that no window bounds. A peer that sends such frames, and takes no answers, is dropped.
     pub(super) fn release_stray(&self, id: LendingId) {
-        let unsent = self.send(loans::lane(id), wire::frame(kind::RELEASE, id, &[]));
+        let unsent = self.send_release(id);
         self.stray_bytes.update(|bytes| unsent.min(bytes + wire::HEADER_BYTES));
         if self.stray_bytes.get() > MAX_STRAY_BYTES {
             self.io.abort(offence("it goes on lending, and takes no releases"));
         }
     }
 
-    fn send_release(&self, id: LendingId) {
-        self.send(loans::lane(id), wire::frame(kind::RELEASE, id, &[]));
+    /// Returns roughly how many bytes are then backed up.
+    fn send_release(&self, id: LendingId) -> usize {
+        self.send(loans::lane(id), wire::frame(kind::RELEASE, id, &[]))
     }
 }

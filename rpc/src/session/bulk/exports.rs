@@ -4,9 +4,7 @@
 //! it says how many there were.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::Poll;
 use std::time::Duration;
 
 use async_task::Task;
@@ -103,8 +101,8 @@ impl Bulk {
         Ok(())
     }
 
-    async fn recall_when(self: Rc<Self>, mut revoked: Cancellation, name: u64, id: LendingId) {
-        poll_fn(|cx| if revoked.watch(cx.waker()) { Poll::Ready(()) } else { Poll::Pending }).await;
+    async fn recall_when(self: Rc<Self>, revoked: Cancellation, name: u64, id: LendingId) {
+        revoked.cancelled().await;
         let mut frame = wire::frame(kind::RECALL, id, &name.to_le_bytes());
         frame.put_u64_le(self.exports.borrow().granted[&name].frames_sent);
         self.send(loans::lane(id), frame);

@@ -3,9 +3,7 @@
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fmt;
-use std::future::poll_fn;
 use std::rc::{Rc, Weak};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use spinrpc_transport::engine::{Clock, Time};
@@ -167,10 +165,7 @@ impl Context {
 
     /// Ends when the call is cancelled. It can be moved to another task or thread.
     pub fn cancelled(&self) -> impl Future<Output = ()> + Send + Unpin + use<> {
-        let mut cancellation = self.cancellation().clone();
-        poll_fn(
-            move |cx| if cancellation.watch(cx.waker()) { Poll::Ready(()) } else { Poll::Pending },
-        )
+        self.cancellation().clone().cancelled()
     }
 
     /// Makes the call end with `error`, such as an [`Error::application`], whatever the handler

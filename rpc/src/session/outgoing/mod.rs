@@ -5,6 +5,7 @@ mod lending;
 mod listener;
 mod lost;
 mod phase;
+mod reads;
 mod table;
 
 use std::cell::{OnceCell, RefCell, RefMut};
@@ -14,11 +15,12 @@ use std::task::{Poll, Waker};
 use spinrpc_transport::engine::{Frames, Nanos, Refusal, Time, printable, rarely};
 
 use self::deadlines::Timing;
-use self::lending::{Lendings, Reads};
-pub(crate) use self::lending::{describe_read, split_read};
+use self::lending::Lendings;
 pub(crate) use self::listener::{Listener, Progress, Waiter};
 pub(crate) use self::lost::{Epoch, LostMessages};
 use self::phase::Phase;
+use self::reads::Reads;
+pub(crate) use self::reads::{describe_read, split_read};
 use self::table::{PlainCall, Table};
 use super::streams::{Limits, Pipe, Pipes};
 use super::{Bulk, SessionIo, When};

@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 use spinrpc::{
-    Arena, Caller, Connection, Export, Idle, Memory, Readable, Result, Server, Settings, Writable,
+    Arena, Caller, Connection, Export, Idle, Memory, Readable, Result, Server, Settings,
+    SharedConnection, Writable,
 };
 use spinrpc_transport::sim::{Faults, Sim, Trouble};
 
@@ -35,14 +36,14 @@ fn arena(rng: &mut Rng) -> Arena {
 
 /// Makes one transfer, and returns whether it ended well. If so, its bytes must be right and its pages back.
 async fn transfer<C: Caller>(
-    cache: &CacheClient<C>,
-    read: impl Fn(&Export, Writable) -> spinrpc::Call<(), C>,
+    connection: &C,
+    read: impl Fn(&C, &Export, usize, Writable) -> spinrpc::Call<(), C>,
     (arena, patience): (&Arena, std::time::Duration),
     rng: &mut Rng,
 ) -> Result<bool> {
     // All pages must come back, whatever became of the last transfer.
     drop(arena.take(arena.pages()).await?);
-    let count = rng.usize(..=PAGES);
+    let (cache, count) = (CacheClient::new(connection.clone()), rng.usize(..=PAGES));
     let (from, mut to) = (filled(arena, count), arena.try_take(count)?);
     to.iter_mut().for_each(|page| page.get_mut().unwrap().fill(0));
     let expected = match rng.u8(..3) {
@@ -66,7 +67,7 @@ async fn transfer<C: Caller>(
         }
         _ => {
             let Ok(tables) = cache.tables().timeout(patience).await? else { return Ok(false) };
-            read(&tables[0], Writable::pages(&mut to)?).timeout(patience).await?;
+            read(connection, &tables[0], 0, Writable::pages(&mut to)?).timeout(patience).await?;
             Some(pattern(TABLE_BYTES)[..count * PAGE_BYTES].to_vec())
         }
     };
@@ -106,24 +107,8 @@ async fn call(
             own = options.connect_async(addresses).await.ok();
         }
         let outcome = match (&shared, &own) {
-            (Some(it), _) => {
-                transfer(
-                    &CacheClient::new(it.clone()),
-                    |table, into| it.read(table, 0, into),
-                    place,
-                    &mut rng,
-                )
-                .await
-            }
-            (_, Some(it)) => {
-                transfer(
-                    &CacheClient::new(it.clone()),
-                    |table, into| it.read(table, 0, into),
-                    place,
-                    &mut rng,
-                )
-                .await
-            }
+            (Some(it), _) => transfer(it, SharedConnection::read, place, &mut rng).await,
+            (_, Some(it)) => transfer(it, Connection::read, place, &mut rng).await,
             _ => Ok(false),
         };
         let is_whole = matches!(outcome, Ok(true));

@@ -73,7 +73,10 @@ impl Slot {
                 let tail = self.tail()?;
                 tail.iter().copied().eq((len - tail.len()..len).map(|at| (at % 251) as u8))
             }
-            Reply::Write(reply) => reply.wait()?.map_err(failed)?.ends_with(self.tail()?),
+            Reply::Write(reply) => {
+                let last = reply.wait()?.map_err(failed)?;
+                last.len() == len.min(8) && last.ends_with(self.tail()?)
+            }
         })
     }
 

@@ -125,7 +125,7 @@ impl Handle {
 
 /// Copies between some ranges of `own` and all of `local`, for a handler that a test calls directly.
 fn copy(own: &Loan, ranges: &Extents, local: &Loan) -> Result<()> {
-    /// The most that a device's copy functions are given.
+    /// The most that is staged at once.
     const STEP_BYTES: usize = 1 << 20;
     let (mut bytes, mut done) = (Vec::new(), 0);
     for range in ranges.iter() {

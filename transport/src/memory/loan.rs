@@ -45,6 +45,9 @@ struct Record {
     copying: Mutex<()>,
 }
 
+/// The most that a device's copy functions are given at once.
+const DEVICE_COPY_BYTES: usize = 1 << 20;
+
 /// Runs one of the user's copy functions.
 fn copy_on_device(copy: impl FnOnce() -> io::Result<()>) -> Result<()> {
     let mut copied = None;
@@ -97,12 +100,20 @@ impl Loan {
         self.record.extents.within(self.part.clone()).map(|(_, range)| range)
     }
 
+    /// The loan's ranges, each cut into pieces that one copy may have.
+    fn copies(&self) -> impl Iterator<Item = Range<usize>> {
+        let most = if self.is_on_device() { DEVICE_COPY_BYTES } else { usize::MAX };
+        self.ranges().flat_map(move |Range { start, end }| {
+            (start..end).step_by(most).map(move |at| at..at + most.min(end - at))
+        })
+    }
+
     /// Appends the bytes of a loan for reading.
     pub fn append_to(&self, bytes: &mut Vec<u8>) -> Result<()> {
         assert!(self.rights == Rights::Read);
         let _copying = (self.record.rights == Rights::Write).then(|| self.lock());
         bytes.reserve(self.size());
-        for range in self.ranges() {
+        for range in self.copies() {
             let Some(device) = self.region().device() else {
                 // SAFETY: safe code cannot write lent bytes but through `fill`, which the lock keeps out.
                 bytes.extend_from_slice(unsafe { &*self.region().host_bytes(&range)? });
@@ -119,7 +130,7 @@ impl Loan {
     pub fn fill(&self, mut bytes: &[u8]) -> Result<()> {
         assert!(self.rights == Rights::Write && self.size() == bytes.len());
         let _copying = self.lock();
-        for range in self.ranges() {
+        for range in self.copies() {
             let from = bytes.split_off(..range.len()).expect("the ranges add up to the size");
             match self.region().device() {
                 Some(device) => copy_on_device(|| device.copy_from_host(range.start, from))?,

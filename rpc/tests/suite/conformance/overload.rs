@@ -152,16 +152,22 @@ fn an_idle_connection_is_closed_and_a_shared_one_comes_back_on_demand(net: &Net)
 }
 
 fn memory_comes_back_after_a_burst(net: &Net) {
-    let settings = Settings::new().keep_alive(millis(500));
+    // A connection is seen to be quiet at a check of its keep-alive.
+    let settings = Settings::new().keep_alive(millis(2000));
     let served = net.serve_with(Server::builder().settings(settings.clone()));
     let (watcher, probe) = (served.client(), served.client_with(settings));
     let held = || watcher.bytes_held().wait().unwrap();
     let (before, payload) = (held(), pattern(7000));
-    let calls: Vec<_> =
-        probe.as_ref().batch(|| (0..1000).map(|_| probe.echo_later(&payload).start()).collect());
+    let calls: Vec<_> = probe
+        .as_ref()
+        .batch(|| (0..1000).map(|id| probe.hold_with(id, &payload).start()).collect());
+    // The calls are held, since a server that kept up with them would have no burst.
+    net.until(|| probe.add(0, 0).wait().is_ok() && served.tally.holding.get() == 1000);
+    (0..1000).for_each(|id| assert!(served.tally.release(id)));
     calls.into_iter().for_each(|call| assert!(call.wait().unwrap() == payload));
     assert!(watcher.take_peak_growth().wait().unwrap() > before + (200 << 10));
-    net.until(|| held() < before + (600 << 10));
+    // The simulator shares the server's thread, and keeps a record of each call.
+    net.until(|| (net.idle(millis(100)), held()).1 < before + (600 << 10));
 }
 
 /// On `shm` the idle ones are parked, and have to knock.

@@ -33,6 +33,11 @@ pub trait Probe {
     async fn record_later(&self, id: u64, payload: &[u8]) -> Vec<u8>;
     /// Notes `id`, and waits for `release`.
     async fn hold(&self, id: u64) -> u64;
+    /// The same, and returns the payload.
+    async fn hold_with(&self, id: u64, payload: &[u8]) -> Vec<u8> {
+        self.hold(id).await;
+        payload.to_vec()
+    }
     #[idempotent]
     async fn hold_idempotent(&self, id: u64) -> u64 {
         self.hold(id).await

@@ -120,9 +120,9 @@ impl Layer {
                 let listener = Listener::bind(address).unwrap();
                 announce(listener.address().as_ref());
                 let mut connection = listener.accept().unwrap();
-                // A reply that is queued goes out as soon as there is no request left to read.
-                while let Ok(message) = connection.recv() {
-                    connection.queue(&message).unwrap();
+                let mut message = Vec::new();
+                while connection.recv_with(|received| received.clone_into(&mut message)).is_ok() {
+                    connection.send(&message).unwrap();
                 }
                 process::exit(0)
             }
@@ -186,7 +186,7 @@ impl Echoer {
             }
             Client::Transport(connection) => {
                 connection.send(payload).unwrap();
-                assert!(connection.recv().unwrap() == payload);
+                assert!(connection.recv_with(|reply| reply == payload).unwrap());
             }
             Client::AsyncRpc(client) => {
                 assert!(client.echo_async(payload).wait().unwrap() == payload)
@@ -240,7 +240,7 @@ impl Echoer {
                 }
             }),
             Client::Transport(connection) => steps.for_each(|(ends, starts)| {
-                assert!(!ends || connection.recv().unwrap() == payload);
+                assert!(!ends || connection.recv_with(|reply| reply == payload).unwrap());
                 if starts {
                     connection.queue(payload).unwrap();
                 }

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -16,10 +17,19 @@ pub struct Error(Arc<Details>);
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
+    /// What was being done. It is shown in front of the message.
+    context: String,
     message: String,
+    /// Whether the message came from a peer, and so is escaped when it is shown.
+    is_foreign: bool,
     may_have_run: bool,
     code: u32,
+    metadata: Vec<(String, Vec<u8>)>,
+    /// It is only ever read, so a panic cannot leave it half changed.
+    source: Option<Arc<AssertUnwindSafe<Source>>>,
 }
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// The kinds of [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,7 +110,16 @@ impl Error {
     /// [`Overloaded`](ErrorKind::Overloaded).
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Arc::new(Details { kind, message: message.to_string(), may_have_run: false, code: 0 }))
+        Self(Arc::new(Details {
+            kind,
+            context: String::new(),
+            message: message.to_string(),
+            is_foreign: false,
+            may_have_run: false,
+            code: 0,
+            metadata: Vec::new(),
+            source: None,
+        }))
     }
 
     /// An error of your own, with which an interceptor refuses a call or a handler fails one. The
@@ -114,6 +133,70 @@ impl Error {
     /// The code of an [`Error::application`].
     pub fn code(&self) -> Option<u32> {
         (self.0.kind == ErrorKind::Application).then_some(self.0.code)
+    }
+
+    /// Sets an entry of the metadata that goes to the caller with this error. It may have up to 64 entries,
+    /// and 64 KiB of them.
+    #[must_use]
+    pub fn with_metadata(mut self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
+        let (metadata, key) = (&mut Arc::make_mut(&mut self.0).metadata, key.into());
+        metadata.retain(|(known, _)| *known != key);
+        metadata.push((key, value.as_ref().into()));
+        self
+    }
+
+    /// Sets the [source](std::error::Error::source). It stays in this process, and no peer sees it.
+    #[must_use]
+    pub fn with_source(
+        mut self,
+        source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(Arc::new(AssertUnwindSafe(source.into())));
+        self
+    }
+
+    /// The message exactly as it was written, without the method's name in front.
+    ///
+    /// A peer may have put anything in it. For a terminal or a log, print the error itself: that escapes
+    /// control characters, and shows the first 1,024 bytes.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The value of `key` in the error's [metadata](Self::with_metadata).
+    pub fn metadata(&self, key: &str) -> Option<&[u8]> {
+        self.0.metadata.iter().find(|(known, _)| known == key).map(|(_, value)| &value[..])
+    }
+
+    #[doc(hidden)]
+    pub fn all_metadata(&self) -> &[(String, Vec<u8>)] {
+        &self.0.metadata
+    }
+
+    /// The message as a peer is sent it. That of an application is exactly what it wrote.
+    #[doc(hidden)]
+    pub fn text_to_send(&self) -> String {
+        let Details { kind, context, message, .. } = &*self.0;
+        if *kind == ErrorKind::Application {
+            message.clone()
+        } else {
+            format!("{context}{message}")
+        }
+    }
+
+    /// Replaces the message, and what is shown in front of it.
+    #[doc(hidden)]
+    pub fn with_message(mut self, message: String) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        (details.context, details.message) = (String::new(), message);
+        self
+    }
+
+    /// Marks the message as a peer's.
+    #[doc(hidden)]
+    pub fn foreign(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_foreign = true;
+        self
     }
 
     /// The kind of failure.
@@ -155,7 +238,7 @@ impl Error {
     #[cold]
     pub fn context(mut self, doing: impl Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
-        details.message = format!("{doing}: {}", details.message);
+        details.context = format!("{doing}: {}", details.context);
         self
     }
 
@@ -182,24 +265,37 @@ impl Error {
             Some(Errno::NOMEM | Errno::NOBUFS) => (ErrorKind::ResourceLimit, ""),
             _ => (ErrorKind::System, ""),
         };
-        Self::new(kind, format_args!("{operation} failed: {error}{cure}"))
+        Self::new(kind, format_args!("{operation} failed: {error}{cure}")).with_source(error)
     }
 }
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        let Details { context, message, is_foreign, .. } = &*self.0;
+        f.write_str(context)?;
+        if *is_foreign { f.write_str(&printable(message.as_bytes())) } else { f.write_str(message) }
     }
 }
 
 /// `main` and `unwrap` print this form, so it reads as a sentence too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+        write!(f, "{:?}: {self}", self.0.kind)
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.0.source.as_ref()?.0)
+    }
+}
+
+/// Its kind is [`System`](ErrorKind::System).
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::new(ErrorKind::System, &error).with_source(error)
+    }
+}
 
 /// Makes a peer's text safe for a terminal or a log: bounded, and without control characters.
 pub fn printable(text: &[u8]) -> String {
@@ -208,8 +304,12 @@ pub fn printable(text: &[u8]) -> String {
     for c in String::from_utf8_lossy(&text[..text.len().min(MAX_BYTES)]).chars() {
         match c {
             '"' | '\'' | '\\' => safe.push(c),
-            _ => safe.extend(c.escape_debug()),
+            // After a letter, a combining mark is left alone. Most scripts of India are written with those.
+            _ => safe.extend(String::from_iter(['a', c]).escape_debug().skip(1)),
         }
+    }
+    if text.len() > MAX_BYTES {
+        safe.push('…');
     }
     safe
 }
@@ -219,6 +319,7 @@ mod tests {
     #[test]
     fn a_peers_text_cannot_drive_a_terminal() {
         assert_eq!(super::printable(b"it's \x1b[2J\nred"), r"it's \u{1b}[2J\nred");
-        assert_eq!(super::printable(&[b'x'; 5000]).len(), 1024);
+        assert_eq!(super::printable(&[b'x'; 5000]), "x".repeat(1024) + "…");
+        assert_eq!(super::printable("नहीं मिला \u{202e}".as_bytes()), r"नहीं मिला \u{202e}");
     }
 }

@@ -14,6 +14,8 @@
 //! # Ok::<(), spinrpc_transport::Error>(())
 //! ```
 //!
+//! A [`Hub`] has many connections on one thread.
+//!
 //! The [`Address`] picks the fabric. `rdma://` needs the Cargo feature `verbs` or `verbs-dlopen`.
 
 mod address;
@@ -49,7 +51,7 @@ pub use address::Address;
 pub use bytes::Bytes;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::DeviceMemory;
-pub use messaging::{Connection, Listener};
+pub use messaging::{Connection, Event, Events, Hub, Listener, PeerId};
 pub use settings::{Idle, Settings};
 
 /// The event-driven interface that `spinrpc` is built on. It may change in any release.

@@ -139,6 +139,27 @@ impl Address {
         self.scheme == other.scheme && (ours == theirs || is_its_wildcard)
     }
 
+    /// The addresses that its host name stands for, sorted, each with its query. It may block.
+    ///
+    /// A host may have an address of each IP version, so IPv6 ones count only if there are no others.
+    #[doc(hidden)]
+    pub fn look_up(&self) -> Result<Vec<Address>> {
+        let Place::Host(..) = self.place else { return Ok(vec![self.clone()]) };
+        let mut sockets: Vec<_> = self.place.look_up()?.iter().map(Place::socket).collect();
+        sockets.sort();
+        let is_ipv4 = sockets[0].is_ipv4();
+        let same_version = sockets.into_iter().filter(|socket| socket.is_ipv4() == is_ipv4);
+        Ok(same_version
+            .map(|socket| Self::new(self.scheme, Place::Socket(socket), self.query.clone()))
+            .collect())
+    }
+
+    /// Whether it has a host name, in place of an IP address or a name on `shm`.
+    #[doc(hidden)]
+    pub fn has_host_name(&self) -> bool {
+        matches!(self.place, Place::Host(..))
+    }
+
     /// Whether it is an `rdma://` address.
     #[doc(hidden)]
     pub fn is_rdma(&self) -> bool {

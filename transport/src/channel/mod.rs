@@ -91,14 +91,33 @@ impl Channel {
     /// Queues a small message in the current packet, and returns whether it could.
     #[inline(always)]
     pub fn join(&mut self, message: &[u8], steady_bytes: usize) -> bool {
-        // Twice the length, since a message that fills most of a packet is not to be copied.
-        let fits = self.outbound.current_bytes() + FRAME_PREFIX_BYTES + 2 * message.len()
-            < steady_bytes
-            && self.outbound.has_room(message);
+        let fits = self.can_join(message.len(), steady_bytes);
         if fits {
             self.outbound.join(message);
         }
         fits
+    }
+
+    #[inline(always)]
+    fn can_join(&self, len: usize, steady_bytes: usize) -> bool {
+        // Twice the length, since a message that fills most of a packet is not to be copied.
+        self.outbound.current_bytes() + FRAME_PREFIX_BYTES + 2 * len < steady_bytes
+            && self.outbound.has_room(len)
+    }
+
+    /// As [`join`](Self::join), for a message that `fill` writes in place. It gives `fill` back if it cannot.
+    #[inline(always)]
+    pub fn join_with<F: FnOnce(&mut [u8])>(
+        &mut self,
+        len: usize,
+        steady_bytes: usize,
+        fill: F,
+    ) -> Result<(), F> {
+        if len >= steady_bytes || !self.can_join(len, steady_bytes) {
+            return Err(fill);
+        }
+        self.outbound.join_with(len, fill);
+        Ok(())
     }
 
     /// Posts a message as a packet of its own, straight from the caller's buffer, and rings the
@@ -134,11 +153,19 @@ impl Channel {
 
     /// Queues any message.
     pub fn send(&mut self, lane: Lane, message: impl Payload) -> Result<()> {
-        if message.as_ref().len() > self.max_message_bytes || self.sending != Sending::Open {
-            return Err(self.refusal(message.as_ref().len()));
-        }
+        self.check_message(message.as_ref().len())?;
         self.outbound.push(lane, message);
         Ok(())
+    }
+
+    /// Fails unless a message of this length may be sent.
+    #[inline]
+    pub fn check_message(&self, len: usize) -> Result<()> {
+        if len > self.max_message_bytes || self.sending != Sending::Open {
+            Err(self.refusal(len))
+        } else {
+            Ok(())
+        }
     }
 
     #[cold]

@@ -164,16 +164,36 @@ impl Outbound {
         }
     }
 
-    /// Whether the current packet's buffer would take a message without growing.
+    /// Whether the current packet's buffer would take a message of this length without growing.
     #[inline]
-    pub fn has_room(&self, message: &[u8]) -> bool {
-        self.current.len() + FRAME_PREFIX_BYTES + message.len() <= self.current.capacity()
+    pub fn has_room(&self, len: usize) -> bool {
+        self.current.len() + FRAME_PREFIX_BYTES + len <= self.current.capacity()
     }
 
     /// Adds a message to the current packet. It must fit, and nothing of its lane may be waiting.
     #[inline(always)]
     pub fn join(&mut self, message: &[u8]) {
         append_after(&mut self.current, whole_prefix(message.len()), message);
+        debug_assert!(self.current.len() <= self.max_frame_bytes);
+    }
+
+    /// As [`join`](Self::join), for a message that `fill` writes in place. If that panics, nothing is added.
+    #[inline(always)]
+    pub fn join_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
+        struct Rewind<'a>(&'a mut Vec<u8>, usize);
+
+        impl Drop for Rewind<'_> {
+            fn drop(&mut self) {
+                self.0.truncate(self.1);
+            }
+        }
+
+        let start = self.current.len();
+        let packet = Rewind(&mut self.current, start);
+        packet.0.extend_from_slice(&whole_prefix(len));
+        packet.0.resize(start + FRAME_PREFIX_BYTES + len, 0);
+        fill(&mut packet.0[start + FRAME_PREFIX_BYTES..]);
+        mem::forget(packet);
         debug_assert!(self.current.len() <= self.max_frame_bytes);
     }
 

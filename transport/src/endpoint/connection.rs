@@ -1,13 +1,16 @@
 //! A worker's side of one connection: its state, and the path of its packets.
 
+use std::borrow::Cow;
+
 use super::liveness::Liveness;
-use crate::channel::packet::{Fragment, Frames};
+use crate::channel::packet::{Fragment, Frame, Frames};
 use crate::channel::{Assembled, Channel, Lane, Payload};
 use crate::connect::Input;
 use crate::control::{Claim, ConnectionId};
 use crate::fabric::{Event, Link, OneSided};
 #[cfg(rc)]
 use crate::memory::copy::SHORT_COPY_BYTES;
+use crate::memory::spares;
 use crate::time::Time;
 use crate::{Address, Error, Result};
 
@@ -243,6 +246,78 @@ impl Connection {
         self.channel.send(lane, message)?;
         self.review_steadiness();
         Ok(true)
+    }
+
+    /// As [`send`](Self::send), for a message of `len` bytes that `fill` writes. A small one is written in its packet.
+    /// Any other is written in `spare`, which then trades buffers with the queue.
+    #[inline(always)]
+    pub(crate) fn send_with(
+        &mut self,
+        len: usize,
+        spare: &mut Vec<u8>,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<bool> {
+        self.debug_assert_steadiness();
+        let Err(fill) = self.channel.join_with(len, self.steady_bytes, fill) else {
+            self.attention |= FLUSH;
+            return Ok(true);
+        };
+        if !self.is_live() {
+            return Ok(false);
+        }
+        self.channel.check_message(len)?;
+        spare.clear();
+        if spare.capacity() < len {
+            spares::grow(spare, len);
+        }
+        spare.resize(len, 0);
+        fill(spare);
+        self.send(0, spare)
+    }
+
+    /// Fails unless a live connection could take a message of `len` bytes, given room.
+    pub(crate) fn check_message(&self, len: usize) -> Result<()> {
+        if self.is_live() { self.channel.check_message(len) } else { Ok(()) }
+    }
+
+    /// Whether the backlog takes a message of `len` bytes under `limit`. An empty one takes any.
+    #[inline]
+    pub(crate) fn has_room(&self, len: usize, limit: usize) -> bool {
+        self.unsent_bytes() == 0 || self.unsent_bytes().saturating_add(len) <= limit
+    }
+
+    /// Passes the messages of a packet to `deliver`. A peer that breaks the rules is dropped.
+    #[inline(always)]
+    pub(crate) fn deliver(&mut self, packet: &[u8], deliver: &mut impl FnMut(Cow<'_, [u8]>)) {
+        let mut frames = self.receive_steadily(packet).unwrap_or_else(|| self.receive(packet));
+        while let Some((message, rest)) = frames.split_whole() {
+            deliver(Cow::Borrowed(message));
+            frames = rest;
+        }
+        if !frames.is_empty()
+            && let Err(offence) = self.deliver_any(frames, deliver)
+        {
+            self.abort(offence);
+        }
+    }
+
+    #[cold]
+    fn deliver_any(
+        &mut self,
+        mut frames: Frames<'_>,
+        deliver: &mut impl FnMut(Cow<'_, [u8]>),
+    ) -> Result<()> {
+        while let Some(frame) = frames.next()? {
+            match frame {
+                Frame::Whole(bytes) => deliver(Cow::Borrowed(bytes)),
+                Frame::Fragment(fragment) => {
+                    if let Some(message) = self.reassemble(fragment, true)? {
+                        deliver(Cow::Owned(message.bytes));
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Posts what credits and the send queue allow, with one doorbell.

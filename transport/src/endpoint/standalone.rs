@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 
 use super::{Connection, Endpoint};
-use crate::channel::packet::Frame;
+
 use crate::connect::Protocol;
 use crate::control::{Notice, Opened};
-use crate::fabric::{Completion, Key};
+use crate::fabric::{Completion, Key, Sink};
 use crate::memory::spares;
-use crate::time::Time;
+use crate::time::{Clock, Time};
 use crate::{Address, Error, Result, Settings};
 
 const KEY: Key = 0;
@@ -50,22 +50,21 @@ impl Standalone {
 
     /// Reads the mail, passes the messages that have arrived to `deliver`, and settles the
     /// connection. Returns whether anything had happened.
-    pub fn poll(&self, mut deliver: impl FnMut(Cow<'_, [u8]>)) -> bool {
+    #[inline]
+    pub fn poll(&self, deliver: impl FnMut(Cow<'_, [u8]>)) -> bool {
+        self.poll_for(false, deliver)
+    }
+
+    /// As [`poll`](Self::poll). For an owner that `wants_one` packet, it may stop after that.
+    #[inline(always)]
+    pub(crate) fn poll_for(&self, wants_one: bool, deliver: impl FnMut(Cow<'_, [u8]>)) -> bool {
         let mut busy = self.endpoint.has_mail();
         if busy {
             self.read_mail();
         }
         let Some(connection) = &mut *self.connection.borrow_mut() else { return busy };
-        busy |= self.endpoint.poll(BUDGET, &mut |_, completion: Completion<'_>| match completion {
-            Completion::Received(packet) => {
-                if let Err(offence) = receive(connection, packet, &mut deliver) {
-                    connection.abort(offence);
-                }
-            }
-            // SAFETY: the endpoint has no other connection.
-            #[allow(unsafe_code)]
-            other => _ = unsafe { connection.complete(other, self.endpoint.host().clock()) },
-        });
+        let clock = self.endpoint.host().clock();
+        busy |= self.endpoint.poll(BUDGET, &mut Receiver { connection, clock, wants_one, deliver });
         busy |= connection.has_changed();
         if connection.has_changed()
             && let Some(outcome) = self.endpoint.settle(KEY, connection)
@@ -127,22 +126,31 @@ impl Standalone {
     }
 }
 
-fn receive(
-    connection: &mut Connection,
-    packet: &[u8],
-    deliver: &mut impl FnMut(Cow<'_, [u8]>),
-) -> Result<()> {
-    let mut frames =
-        connection.receive_steadily(packet).unwrap_or_else(|| connection.receive(packet));
-    while let Some(frame) = frames.next()? {
-        match frame {
-            Frame::Whole(bytes) => deliver(Cow::Borrowed(bytes)),
-            Frame::Fragment(fragment) => {
-                if let Some(message) = connection.reassemble(fragment, true)? {
-                    deliver(Cow::Owned(message.bytes));
-                }
-            }
+/// Gives the completions of a poll to the endpoint's only connection.
+struct Receiver<'a, F> {
+    connection: &'a mut Connection,
+    clock: &'a Clock,
+    wants_one: bool,
+    deliver: F,
+}
+
+impl<F: FnMut(Cow<'_, [u8]>)> Sink for Receiver<'_, F> {
+    #[inline]
+    fn is_satisfied(&self) -> bool {
+        self.wants_one
+    }
+
+    #[inline(always)]
+    fn take_packet(&mut self, _: Key, packet: &[u8]) {
+        self.connection.deliver(packet, &mut self.deliver);
+    }
+
+    fn take(&mut self, key: Key, completion: Completion<'_>) {
+        match completion {
+            Completion::Received(packet) => self.take_packet(key, packet),
+            // SAFETY: the endpoint has no other connection.
+            #[allow(unsafe_code)]
+            other => _ = unsafe { self.connection.complete(other, self.clock) },
         }
     }
-    Ok(())
 }

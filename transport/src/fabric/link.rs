@@ -178,6 +178,13 @@ pub enum Completion<'a> {
 
 /// Whatever takes the completions of a poll. If it unwinds, the poll's connections may lose packets.
 pub trait Sink {
+    /// Whether its owner has what it was waiting for. A poll may then leave later packets to the next one: on `shm`
+    /// a look at the next slot often misses the cache, and holds up whatever the owner sends next.
+    #[inline]
+    fn is_satisfied(&self) -> bool {
+        false
+    }
+
     /// Takes any completion.
     fn take(&mut self, key: Key, completion: Completion<'_>);
 

@@ -67,7 +67,7 @@ pub(crate) fn take(bytes: usize, allowed: impl RangeBounds<usize>) -> Option<Vec
 
 /// Makes room for `more` bytes in `buffer`, by moving it into a spare if there is one.
 #[cold]
-pub(super) fn grow(buffer: &mut Vec<u8>, more: usize) {
+pub(crate) fn grow(buffer: &mut Vec<u8>, more: usize) {
     let needed = buffer.len() + more;
     match take(needed, ..=4 * needed) {
         Some(mut spare) => {

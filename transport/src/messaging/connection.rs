@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::inbox::Inbox;
 use super::listener::Waiting;
+use super::{DEFAULT_MAX_BACKLOG_BYTES, delivered, peer_closed};
 use crate::address::Fallback;
 use crate::connect::Protocol;
 use crate::endpoint::{Post, Standalone, Turns};
@@ -28,6 +29,9 @@ pub struct Connection {
     skipped: Vec<(Address, Error)>,
     idle: Idle,
     timeout: Option<Duration>,
+    max_backlog: Option<usize>,
+    /// Where a message is written that does not join a packet.
+    spare: Vec<u8>,
 }
 
 impl Connection {
@@ -71,7 +75,7 @@ impl Connection {
     ) -> Result<Self, E> {
         let mut inbox = Inbox::default();
         loop {
-            inbox.turn(&transport);
+            inbox.turn(&transport, false);
             if let Some(opened) = transport.opened.take() {
                 return Ok(Self {
                     transport: ProcessLocal::new(transport),
@@ -80,6 +84,8 @@ impl Connection {
                     skipped: Vec::new(),
                     idle: settings.idle.unwrap_or_default(),
                     timeout: None,
+                    max_backlog: None,
+                    spare: Vec::new(),
                 });
             }
             if let Some(cause) = failure(&transport) {
@@ -100,35 +106,116 @@ impl Connection {
         &self.skipped
     }
 
-    /// Limits how long `send`, `flush` and `recv` wait. By default they do not give up.
+    /// Limits how long `send`, `queue`, `flush` and `recv` wait. By default they do not give up.
     ///
-    /// After a [`TimedOut`](ErrorKind::TimedOut) the connection still works, and a message that was
-    /// being sent stays queued.
+    /// After a [`TimedOut`](ErrorKind::TimedOut) the connection still works, and a message that
+    /// `send` or `flush` waited for stays queued. One that waited for [room](Self::set_max_backlog) does not.
     pub fn set_timeout(&mut self, limit: Option<Duration>) {
         self.timeout = limit;
     }
 
+    /// Bounds the [backlog](Self::backlog). One message always fits an empty one.
+    ///
+    /// [`queue`](Self::queue) then waits for room, and [`try_send`](Self::try_send) refuses a message that has none. By
+    /// default `queue` never waits, and `try_send` allows 1 MiB.
+    pub fn set_max_backlog(&mut self, bytes: Option<usize>) {
+        self.max_backlog = bytes;
+    }
+
+    /// The bytes that are queued and that the fabric has not taken, with a few for each message. It grows while
+    /// the peer does not receive.
+    pub fn backlog(&self) -> usize {
+        let unsent =
+            |transport: &Standalone| transport.with(|connection| connection.unsent_bytes());
+        self.transport.owned().ok().and_then(unsent).unwrap_or(0)
+    }
+
     /// Sends a message: [`queue`](Self::queue), and then [`flush`](Self::flush).
+    #[inline]
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.catch_up()?;
-        if self.transport.with(|connection| connection.post_alone::<false>(message))
-            == Some(Post::Done)
-        {
+        if self.post(message)? {
             return Ok(());
         }
         self.queue(message)?;
         self.flush()
     }
 
-    /// Queues a copy of a message, without waiting for the peer. Any other method moves the queue
-    /// along, and small messages that were queued together share a packet.
-    pub fn queue(&mut self, message: &[u8]) -> Result<()> {
-        let queued = self.transport.owned()?.with(|connection| connection.send(0, message));
-        if queued.transpose()? == Some(true) {
-            return Ok(());
+    /// Sends a message, or queues it if the peer is behind, and returns whether it did. It does neither if the
+    /// [backlog is full](Self::set_max_backlog), and it never waits for the peer.
+    #[inline]
+    pub fn try_send(&mut self, message: &[u8]) -> Result<bool> {
+        if self.post(message)? {
+            return Ok(true);
         }
-        self.wait(None, |transport, _| outcome(transport))?;
-        Err(peer_closed())
+        self.inbox.turn(&self.transport, false);
+        let has_room = has_room(
+            &self.transport,
+            message.len(),
+            self.max_backlog.unwrap_or(DEFAULT_MAX_BACKLOG_BYTES),
+        );
+        if has_room {
+            self.queue(message)?;
+            self.transport.flush();
+        } else {
+            self.transport
+                .with(|connection| connection.check_message(message.len()))
+                .transpose()?;
+        }
+        Ok(has_room)
+    }
+
+    /// Posts a small message that nothing holds up, and returns whether it could.
+    #[inline]
+    fn post(&mut self, message: &[u8]) -> Result<bool> {
+        self.catch_up()?;
+        Ok(self.transport.with(|connection| connection.post_alone::<false>(message))
+            == Some(Post::Done))
+    }
+
+    /// Queues a copy of a message. A flush, a send or a receive moves the queue along, and small messages that were queued
+    /// together share a packet. It waits for the peer only under a [bound](Self::set_max_backlog).
+    #[inline]
+    pub fn queue(&mut self, message: &[u8]) -> Result<()> {
+        self.wait_for_room(message.len())?;
+        let queued = self.transport.with(|connection| {
+            if connection.join(message) { Ok(true) } else { connection.send(0, message) }
+        });
+        self.check_queued(queued)
+    }
+
+    /// As [`queue`](Self::queue), for a message of `len` bytes that `fill` encodes in place. They start as zeros.
+    #[inline]
+    pub fn queue_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        self.wait_for_room(len)?;
+        let queued =
+            self.transport.with(|connection| connection.send_with(len, &mut self.spare, fill));
+        self.check_queued(queued)
+    }
+
+    #[inline]
+    fn wait_for_room(&mut self, len: usize) -> Result<()> {
+        self.catch_up()?;
+        let transport = &*self.transport;
+        match self.max_backlog {
+            Some(limit) if !has_room(transport, len, limit) => {
+                transport.with(|connection| connection.check_message(len)).transpose()?;
+                self.wait(self.timeout, |transport, _| {
+                    has_room(transport, len, limit).then_some(Ok(()))
+                })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if a message was not queued, with the reason why the connection has ended.
+    #[inline]
+    fn check_queued(&mut self, queued: Option<Result<bool>>) -> Result<()> {
+        if queued.transpose()? == Some(true) { Ok(()) } else { Err(self.wait_for_cause()) }
+    }
+
+    #[cold]
+    fn wait_for_cause(&mut self) -> Error {
+        self.wait(None, |transport, _| outcome(transport)).err().unwrap_or_else(peer_closed)
     }
 
     /// Waits until the fabric has every queued message, which may need the peer to receive.
@@ -144,17 +231,38 @@ impl Connection {
     /// Waits for the next message. Once the peer has closed and all was received, the error is
     /// [`Closed`](ErrorKind::Closed).
     pub fn recv(&mut self) -> Result<Bytes> {
-        self.transport.owned()?;
-        self.wait(self.timeout, next_message)
+        self.wait_for_message().map(|()| self.inbox.take())
+    }
+
+    /// As [`recv`](Self::recv), but it lends the message to `read`, and so allocates nothing.
+    #[inline]
+    pub fn recv_with<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
+        self.wait_for_message().map(|()| self.inbox.lend(read))
     }
 
     /// Returns the next message, or `None` where [`recv`](Self::recv) would wait.
     pub fn try_recv(&mut self) -> Result<Option<Bytes>> {
+        Ok(self.has_message()?.then(|| self.inbox.take()))
+    }
+
+    /// As [`try_recv`](Self::try_recv), but it lends the message to `read`.
+    #[inline]
+    pub fn try_recv_with<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Result<Option<R>> {
+        Ok(self.has_message()?.then(|| self.inbox.lend(read)))
+    }
+
+    #[inline]
+    fn wait_for_message(&mut self) -> Result<()> {
+        self.transport.owned()?;
+        if self.inbox.is_empty() { self.wait(self.timeout, next_message) } else { Ok(()) }
+    }
+
+    fn has_message(&mut self) -> Result<bool> {
         let transport = self.transport.owned()?;
         if self.inbox.is_empty() {
-            self.inbox.turn(transport);
+            self.inbox.turn(transport, false);
         }
-        next_message(transport, &mut self.inbox).transpose()
+        Ok(next_message(transport, &mut self.inbox).transpose()?.is_some())
     }
 
     /// Delivers what is queued, says goodbye, and disconnects. Unread messages are dropped.
@@ -168,20 +276,22 @@ impl Connection {
     fn finish(&mut self) -> Result<()> {
         let transport = self.transport.owned()?;
         self.inbox.is_closing = true;
-        self.inbox.turn(transport);
+        self.inbox.turn(transport, false);
         transport.close();
         self.wait(None, |transport, _| outcome(transport))
     }
 
     /// Learns of a peer that went away while this thread was not polling.
+    #[inline]
     fn catch_up(&mut self) -> Result<()> {
         if self.transport.owned()?.endpoint.has_mail() {
-            self.inbox.turn(&self.transport);
+            self.inbox.turn(&self.transport, false);
         }
         Ok(())
     }
 
     /// Takes turns until `ready` has a result, or `limit` has passed.
+    #[inline(always)]
     fn wait<T>(
         &mut self,
         limit: Option<Duration>,
@@ -200,23 +310,23 @@ impl Connection {
     }
 }
 
-fn peer_closed() -> Error {
-    Error::new(ErrorKind::Closed, "the peer has closed the connection")
-}
-
 /// Tells, once the connection has ended, whether it took everything that was queued.
 fn outcome(transport: &Standalone) -> Option<Result<()>> {
-    Some(match transport.outcome.borrow().as_ref()? {
-        Ok(0) => Ok(()),
-        Ok(_) => Err(Error::new(ErrorKind::Closed, "the peer closed before all was sent")),
-        Err(cause) => Err(cause.clone()),
-    })
+    transport.outcome.borrow().clone().map(delivered)
 }
 
-/// Returns the next message, or why there will be no more.
-fn next_message(transport: &Standalone, inbox: &mut Inbox) -> Option<Result<Bytes>> {
-    let end = || Some(transport.outcome.borrow().clone()?.and(Err(peer_closed())));
-    inbox.pop().map(Ok).or_else(end)
+/// Is `Ok` if there is a message, or tells why there will be no more.
+#[inline]
+fn next_message(transport: &Standalone, inbox: &mut Inbox) -> Option<Result<()>> {
+    if !inbox.is_empty() {
+        return Some(Ok(()));
+    }
+    Some(Err(transport.outcome.borrow().as_ref()?.clone().err().unwrap_or_else(peer_closed)))
+}
+
+#[inline]
+fn has_room(transport: &Standalone, len: usize, limit: usize) -> bool {
+    transport.with(|connection| connection.has_room(len, limit)) != Some(false)
 }
 
 /// One blocking call. It is done without a result when its limit has passed.
@@ -231,23 +341,30 @@ struct Wait<'a, T, F> {
 }
 
 impl<T, F: FnMut(&Standalone, &mut Inbox) -> Option<T>> Turns for Wait<'_, T, F> {
+    #[inline]
     fn is_done(&mut self) -> bool {
         self.result = (self.ready)(self.transport, self.inbox);
         let clock = self.transport.endpoint.host().clock();
         match self.deadline {
             _ if self.result.is_some() => return true,
-            Some(due) => return clock.now_for(due) >= due,
+            Some(due) if clock.now_for(due) >= due => {
+                // A short wait may not have come to a look at the connection's timer.
+                self.transport.expire();
+                return true;
+            }
+            Some(_) => {}
             None => self.deadline = self.limit.map(|limit| clock.deadline(limit.into())),
         }
         false
     }
 
+    #[inline]
     fn turn(&mut self) -> bool {
-        self.inbox.turn(self.transport)
+        self.inbox.turn(self.transport, true)
     }
 
     fn last_turn(&mut self) -> Time {
-        if self.turn() {
+        if self.inbox.turn(self.transport, false) {
             return Time::default();
         }
         self.transport.next_turn().min(self.deadline.unwrap_or(Time::NEVER))

@@ -1,9 +1,11 @@
 //! The transport without RPC.
 
-use spinrpc_transport::ErrorKind::*;
-use spinrpc_transport::{Bytes, Connection, Listener, Settings};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use crate::support::{Fabric, Net, fails, millis, pattern};
+use spinrpc_transport::ErrorKind::*;
+use spinrpc_transport::{Bytes, Connection, Event, Events, Hub, Listener, Settings};
+
+use crate::support::{Fabric, Net, allocations, fails, millis, pattern};
 
 on_every_fabric![
     messages_arrive_in_order_whatever_their_size,
@@ -15,6 +17,8 @@ on_every_fabric![
     a_close_that_cannot_deliver_says_so,
     a_reader_that_falls_behind_stops_the_sender,
     a_receive_can_time_out,
+    messages_are_encoded_in_place_and_lent_whatever_their_size,
+    a_bounded_backlog_refuses_or_waits_and_loses_nothing,
 ];
 
 fn pair(net: &Net, settings: Settings) -> (Connection, Connection) {
@@ -132,4 +136,73 @@ fn a_receive_can_time_out(net: &Net) {
     fails(server.recv(), TimedOut, "20ms");
     client.send(b"now").unwrap();
     assert_eq!(pass(net, &mut client, &mut server), "now");
+}
+
+fn messages_are_encoded_in_place_and_lent_whatever_their_size(net: &Net) {
+    let (mut client, mut server) = pair(net, Settings::new());
+    let sizes = [0, 1, 300_000, 0, 32, 8191, 8192, 70_000, 5];
+    for len in sizes {
+        client.queue_with(len, |room| room.copy_from_slice(&pattern(len))).unwrap();
+        let half_written = || client.queue_with(len, |_| resume_unwind(Box::new("it is not sent")));
+        assert!(catch_unwind(AssertUnwindSafe(half_written)).is_err());
+    }
+    fails(client.queue_with(usize::MAX, |_| {}), TooLarge, "too large");
+    for len in sizes {
+        let mut receive = || {
+            (
+                client.try_recv().unwrap(),
+                server.try_recv_with(|message| message == pattern(len)).unwrap(),
+            )
+                .1
+        };
+        assert!(net.until_some(&mut receive), "{len} bytes");
+    }
+    client.close().unwrap();
+    net.until(|| (net.idle(millis(1)), server.queue(b"")).1.is_err());
+    fails(server.recv_with(|_| ()), Closed, "the peer has closed");
+}
+
+fn a_bounded_backlog_refuses_or_waits_and_loses_nothing(net: &Net) {
+    let (mut client, mut server) = pair(net, Settings::new());
+    client.set_max_backlog(Some(20_000));
+    client.set_timeout(Some(millis(20)));
+    let (message, mut sent) = (|number: usize| pattern(1000 + number % 100), 0);
+    while client.queue(&message(sent)).map_err(|error| assert_eq!(error.kind(), TimedOut)).is_ok() {
+        sent += 1;
+        assert!(client.backlog() < 20_100 && sent < 10_000);
+    }
+    while client.try_send(&message(sent)).unwrap() {
+        sent += 1;
+    }
+    assert!(client.backlog() > 18_000);
+    (0..sent).for_each(|number| assert!(pass(net, &mut client, &mut server) == message(number)));
+    assert_eq!((client.backlog(), server.try_recv().unwrap()), (0, None));
+    assert!(client.try_send(&pattern(50_000)).unwrap());
+    assert!(pass(net, &mut client, &mut server) == pattern(50_000));
+}
+
+#[test]
+fn messages_in_place_allocate_nothing_on_a_connection_or_a_hub() {
+    let (mut hub, mut events) = (Hub::new().unwrap(), Events::new());
+    let mut client = Connection::connect(hub.listen(Net::shm().address()).unwrap()).unwrap();
+    let mut echo = |len: usize| {
+        client.queue_with(len, |room| room.fill(7)).unwrap();
+        while client.try_recv_with(|reply| assert_eq!(reply.len(), len)).unwrap().is_none() {
+            hub.poll(&mut events).unwrap();
+            for event in events.iter() {
+                let Event::Message(peer, message) = event else { continue };
+                assert!(
+                    hub.try_queue_with(peer, message.len(), |room| room.copy_from_slice(message))
+                        .unwrap()
+                );
+            }
+        }
+    };
+    let mut allocations_of_a_stretch = || {
+        let before = allocations::count();
+        (0..1000).for_each(|_| [32, 1000, 6000].into_iter().for_each(&mut echo));
+        allocations::count() - before
+    };
+    // Buffers grow at first, and a timer may fall into any stretch.
+    assert!((0..5).any(|_| allocations_of_a_stretch() == 0));
 }

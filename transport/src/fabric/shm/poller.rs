@@ -215,7 +215,7 @@ impl RingPoller {
                 }
                 let Some(len) = only.inlet.reader.next_len() else { return false };
                 only.deliver(len, &mut self.packet, sink);
-                if !only.inlet.reader.is_empty() && budget > 1 {
+                if !sink.is_satisfied() && !only.inlet.reader.is_empty() && budget > 1 {
                     self.pass(.., budget - 1, sink);
                 }
                 true

@@ -31,6 +31,16 @@ pub struct Method {
     pub generics: Generics,
     pub parameters: Vec<Parameter>,
     pub output: Output,
+    pub fallibility: Fallibility,
+}
+
+/// Where a `#[fallible]` method has a `Result` whose `Err` fails the call. Its [`Output`] is without those.
+#[derive(Clone, Copy, Default)]
+pub struct Fallibility {
+    /// Around all that it returns.
+    pub result: bool,
+    /// Around each item of its stream.
+    pub items: bool,
 }
 
 pub enum Parameter {

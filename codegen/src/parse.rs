@@ -12,14 +12,14 @@ use syn::{
     ReturnType, Signature, TraitItem, TraitItemFn, Type, parse_quote_spanned,
 };
 
-use crate::model::{Argument, Codec, Method, Output, Parameter, Service};
+use crate::model::{Argument, Codec, Fallibility, Method, Output, Parameter, Service};
 use crate::types;
 
 /// The longest tuple that serde knows.
 const MAX_ARGUMENTS: usize = 16;
 
 /// The attributes that are ours. The compiler does not know them.
-const MARKS: [&str; 3] = ["oneway", "run_to_completion", "idempotent"];
+const MARKS: [&str; 4] = ["oneway", "run_to_completion", "idempotent", "fallible"];
 const WIRE: &str = "wire";
 
 #[derive(Default)]
@@ -37,6 +37,9 @@ pub fn service(arguments: TokenStream, input: TokenStream) -> syn::Result<Servic
     if !item.generics.params.is_empty() {
         checker
             .refuse(&item.generics, "a service cannot be generic: both peers must know its types");
+    }
+    if let Some(mark) = item.attrs.iter().find(|attr| attr.path().is_ident("fallible")) {
+        checker.refuse(mark, "`#[fallible]` goes on each method whose `Err` is to fail its call");
     }
     let (wire_name, codec) = checker.wire(&item.attrs, &item.ident);
     let mut methods = Vec::new();
@@ -125,16 +128,19 @@ impl Checker {
                 .collect()
         };
         let (wire_name, own_codec) = self.wire(attrs, &sig.ident);
-        let [one_way, run_to_completion, idempotent] = MARKS.map(|mark| named(&[mark]).pop());
+        let [one_way, run_to_completion, idempotent, fallible] =
+            MARKS.map(|mark| named(&[mark]).pop());
         for mark in one_way
             .iter()
             .chain(&run_to_completion)
             .chain(&idempotent)
+            .chain(&fallible)
             .filter(|mark| mark.meta.require_path_only().is_err())
         {
             self.refuse(mark, "this attribute takes no arguments");
         }
         let (parameters, reply) = self.parameters(sig);
+        let (output, fallibility) = self.output(sig, reply, fallible.as_ref());
         let method = Method {
             name: sig.ident.clone(),
             wire_name,
@@ -147,7 +153,8 @@ impl Checker {
             runs_to_completion: run_to_completion.is_some(),
             generics: sig.generics.clone(),
             parameters,
-            output: self.output(sig, reply),
+            output,
+            fallibility,
         };
         self.refuse_doubles(
             method.arguments().map(|argument| (&argument.name, &argument.wire_name)),
@@ -175,22 +182,45 @@ impl Checker {
     }
 
     /// `reply` is the `T` of a `Reply<T>` that the method takes.
-    fn output(&mut self, sig: &Signature, reply: Option<Type>) -> Output {
-        let returned = match &sig.output {
+    fn output(
+        &mut self,
+        sig: &Signature,
+        reply: Option<Type>,
+        fallible: Option<&Attribute>,
+    ) -> (Output, Fallibility) {
+        let mut returned = match &sig.output {
             ReturnType::Default => parse_quote_spanned!(sig.ident.span()=> ()),
             ReturnType::Type(_, ty) => (**ty).clone(),
         };
+        let mut fallibility = Fallibility::default();
+        let peel = |ty: &mut Type, takes_alias: bool| {
+            let success = types::success(ty, takes_alias).cloned();
+            success.filter(|_| fallible.is_some()).map(|success| *ty = success).is_some()
+        };
+        fallibility.result = peel(&mut returned, true);
+        let mut item = types::stream_item(&returned).cloned();
+        // Inside a `Result`, an item need not be one, and may be a `SearchResult<T>`.
+        fallibility.items = item.as_mut().is_some_and(|item| peel(item, !fallibility.result));
+        if fallible.is_none()
+            && types::success(&returned, true).and_then(types::stream_item).is_some()
+        {
+            self.refuse(&returned, "a method whose stream may fail to open needs `#[fallible]`");
+        }
+        if let Some(mark) = fallible.filter(|_| !fallibility.result && !fallibility.items) {
+            self.refuse(mark, "a `#[fallible]` method returns a `Result<T>`, or a stream of them; a `Reply` has `fail`");
+        }
         if reply.is_some() && !types::is_unit(&returned) {
             self.refuse(
                 &returned,
                 "a method that takes a `Reply` answers through it, and returns nothing",
             );
         }
-        match (reply, types::stream_item(&returned)) {
+        let output = match (reply, item) {
             (Some(ty), _) => Output::Deferred(self.checked(&ty)),
-            (None, Some(item)) => Output::Stream(self.checked(item)),
+            (None, Some(item)) => Output::Stream(self.checked(&item)),
             (None, None) => Output::Returned(self.checked(&returned)),
-        }
+        };
+        (output, fallibility)
     }
 
     fn checked(&mut self, ty: &Type) -> Type {

@@ -82,6 +82,18 @@ pub fn stream_item(ty: &Type) -> Option<&Type> {
     Some(&item.ty)
 }
 
+/// The `T` of a `Result<T, E>`, or if it `takes_alias` of any type whose name ends in `Result`.
+pub fn success(ty: &Type, takes_alias: bool) -> Option<&Type> {
+    let Type::Path(path) = peel(ty) else { return None };
+    let result = path.path.segments.last().filter(|last| {
+        last.ident == "Result" || (takes_alias && last.ident.to_string().ends_with("Result"))
+    })?;
+    arguments(result).find_map(|argument| match argument {
+        GenericArgument::Type(ty) => Some(ty),
+        _ => None,
+    })
+}
+
 pub fn is_unit(ty: &Type) -> bool {
     matches!(peel(ty), Type::Tuple(tuple) if tuple.elems.is_empty())
 }

@@ -35,7 +35,7 @@ pub fn call(data: &[u8]) {
             kind::MISMATCH => {
                 Ok(crate::schema::mismatch("a: u8\n", &String::from_utf8_lossy(frame.body)))
             }
-            _ => wire::parse_failure(frame.body),
+            _ => wire::parse_failure(&frame),
         };
         assert!(!error.is_ok_and(|error| error.to_string().contains(char::is_control)));
         frame.body

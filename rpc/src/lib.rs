@@ -36,12 +36,14 @@
 //! | `msgpack` | A codec for messages that gain fields |
 //! | `reflection` | `ServerBuilder::reflection`, for `spinrpc list`, `call` and `stats` |
 //! | `metrics` | `ServerBuilder::metrics_interval`, for the `metrics` crate |
+//! | `tokio` | `ServerBuilder::tokio`, and a [`Connection`] that sleeps in the runtime's reactor |
 //! | `tower` | `CallService`, a `tower::Service` |
 
 // For the services that are declared here.
 #[cfg(feature = "reflection")]
 extern crate self as spinrpc;
 
+mod both_ways;
 mod bulk;
 mod cancellation;
 mod client;
@@ -58,13 +60,16 @@ mod method;
 mod overload;
 #[cfg(feature = "reflection")]
 mod reflection;
+mod routing;
 mod runtime;
 mod schema;
 mod server;
 mod session;
+mod spans;
 mod stats;
 pub mod testing;
 mod threads;
+mod trace;
 mod wire;
 
 pub use bytes::Bytes;
@@ -72,7 +77,7 @@ pub use futures_core::Stream;
 /// Makes a client and a server stub from a trait.
 ///
 /// For `trait Kv` it generates `KvClient`, with one method for each of the trait's, and `KvServer`,
-/// which wraps an implementation for [`ServerBuilder::service`].
+/// which wraps an implementation for [`ServerBuilder::service`]. `KvServer::shared` wraps one that is in an `Arc`.
 ///
 /// ```
 /// use spinrpc::{Bytes, Context, Incoming, Reply, Stream};
@@ -123,6 +128,7 @@ pub use futures_core::Stream;
 /// | `#[oneway]` | A method | The client does not wait for it to run. |
 /// | `#[run_to_completion]` | A method | It is not dropped when its call is cancelled. |
 /// | `#[idempotent]` | A method | A [`SharedConnection`] or a [`Pool`] may send it again after a connection broke. |
+/// | `#[fallible]` | A method | The `Err` of its `Result`, or of an item's, fails the call, and the client's method gives what is inside the `Ok`. It may be an [`Error`], an `anyhow::Error`, any other error or a string. |
 /// | `#[wire(name = "old")]` | The trait, a method or an argument | Keeps its name on the wire through a renaming. |
 /// | `#[wire(codec = "msgpack")]` | The trait or a method | A self-describing encoding, whose types can gain fields. It needs the Cargo feature `msgpack`. The default is `"bincode"`. |
 pub use spinrpc_codegen::service;
@@ -132,7 +138,7 @@ pub use self::bulk::{Arena, Export, Exported, Memory, Page, Readable, Reclaim, T
 #[cfg(feature = "tower")]
 pub use self::client::CallService;
 pub use self::client::{
-    Borrowable, Call, Caller, Connection, ConnectionBuilder, Items, Opening, Pending, Pool,
+    Borrowable, Call, Caller, Closed, Connection, ConnectionBuilder, Items, Opening, Pending, Pool,
     Receiver, Response, Sender, Sending, SharedConnection, Status, StreamCall, WithMetadata,
 };
 pub use self::interceptor::{ClientInterceptor, Outcome};
@@ -141,6 +147,7 @@ pub use self::metadata::Metadata;
 pub use self::method::Method;
 pub use self::server::{Incoming, Reply, Server, ServerBuilder, Worker, WorkerSeat};
 pub use self::session::{Context, Peer, ServerInterceptor, Service, WorkerInfo};
+pub use self::spans::Tracing;
 pub use self::stats::{DeviceStats, MethodStats, WorkerStats, device_stats};
 pub use self::threads::{BlockingHandle, spawn_blocking};
 
@@ -149,6 +156,8 @@ pub use self::threads::{BlockingHandle, spawn_blocking};
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/guide.md")]
 #[doc = include_str!("../../docs/clusters.md")]
+#[doc = include_str!("../../docs/tokio.md")]
+#[doc = include_str!("../../docs/messaging.md")]
 #[doc = include_str!("../../docs/bulk.md")]
 #[doc = include_str!("../../docs/observing.md")]
 struct Manual;
@@ -171,8 +180,8 @@ pub mod __private {
     #[cfg(feature = "reflection")]
     pub use crate::reflection::{MethodInfo, ReflectionClient};
     pub use crate::schema::{Schema, find};
-    pub use crate::server::{arguments, deferred, incoming, result, send_all, send_one};
-    pub use crate::session::Router;
+    pub use crate::server::{ToFailure, arguments, deferred, incoming, result, send_all, send_one};
+    pub use crate::session::{Registration, Router};
     pub use crate::{__if_reflection as if_reflection, __require_msgpack as require_msgpack};
     #[cfg(feature = "reflection")]
     pub use crate::{codec::json, method::Reflected};

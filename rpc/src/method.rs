@@ -20,6 +20,8 @@ pub struct Method {
     /// The two above, as the first bytes of a request that has no trailer.
     pub(crate) tag: u16,
     pub(crate) is_idempotent: bool,
+    /// Whether its stream opens only once the handler has returned that.
+    pub(crate) may_fail_to_open: bool,
     describe: fn(&mut Schema),
     /// Its types can be traced only at run time. No thread waits for another to do that, since a forked
     /// child would wait for ever.
@@ -80,6 +82,9 @@ impl Shape {
 pub(crate) static FLUSH: Method =
     Method::new("spinrpc", "flush", Shape::Flush, Codec::Bincode, |_| {});
 
+/// What a worker answers by itself. One of the first release fails it as unknown, which proves as much.
+pub(crate) static PING: Method =
+    Method::new("spinrpc", "ping", Shape::Unary, Codec::Bincode, |_| {}).idempotent();
 /// What reads an export. It is never sent.
 pub(crate) static READ: Method =
     Method::new("spinrpc", "read", Shape::Unary, Codec::Bincode, |_| {});
@@ -109,6 +114,7 @@ impl Method {
             codec,
             tag: u16::from_le_bytes([shape as u8, codec as u8]),
             is_idempotent: false,
+            may_fail_to_open: false,
             describe,
             identity: OnceBox::new(),
             callable_id: AtomicU64::new(0),
@@ -119,6 +125,17 @@ impl Method {
     pub const fn idempotent(mut self) -> Self {
         self.is_idempotent = true;
         self
+    }
+
+    #[doc(hidden)]
+    pub const fn may_fail_to_open(mut self) -> Self {
+        self.may_fail_to_open = true;
+        self
+    }
+
+    /// Whether a client's interceptors see its calls.
+    pub(crate) fn is_intercepted(&self) -> bool {
+        self.shape != Shape::Flush && !std::ptr::eq(self, &PING)
     }
 
     /// For a method whose types only the server has.

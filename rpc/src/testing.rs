@@ -47,7 +47,7 @@ use crate::server::{arguments, deferred};
 use crate::session::Router;
 use crate::{
     Address, Context, Idle, Incoming, Metadata, Method, Peer, Reply, Result, Server, ServerBuilder,
-    Service, Worker, WorkerInfo, codec,
+    Service, Worker, codec,
 };
 
 /// A server whose one worker is the calling thread. It runs only while that thread waits for a call,
@@ -106,8 +106,7 @@ impl TestContext {
 
     /// A call from `peer`.
     pub fn from_peer(peer: Address) -> Self {
-        let peer =
-            Peer::new(peer, WorkerInfo::ALONE, Host::current().clock().clone(), Default::default());
+        let peer = Peer::for_tests(peer, Host::current().clock().clone());
         static METHOD: Method = Method::new("Test", "test", Shape::Unary, Codec::Bincode, |_| {});
         Self(Context::new(&METHOD, Rc::new(peer)))
     }
@@ -134,6 +133,11 @@ impl TestContext {
     /// Cancels the call.
     pub fn cancel(&self) {
         self.0.cancellation().cancel();
+    }
+
+    /// Has the server begin to shut down.
+    pub fn drain(&self) {
+        self.0.peer.draining.cancel();
     }
 
     /// What the handler has set.

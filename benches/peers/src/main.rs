@@ -2,11 +2,13 @@
 //!
 //! ```text
 //! spinrpc-peers host DIRECTORY   on shared memory and loopback; the plots go to DIRECTORY
+//! spinrpc-peers messages         plain messages on shared memory
 //! spinrpc-peers verbs IP         on the RDMA device that has that address
 //! ```
 
 mod contender;
 mod iceoryx;
+mod messages;
 mod ours;
 mod plot;
 #[cfg(feature = "verbs")]
@@ -32,6 +34,7 @@ fn main() {
         Some((role, size)) => serve(&role, size),
         None => match &env::args().skip(1).collect::<Vec<_>>()[..] {
             [place, directory] if place == "host" => on_the_host(Path::new(directory)),
+            [place] if place == "messages" => plain_messages(),
             #[cfg(feature = "verbs")]
             [place, ip] if place == "verbs" => on_verbs(ip),
             _ => panic!("run it through scripts/compare"),
@@ -42,6 +45,7 @@ fn main() {
 fn serve(role: &str, size: usize) {
     match role.split_once(' ').unwrap_or((role, "")) {
         ("iceoryx2", depth) => iceoryx::serve(depth, size),
+        ("sink", address) => messages::serve(address),
         ("tarpc", _) => tarpc::serve(),
         ("tonic", _) => tonic::serve(),
         #[cfg(feature = "verbs")]
@@ -50,11 +54,33 @@ fn serve(role: &str, size: usize) {
     }
 }
 
+fn name_of_ucx() -> &'static str {
+    let version = env::var("PEERS_UCX_VERSION").expect("run it through scripts/compare");
+    format!("UCX {version}").leak()
+}
+
+fn plain_messages() {
+    let (p50, rate, shm, ucx) = (Figure::p50(32), Figure::Rate(32), "shm://peers", name_of_ucx());
+    let contenders: [(_, &dyn Contender); _] = [
+        ("bare ring", &ours::Layered(Layer::Bare, shm)),
+        ("send", &messages::Messages(shm, false)),
+        (ucx, &tools::Ucx),
+        ("queue", &messages::Messages(shm, true)),
+    ];
+    let results = Results::gather(&contenders, &[32], &[32]);
+    results.print(&[p50, rate]);
+    results.compare(&[
+        (p50, "send", "bare ring"),
+        (p50, "send", ucx),
+        (rate, "send", ucx),
+        (rate, "queue", ucx),
+    ]);
+}
+
 fn on_the_host(directory: &Path) {
     let (p50, p99, rate) = (Figure::p50, Figure::p99, Figure::Rate);
     let (shm, tcp) = ("shm://peers", "tcp://127.0.0.1:0");
-    let version = env::var("PEERS_UCX_VERSION").expect("run it through scripts/compare");
-    let ucx: &'static str = format!("UCX {version}").leak();
+    let ucx = name_of_ucx();
     let contenders: [(_, &dyn Contender); _] = [
         ("bare ring", &ours::Layered(Layer::Bare, shm)),
         ("spinrpc", &ours::Layered(Layer::Rpc, shm)),

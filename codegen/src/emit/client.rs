@@ -71,7 +71,12 @@ fn client_method(service: &Service, method: &Method) -> TokenStream {
 /// What a method returns, the function that makes that, and the closure that gives its outcome.
 fn outcome(method: &Method) -> (TokenStream, TokenStream, TokenStream) {
     let (output, ends) = (types::owned(method.output.ty()), local("ends"));
-    let decoder = decoder(method.codec, &output);
+    // A one-way message has no reply to decode.
+    let decoder = if method.is_one_way {
+        quote!(|_| ::core::result::Result::Ok(()))
+    } else {
+        decoder(method.codec, &output)
+    };
     if !method.is_stream() {
         return (quote!(::spinrpc::Call<#output, __C>), quote!(call), decoder);
     }

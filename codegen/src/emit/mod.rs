@@ -38,11 +38,15 @@ fn descriptor(service: &Service, method: &Method) -> TokenStream {
     };
     let (service, name, describe) = (&service.wire_name, &method.wire_name, describer(method));
     let idempotent = method.is_idempotent.then(|| quote!(.idempotent()));
+    // A handler may read its client's items before it returns, and the client can send none until the stream is open.
+    let may_fail_to_open =
+        method.fallibility.result && method.is_stream() && method.incoming().is_none();
+    let may_fail_to_open = may_fail_to_open.then(|| quote!(.may_fail_to_open()));
     quote!({
         #requirement
         static __METHOD: ::spinrpc::Method = ::spinrpc::Method::new(
             #service, #name, ::spinrpc::__private::Shape::#shape, ::spinrpc::__private::Codec::#codec, #describe,
-        ) #idempotent;
+        ) #idempotent #may_fail_to_open;
         &__METHOD
     })
 }

@@ -27,13 +27,24 @@ pub fn server(service: &Service) -> TokenStream {
             #vis fn new(service: __S) -> Self {
                 Self(service)
             }
+
+            /// Serves state that is shared with other workers, or with the rest of the program.
+            #vis fn shared(service: ::std::sync::Arc<__S>) -> impl ::spinrpc::Service {
+                ::spinrpc::__private::Registration(move |#router: &mut ::spinrpc::__private::Router| {
+                    Self::__register(service, #router)
+                })
+            }
+
+            #[allow(deprecated, unused_variables)]
+            fn __register<__H: ::core::borrow::Borrow<__S> + 'static>(#state: __H, #router: &mut ::spinrpc::__private::Router) {
+                let #state = ::std::rc::Rc::new(#state);
+                #(#routes)*
+            }
         }
 
         impl<__S: #name + 'static> ::spinrpc::Service for #server<__S> {
-            #[allow(deprecated, unused_variables)]
             fn register(self, #router: &mut ::spinrpc::__private::Router) {
-                let #state = ::std::rc::Rc::new(self.0);
-                #(#routes)*
+                Self::__register(self.0, #router)
             }
         }
     }
@@ -45,7 +56,7 @@ fn route(service: &Service, method: &Method) -> TokenStream {
         ["router", "state", "this", "cx", "request", "reply"].map(local);
     let (descriptor, value, body) =
         (local("method"), descriptor(service, method), body(service, method));
-    let (this, context) = (quote!(#this: &__S), quote!(&::spinrpc::Context));
+    let (this, context) = (quote!(#this: &__H), quote!(&::spinrpc::Context));
     let buffers = quote!(#request: &[u8], #reply: &mut ::std::vec::Vec<u8>);
     let add = if method.is_async
         || method.is_stream()
@@ -111,13 +122,26 @@ fn body(service: &Service, method: &Method) -> TokenStream {
         }
     };
     let wait = method.is_async.then(|| quote!(.await));
-    let call = quote!(<__S as #service>::#name(#this, #(#values),*) #wait);
+    let this = quote!(::core::borrow::Borrow::<__S>::borrow(#this));
+    let mut call = quote!(<__S as #service>::#name(#this, #(#values),*) #wait);
+    if method.fallibility.result {
+        let checked = to_failure(method, &call);
+        call = quote!(#checked?);
+    }
 
     let (encode, encoder) =
         (encode(method.codec, &reply, "result", output), encoder(method.codec, output));
     let rest = match method.output {
         Output::Stream(_) => {
-            quote!(::spinrpc::__private::send_all(#cx, #reply, #call, #encoder).await)
+            let check = if method.fallibility.items {
+                to_failure(method, &quote!(#result))
+            } else {
+                quote!(::core::result::Result::Ok(#result))
+            };
+            quote! {
+                let #result = #call;
+                ::spinrpc::__private::send_all(#cx, #reply, #result, |#result| #check, #encoder).await
+            }
         }
         Output::Deferred(_) => quote! {
             let (#later, #result) = ::spinrpc::__private::deferred::<#output>(#cx, #encoder);
@@ -135,4 +159,15 @@ fn body(service: &Service, method: &Method) -> TokenStream {
         },
     };
     quote!(let (#(#names,)*) = ::spinrpc::__private::arguments(#decode)?; #rest)
+}
+
+/// An expression that turns the `Err` of `result` into its call's failure.
+fn to_failure(method: &Method, result: &TokenStream) -> TokenStream {
+    let error = local("error");
+    // It is a method call so that `anyhow::Error` and `String` are dereferenced to what has the trait.
+    let failure = quote_spanned!(at(&method.name)=> #error.to_failure_of_call());
+    quote!(::core::result::Result::map_err(#result, |#error| {
+        use ::spinrpc::__private::ToFailure as _;
+        #failure
+    }))
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Context;
 use std::time::Duration;
@@ -10,9 +11,13 @@ use std::time::Duration;
 use spinrpc_transport::engine::Fallback;
 
 use super::transport::Defaults;
-use crate::event_loop::EventLoop;
+use crate::event_loop::{EventLoop, Offer};
+use crate::guard::Guarded;
+use crate::session::{AsyncClientInterceptor, ServerConfig};
 use crate::wire::CallWindow;
-use crate::{ClientInterceptor, Connection, Idle, Pool, Result, Settings, SharedConnection};
+use crate::{
+    ClientInterceptor, Connection, Idle, Metadata, Method, Pool, Result, Settings, SharedConnection,
+};
 
 /// The options of a [`Connection`], a [`SharedConnection`] or a [`Pool`].
 #[derive(Clone)]
@@ -23,13 +28,24 @@ pub struct ConnectionBuilder {
     pub(super) hello: Vec<u8>,
     pub(super) core: Option<usize>,
     pub(super) max_queued: CallWindow,
+    pub(super) async_interceptors: Vec<AsyncClientInterceptor>,
+    /// The services to offer, or what is wrong with their description.
+    pub(crate) services: Option<Result<Arc<ServerConfig>>>,
 }
 
 impl Default for ConnectionBuilder {
     fn default() -> Self {
         let defaults = Defaults { timeout: Duration::from_secs(10).into(), interceptors: None };
         let max_queued = CallWindow { calls: 1 << 18, bytes: 1 << 30 };
-        Self { settings: Settings::default(), defaults, hello: Vec::new(), core: None, max_queued }
+        Self {
+            settings: Settings::default(),
+            defaults,
+            hello: Vec::new(),
+            core: None,
+            max_queued,
+            async_interceptors: Vec::new(),
+            services: None,
+        }
     }
 }
 
@@ -57,7 +73,25 @@ impl ConnectionBuilder {
     /// Adds an interceptor, which sees every call.
     pub fn interceptor(mut self, interceptor: impl ClientInterceptor) -> Self {
         Arc::make_mut(self.defaults.interceptors.get_or_insert_default())
+            .all
             .push(Arc::new(interceptor));
+        self
+    }
+
+    /// Adds an interceptor that may wait, as for a fresh token. It runs after every other interceptor's `before`, and
+    /// may change the request's metadata. After an error, the call is not sent.
+    ///
+    /// Its wait counts in the call's timeout, and later calls of the connection are sent after this one. For a
+    /// [`SharedConnection`] or a [`Pool`] it runs before each attempt, on a background worker of that connection's own.
+    pub fn interceptor_async(
+        mut self,
+        interceptor: impl AsyncFn(&Method, &mut Metadata) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let interceptor = Arc::new(interceptor);
+        self.async_interceptors.push(Arc::new(move |method, mut metadata| {
+            let interceptor = interceptor.clone();
+            Guarded::new(async move { interceptor(method, &mut metadata).await.map(|()| metadata) })
+        }));
         self
     }
 
@@ -91,11 +125,28 @@ impl ConnectionBuilder {
 
     /// Connects without blocking, as an `async fn` handler must. Dropping the future cancels it.
     pub async fn connect_async(&self, address: impl AsRef<str>) -> Result<Connection> {
-        let (event_loop, mut fallback) = (EventLoop::current(), Fallback::new(address.as_ref())?);
+        let event_loop = EventLoop::current();
+        self.connect_offering(address.as_ref(), self.offer(&event_loop)?.as_ref(), None).await
+    }
+
+    /// Builds the services to offer, if there are any.
+    pub(super) fn offer(&self, event_loop: &Rc<EventLoop>) -> Result<Option<Rc<Offer>>> {
+        self.services.clone().map(|config| event_loop.offer(config?)).transpose()
+    }
+
+    /// Connects to one of the server's workers, or to any.
+    pub(super) async fn connect_offering(
+        &self,
+        list: &str,
+        offer: Option<&Rc<Offer>>,
+        worker: Option<usize>,
+    ) -> Result<Connection> {
+        let (event_loop, mut fallback) = (EventLoop::current(), Fallback::new(list)?);
         loop {
             let address = fallback.next_address()?;
             let attempt = async {
-                let connection = Connection::begin(self, event_loop.clone(), address.clone())?;
+                let connection =
+                    Connection::begin(self, event_loop.clone(), address.clone(), offer, worker)?;
                 poll_fn(|cx| {
                     event_loop
                         .drive(cx.waker(), || connection.outgoing().poll_connected(cx.waker()))

@@ -7,13 +7,13 @@ use std::rc::Rc;
 use spinrpc_transport::engine::{Fallback, Nanos};
 
 use super::local::LocalHandle;
-use super::{Call, Caller, ConnectionBuilder, call, rails};
-use crate::event_loop::{BUDGET, EventLoop};
-use crate::method::FLUSH;
+use super::{Call, Caller, Closed, ConnectionBuilder, call, rails};
+use crate::event_loop::{BUDGET, EventLoop, Offer};
+use crate::method::{FLUSH, PING};
 use crate::runtime::Activity;
-use crate::session::OutgoingHalf;
+use crate::session::{ClientOptions, OutgoingHalf};
 use crate::wire::Hello;
-use crate::{Address, Error, Result, Settings};
+use crate::{Address, Error, Idle, Result, Settings};
 
 /// One connection to one of a server's workers, for the clients of any of its services.
 ///
@@ -68,6 +68,30 @@ impl Connection {
         call(self, &FLUSH, false, |_| Ok(()), |_| Ok(()))
     }
 
+    /// A call that the server's worker answers by itself. It runs no handler and no interceptor, and fails only if
+    /// the worker is stuck or cannot be reached.
+    pub fn ping(&self) -> Call<()> {
+        call(self, &PING, false, |_| Ok(()), |_| Ok(()))
+    }
+
+    /// Closes the connection, for its clones too, and returns the wait for that. What has been sent is delivered,
+    /// and the calls that have no answer yet fail.
+    ///
+    /// Unlike the last drop it does not block, so it suits a runtime's thread. It ends within the
+    /// [`close_timeout`](crate::Settings::close_timeout).
+    pub fn close(&self) -> Closed {
+        if !self.0.runtime.endpoint.is_inherited() {
+            self.0.outgoing.close();
+            self.0.event_loop.flush_if_unattended();
+        }
+        self.closed()
+    }
+
+    /// The wait for the connection's end, as when the peer has gone.
+    pub fn closed(&self) -> Closed {
+        Closed::new(self.0.clone())
+    }
+
     /// Runs `scope`, and lets the calls that this thread starts in it share packets.
     ///
     /// They are sent in a few groups, and at the latest when `scope` waits for a call that has not ended, or
@@ -91,20 +115,30 @@ impl Connection {
         options: &ConnectionBuilder,
         event_loop: Rc<EventLoop>,
         address: Address,
+        offer: Option<&Rc<Offer>>,
+        worker: Option<usize>,
     ) -> Result<Self> {
         let wants_rails = rails_of(options, &address).is_some();
-        let payload =
-            Hello { worker: address.worker(), has_tables: true, wants_rails, rail: None }.encode();
-        let (mut settings, mut defaults) = (options.settings.clone(), options.defaults.clone());
+        let (worker, serves) =
+            (worker.or(address.worker()), offer.map(|offer| offer.worker.config.window));
+        let payload = Hello { worker, has_tables: true, wants_rails, rail: None, serves }.encode();
+        let (mut settings, mut defaults) =
+            (options.settings.clone(), options.defaults.to(&address));
         // A worker that sleeps must be woken for its handlers' connections too.
-        if let (None, Some(worker)) = (settings.chosen_idle(), event_loop.workers.borrow().first())
-        {
-            settings = settings.idle(worker.config.idle);
+        if let Some(idle) = settings.chosen_idle().or(event_loop.servers_idle()) {
+            settings = settings.idle(idle);
         }
-        let outgoing = event_loop.connect(&address, &settings, payload, options.hello.clone())?;
+        let client = ClientOptions {
+            hello: options.hello.clone(),
+            interceptors: &options.async_interceptors,
+            services: offer.map(|offer| (offer.worker.clone(), offer.clone() as _)),
+        };
+        let outgoing = event_loop.connect(&address, &settings, payload, client)?;
         defaults.timeout = address.timeout().map_or(defaults.timeout, Nanos::from);
-        let idle = address.apply(&settings).chosen_idle().unwrap_or_default();
+        let chosen = address.apply(&settings).chosen_idle();
+        let idle = chosen.unwrap_or_default();
         event_loop.note_idle(idle);
+        let spins = (chosen == Some(Idle::Spin)).then(|| event_loop.spinners.clone());
         Ok(Self(Rc::new(LocalHandle {
             runtime: event_loop.runtime.clone(),
             outgoing,
@@ -114,7 +148,39 @@ impl Connection {
             rails: Cell::new(None),
             defaults,
             idle,
+            is_borrowed: false,
+            _offer: offer.cloned(),
+            _spins: spins,
         })))
+    }
+
+    /// A handler's way back to its caller.
+    pub(crate) fn borrow(
+        outgoing: Rc<OutgoingHalf>,
+        address: Address,
+        options: &ConnectionBuilder,
+    ) -> Self {
+        outgoing.is_wanted.set(true);
+        let event_loop = EventLoop::current();
+        Self(Rc::new(LocalHandle {
+            runtime: event_loop.runtime.clone(),
+            idle: event_loop.servers_idle().unwrap_or_default(),
+            defaults: options.defaults.to(&address),
+            outgoing,
+            event_loop,
+            address,
+            skipped: OnceCell::new(),
+            rails: Cell::new(None),
+
+            is_borrowed: true,
+            _offer: None,
+            _spins: None,
+        }))
+    }
+
+    /// Whether this side made the connection.
+    pub(crate) fn is_of_client(&self) -> bool {
+        self.0.outgoing.is_client()
     }
 
     /// Connects the further rails of a connection that has just opened, if it is to have any.

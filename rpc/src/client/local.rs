@@ -6,11 +6,11 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 
 use async_task::Task;
-use spinrpc_transport::engine::Nanos;
+use spinrpc_transport::engine::{Nanos, Permit};
 
 use super::transport::{CallTransport, Defaults, StreamTransport, cannot_decode};
 use crate::codec::CodecError;
-use crate::event_loop::{BUDGET, EventLoop, Turn};
+use crate::event_loop::{BUDGET, EventLoop, Offer, Turn};
 use crate::runtime::{Activity, Buffer, Runtime};
 use crate::session::streams::{Limits, Pipe, Read};
 use crate::session::{OutgoingHalf, Waiter, When};
@@ -25,16 +25,27 @@ pub struct LocalHandle {
     pub(super) event_loop: Rc<EventLoop>,
     pub(super) address: Address,
     pub(super) skipped: OnceCell<Vec<(Address, Error)>>,
+
     pub(super) defaults: Defaults,
     pub(super) idle: Idle,
     /// It keeps the further rails connected.
     pub(super) rails: Cell<Option<Task<()>>>,
+    /// Whether it is a handler's way back to its caller. Dropping that leaves the connection open.
+    pub(super) is_borrowed: bool,
+    /// The services that it offers. They outlast the session, for the one-way messages that have arrived.
+    pub(super) _offer: Option<Rc<Offer>>,
+    pub(super) _spins: Option<Permit>,
 }
 
 impl LocalHandle {
-    /// Whether all that is queued will leave, even if the thread now goes away.
-    fn is_flushed(&self) -> bool {
-        !self.runtime.is_unattended() || self.outgoing.io.unsent_bytes() == 0
+    /// Whether all that is queued will leave, even if the thread now goes away. If not, `waker` is polled
+    /// again when it will.
+    fn is_flushed(&self, waker: &Waker) -> bool {
+        let is_flushed = !self.runtime.is_unattended() || self.outgoing.io.unsent_bytes() == 0;
+        if !is_flushed {
+            self.event_loop.await_flush(&self.outgoing.io, waker);
+        }
+        is_flushed
     }
 
     /// Learns of what has happened while the thread was away.
@@ -196,13 +207,13 @@ impl CallTransport for Rc<LocalHandle> {
         timeout: Nanos,
         limits: Limits,
     ) -> Result<(usize, LocalStream)> {
-        let pipe = self.outgoing.open_stream(&mut request, limits)?;
+        let pipe = self.outgoing.open_stream(&mut request, timeout, limits)?;
         Ok((self.start(method, request, timeout)?, LocalStream { pipe, handle: self.clone() }))
     }
 
     fn poll(&self, ticket: &mut usize, waker: &Waker) -> Poll<Result<Buffer>> {
         let call = *ticket as CallId;
-        let poll = || self.outgoing.poll(call, waker, || self.is_flushed()).map(Ok);
+        let poll = || self.outgoing.poll(call, waker, || self.is_flushed(waker)).map(Ok);
         let polled = self.event_loop.drive(waker, poll);
         polled.map(|answer| answer.unwrap_or_else(|error| Err(self.give_up(call, error))))
     }
@@ -247,7 +258,7 @@ impl Drop for LocalHandle {
             return mem::forget(rails);
         }
         drop(rails);
-        if self.outgoing.is_closed() {
+        if self.is_borrowed || self.outgoing.is_closed() {
             return;
         }
         self.outgoing.io.close();
@@ -303,7 +314,7 @@ impl StreamTransport for LocalStream {
     fn poll_flush(&self, waker: &Waker) -> Poll<Result<()>> {
         self.handle.event_loop.flush_if_unattended();
         self.handle.event_loop.drive(waker, || {
-            if self.handle.is_flushed() {
+            if self.handle.is_flushed(waker) {
                 Poll::Ready(Ok(()))
             } else {
                 self.pipe.poll_failure(waker).map(Err)
@@ -313,6 +324,7 @@ impl StreamTransport for LocalStream {
 
     fn abort(&self, error: Error) {
         self.pipe.abort(error);
+        self.handle.event_loop.flush_if_unattended();
     }
 }
 

@@ -3,6 +3,7 @@
 mod borrowable;
 mod builder;
 mod call;
+mod closed;
 mod connection;
 mod local;
 mod options;
@@ -18,6 +19,7 @@ mod transport;
 pub use self::borrowable::Borrowable;
 pub use self::builder::ConnectionBuilder;
 pub use self::call::{Call, call};
+pub use self::closed::Closed;
 pub use self::connection::Connection;
 pub use self::pending::{Pending, WithMetadata};
 pub use self::shared::{Pool, SharedConnection, Status};

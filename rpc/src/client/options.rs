@@ -6,9 +6,13 @@ use std::time::Instant;
 
 use spinrpc_transport::engine::{Clock, Nanos, Time};
 
-use super::transport::Defaults;
+use tracing::Span;
+
+use super::transport::{Defaults, Interceptors};
 use crate::cancellation::Cancellation;
-use crate::{ClientInterceptor, Context, Error, ErrorKind, Metadata, Method, Outcome, Result};
+use crate::routing::SharedDelivery;
+use crate::runtime::Buffer;
+use crate::{Context, Error, ErrorKind, Metadata, Method, Outcome, Result};
 
 #[derive(Default)]
 pub(super) struct CallOptions {
@@ -20,9 +24,11 @@ pub(super) struct CallOptions {
 /// The interceptors whose `before` has run, and whose `after` has not.
 struct Interception {
     method: &'static Method,
-    interceptors: Arc<Vec<Arc<dyn ClientInterceptor>>>,
+    interceptors: Arc<Interceptors>,
     count: usize,
     started: Instant,
+    delivery: SharedDelivery,
+    span: Option<Span>,
 }
 
 pub(super) fn parent_cancelled() -> Error {
@@ -51,16 +57,51 @@ impl CallOptions {
                 interceptors: all,
                 count: 0,
                 started,
+                delivery: SharedDelivery::new(),
+                span: None,
             });
-            for interceptor in interceptors.iter() {
+            for interceptor in &interceptors.all {
                 interception.count += 1;
                 interceptor.before(method, metadata)?;
+                interception.span =
+                    interception.span.take().or_else(|| interceptor.__span(method, metadata));
             }
         }
         if self.parent.as_ref().is_some_and(Cancellation::is_cancelled) {
             return Err(parent_cancelled());
         }
         Ok(self.parent_deadline.as_ref().map(|(deadline, clock)| deadline.nanos_since(clock.now())))
+    }
+
+    /// The options of a copy of a call that has not started.
+    pub fn duplicate(&self) -> Self {
+        Self {
+            parent: self.parent.clone(),
+            parent_deadline: self.parent_deadline.clone(),
+            interception: None,
+        }
+    }
+
+    /// What the interceptors will learn of the call's way, if there are any.
+    pub fn delivery(&self) -> Option<&SharedDelivery> {
+        Some(&self.interception.as_ref()?.delivery)
+    }
+
+    /// Sends a request, and sees to it that the interceptors learn where it went.
+    pub fn track<T>(
+        &self,
+        mut request: Buffer,
+        send: impl FnOnce(Buffer) -> Result<T>,
+    ) -> Result<T> {
+        let Some(Interception { interceptors, delivery, .. }) = &self.interception else {
+            return send(request);
+        };
+        let Some(member) = &interceptors.member else {
+            request.0.routing.delivery = Some(delivery.clone());
+            return send(request);
+        };
+        let bytes = request.len();
+        send(request).inspect(|_| delivery.note_attempt(member, bytes))
     }
 
     /// Fails once the parent is cancelled, and wakes `waker` for that.
@@ -73,14 +114,19 @@ impl CallOptions {
 
     /// Shows the interceptors how the call has ended.
     pub fn end(&mut self, error: Option<&Error>, metadata: &Metadata) {
-        let Some(Interception { method, interceptors, count, started }) = &mut self.interception
+        let Some(Interception { method, interceptors, count, started, delivery, span }) =
+            &mut self.interception
         else {
             return;
         };
-        let outcome = Outcome { error, elapsed: started.elapsed(), metadata };
+        if let Some((span, error)) = span.take().zip(error) {
+            span.record("error", tracing::field::display(error));
+        }
+        let outcome =
+            Outcome { error, elapsed: started.elapsed(), metadata, delivery: &delivery.get() };
         while *count > 0 {
             *count -= 1;
-            interceptors[*count].after(method, &outcome);
+            interceptors.all[*count].after(method, &outcome);
         }
     }
 }

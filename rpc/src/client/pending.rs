@@ -120,6 +120,11 @@ impl<T, C: Caller> Pending<T, C> {
         read: impl FnOnce(&[u8], &[u8]) -> Result<R, CodecError>,
     ) -> Result<R> {
         let mut metadata = Metadata::new();
+        if let (Ok(reply), Some(delivery)) =
+            (&answer, self.options.as_ref().and_then(|options| options.delivery()))
+        {
+            delivery.note_received(reply.message().bytes.len());
+        }
         let read = |result: &[u8], encoded: &[u8]| {
             if self.options.is_some() {
                 metadata.refill(encoded);

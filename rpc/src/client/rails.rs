@@ -13,7 +13,7 @@ use futures_channel::oneshot;
 use spinrpc_transport::engine::{log, shielded};
 
 use crate::event_loop::EventLoop;
-use crate::session::OutgoingHalf;
+use crate::session::{ClientOptions, OutgoingHalf};
 use crate::wire::{Hello, RailId, RailRequest};
 use crate::{Address, Error, ErrorKind, Result, Settings};
 
@@ -122,6 +122,7 @@ impl Dialler {
             worker,
             has_tables: true,
             wants_rails: false,
+            serves: None,
             rail: Some(RailRequest { secret, id }),
         };
         let address = self.primary.peer().expect("it is connected").at_socket(socket);
@@ -130,7 +131,7 @@ impl Dialler {
             &address,
             &self.settings,
             hello.encode(),
-            Vec::new(),
+            ClientOptions::default(),
         )?);
         drop(event_loop);
         poll_fn(|cx| rail.0.poll_connected(cx.waker())).await?;

@@ -9,7 +9,7 @@ use crate::codec::CodecError;
 use crate::runtime::Buffer;
 use crate::session::streams::{Limits, Read};
 use crate::wire::{self, Message};
-use crate::{ClientInterceptor, Error, ErrorKind, Method, Result};
+use crate::{Address, ClientInterceptor, Error, ErrorKind, Method, Result};
 
 /// What a generated client can call over: a [`Connection`](crate::Connection), a
 /// [`SharedConnection`](crate::SharedConnection) or a [`Pool`](crate::Pool). Other crates cannot add more.
@@ -32,7 +32,25 @@ impl Sealed for crate::Pool {}
 #[derive(Clone)]
 pub struct Defaults {
     pub(super) timeout: Nanos,
-    pub(super) interceptors: Option<Arc<Vec<Arc<dyn ClientInterceptor>>>>,
+    pub(super) interceptors: Option<Arc<Interceptors>>,
+}
+
+impl Defaults {
+    /// Those of a `Connection` to `address`.
+    pub(super) fn to(&self, address: &Address) -> Self {
+        let of_member = |ours: &Arc<Interceptors>| Interceptors {
+            all: ours.all.clone(),
+            member: Some(address.as_ref().into()),
+        };
+        Self { interceptors: self.interceptors.as_ref().map(of_member).map(Arc::new), ..*self }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Interceptors {
+    pub all: Vec<Arc<dyn ClientInterceptor>>,
+    /// Where a `Connection` sends its calls. Otherwise the background worker tells.
+    pub member: Option<Arc<str>>,
 }
 
 pub trait CallTransport: Clone + Unpin + 'static {

@@ -7,26 +7,26 @@ use std::rc::Rc;
 use spinrpc_transport::engine::{Adoption, ConnectionId, Key, Notice, Protocol};
 
 use super::EventLoop;
-use crate::session::{OutgoingHalf, Session, SessionIo};
+use crate::session::{ClientOptions, OutgoingHalf, Session, SessionIo};
 use crate::{Address, Error, ErrorKind, Result, Settings};
 
 /// The session that each of control's notices is about.
 pub(super) type Keys = RefCell<BTreeMap<ConnectionId, Key>>;
 
 impl EventLoop {
-    /// Starts to connect. `payload` goes in the handshake, and `hello` to the server's accept hook.
+    /// Starts to connect. `payload` goes in the handshake.
     pub fn connect(
         &self,
         address: &Address,
         settings: &Settings,
         payload: Vec<u8>,
-        hello: Vec<u8>,
+        options: ClientOptions<'_>,
     ) -> Result<Rc<OutgoingHalf>> {
         let connection =
             self.runtime.endpoint.connect(address, settings, Protocol::RPC, payload)?;
         let (id, key) = (connection.id(), self.sessions.borrow().vacant_key());
         let (session, outgoing) =
-            Session::calling(SessionIo::new(&self.runtime, key, connection), hello);
+            Session::calling(SessionIo::new(&self.runtime, key, connection), address, options);
         self.add(id, session);
         Ok(outgoing)
     }
@@ -77,8 +77,7 @@ impl EventLoop {
 
     fn accept(&self, adoption: Box<Adoption>) {
         let (id, key) = (adoption.id(), self.sessions.borrow().vacant_key());
-        let worker =
-            self.workers.borrow().iter().find(|ours| Some(ours.tag) == adoption.tag()).cloned();
+        let worker = self.workers.borrow().iter().find(|ours| ours.tag == adoption.tag()).cloned();
         let (connection, opened) = self.runtime.endpoint.accept(key, adoption);
         let io = SessionIo::new(&self.runtime, key, connection);
         if worker.is_none() {

@@ -5,16 +5,22 @@
 //! words and does nothing more.
 
 mod lifecycle;
+#[cfg(feature = "tokio")]
+mod on_tokio;
+#[cfg(feature = "tokio")]
+mod reactor;
 mod waiting;
+mod workers;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
 
 use slab::Slab;
-use spinrpc_transport::engine::{Completion, Host, Key, Sink, Spinner, Time, wake};
+use spinrpc_transport::engine::{Completion, Host, Key, Permit, Sink, Spinner, Time, wake};
 
 pub(crate) use self::waiting::{block_anywhere, poll_anywhere};
+pub(crate) use self::workers::Offer;
 use crate::Idle;
 use crate::overload::SLICE;
 use crate::runtime::{Activity, Due, Runtime, attention};
@@ -48,6 +54,10 @@ pub(crate) struct EventLoop {
     executor_spinner: Cell<Spinner>,
     /// How a wait for none of its connections in particular idles. It spins if any of them has.
     common_idle: Cell<Option<Idle>>,
+    /// Held by each of its connections and workers that the user has asked to spin.
+    pub spinners: Permit,
+    #[cfg(feature = "tokio")]
+    reactor: RefCell<Option<Rc<spinrpc_transport::engine::ProcessLocal<on_tokio::OnTokio>>>>,
 }
 
 /// A loop, and the caller that is turning it.
@@ -86,6 +96,11 @@ impl Turn<'_> {
 }
 
 impl Sink for Turn<'_> {
+    #[inline]
+    fn is_satisfied(&self) -> bool {
+        self.waiter.is_served()
+    }
+
     #[inline(never)]
     fn take_packet(&mut self, key: Key, packet: &[u8]) {
         let linked = self.event_loop.linked.borrow_mut();
@@ -118,6 +133,9 @@ impl EventLoop {
                 linked: RefCell::default(),
                 executor_spinner: Cell::default(),
                 common_idle: Cell::new(None),
+                spinners: Permit::default(),
+                #[cfg(feature = "tokio")]
+                reactor: RefCell::default(),
             });
             LOOPS.with_borrow_mut(|loops| loops.push(Rc::downgrade(&event_loop)));
             event_loop
@@ -156,6 +174,8 @@ impl EventLoop {
     #[inline(never)]
     fn attend(&self, budget: usize) -> bool {
         let runtime = &*self.runtime;
+        #[cfg(feature = "tokio")]
+        self.note_disarmed();
         let mut busy = runtime.endpoint.has_mail() && self.read_mail();
         busy |= runtime.take_attention(attention::CHANGED) && self.settle();
         if runtime.take_attention(attention::BACKLOG) {
@@ -246,6 +266,7 @@ impl Drop for EventLoop {
         });
         // Tasks may hold the runtime that holds them.
         if let Ok(tasks) = self.runtime.tasks.owned() {
+            self.workers.get_mut().iter().for_each(|worker| worker.stop());
             self.sessions.get_mut().iter().for_each(|(_, session)| session.abandon());
             tasks.drop_all();
         }

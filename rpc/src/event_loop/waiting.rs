@@ -117,6 +117,11 @@ impl EventLoop {
     ) -> Poll<Result<T>> {
         self.runtime.endpoint.owned()?;
         match (poll(), self.runtime.activity()) {
+            #[cfg(feature = "tokio")]
+            (Poll::Ready(outcome), Activity::Outside) => {
+                self.note_ready(waker);
+                Poll::Ready(outcome)
+            }
             (Poll::Ready(outcome), _) => Poll::Ready(outcome),
             (Poll::Pending, Activity::Task) => Poll::Pending,
             (Poll::Pending, Activity::Waiting) => {
@@ -126,6 +131,10 @@ impl EventLoop {
             // An executor inside a plain handler: the loop cannot turn until that returns.
             (Poll::Pending, Activity::Polling) => Poll::Ready(Err(would_deadlock())),
             (Poll::Pending, Activity::Outside | Activity::Batching) => {
+                #[cfg(feature = "tokio")]
+                if let Some(reactor) = self.reactor().filter(|_| self.runtime.is_unattended()) {
+                    return self.drive_in(&reactor, waker, poll);
+                }
                 let mut spinner = self.executor_spinner.take();
                 spinner.pace(self.runtime.endpoint.host(), Idle::Spin, self.turn(BUDGET));
                 self.executor_spinner.set(spinner);
@@ -137,6 +146,10 @@ impl EventLoop {
             }
         }
     }
+
+    /// Without a reactor, a task that waits is polled again and again, and need not be woken.
+    #[cfg(not(feature = "tokio"))]
+    pub fn await_flush(&self, _: &Rc<crate::session::SessionIo>, _: &Waker) {}
 
     /// Sends what is queued, unless a turn or a batch is about to.
     pub fn flush_if_unattended(&self) {

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use spinrpc_transport::engine::{Loan, append, spares};
 
+use crate::routing::Routing;
 use crate::wire::{self, Message, kind};
 use crate::{Bytes, Metadata};
 
@@ -23,11 +24,15 @@ const FIRST_BYTES: usize = 128;
 #[derive(Default)]
 pub struct Buffer(pub(crate) Box<Contents>);
 
+/// Its fields keep their order, so that `bytes` has the address of the whole.
+#[repr(C)]
 pub(crate) struct Contents {
     pub bytes: Vec<u8>,
     /// The loans and the metadata of a request, until it is sent.
     pub loans: Vec<Loan>,
     pub metadata: Metadata,
+    /// It is set only on the way to a background worker.
+    pub routing: Routing,
     /// A long message that was received, in place of `bytes`.
     shared: Option<Bytes>,
     /// The next buffer, while this one is spare.
@@ -37,7 +42,14 @@ pub(crate) struct Contents {
 impl Default for Contents {
     fn default() -> Self {
         let bytes = Vec::with_capacity(FIRST_BYTES);
-        Self { bytes, loans: Vec::new(), metadata: Metadata::new(), shared: None, next: None }
+        Self {
+            bytes,
+            loans: Vec::new(),
+            metadata: Metadata::new(),
+            routing: Routing::default(),
+            shared: None,
+            next: None,
+        }
     }
 }
 

@@ -37,6 +37,9 @@ pub(crate) mod attention {
     pub const HOOKS: u8 = 8;
     /// More timers are due than one turn fires.
     pub const TIMERS: u8 = 16;
+    /// Tasks sleep in tokio's reactor, and a turn may use up the wake-up that they count on.
+    #[cfg(feature = "tokio")]
+    pub const ARMED: u8 = 32;
 }
 
 pub(crate) struct Runtime {

@@ -99,7 +99,7 @@ impl Tasks {
         let (ready, owed) = (lock_briefly(&self.ready).len(), self.owed.take());
         let (mut done, least) = (0, self.cancelled.take());
         for runnable in self.drain().take(ready.min(budget.saturating_add(owed))) {
-            runnable.run();
+            run(runnable);
             done += 1;
             if (least..ready).contains(&done) && is_time_up() {
                 self.owed.update(|more| more + owed.saturating_sub(done));
@@ -120,4 +120,17 @@ impl Tasks {
         self.cancel_all_detached();
         self.drain().for_each(drop);
     }
+}
+
+/// Runs a task outside tokio's budget. A blocking wait inside a runtime never yields, so that would not be renewed.
+#[cfg(feature = "tokio")]
+fn run(runnable: Runnable) {
+    let unconstrained = tokio::task::unconstrained(async { runnable.run() });
+    let _ = std::pin::pin!(unconstrained)
+        .poll(&mut std::task::Context::from_waker(std::task::Waker::noop()));
+}
+
+#[cfg(not(feature = "tokio"))]
+fn run(runnable: Runnable) {
+    runnable.run();
 }

@@ -1,5 +1,6 @@
 //! Describes a server, checks the description, and starts it.
 
+use std::any::Any;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,11 +10,13 @@ use spinrpc_transport::engine::{Binding, Host, Process, Protocol};
 use super::picker::WorkerPicker;
 use super::threads::{self, Threads};
 use super::{Server, WorkerSeat};
-use crate::session::ServerConfig;
+use crate::guard::Guarded;
+use crate::session::{Judgement, ServerConfig};
 use crate::threads::Placement;
 use crate::wire::CallWindow;
 use crate::{
-    Address, Error, ErrorKind, Peer, Result, ServerInterceptor, Service, Settings, WorkerInfo,
+    Address, Context, Error, ErrorKind, Peer, Result, ServerInterceptor, Service, Settings,
+    WorkerInfo,
 };
 
 /// The description of a [`Server`]. Mistakes in it are reported when the server starts.
@@ -24,8 +27,14 @@ pub struct ServerBuilder {
     workers: Option<usize>,
     cores: Option<Vec<usize>>,
     is_unpinned: bool,
+    /// For each accept hook that has been set, whether it may wait.
+    accept_hooks: Vec<bool>,
     settings: Settings,
     config: ServerConfig,
+}
+
+fn boxed(state: impl Any) -> Box<dyn Any> {
+    Box::new(state)
 }
 
 pub(super) fn invalid(message: impl Display) -> Error {
@@ -57,7 +66,27 @@ impl ServerBuilder {
         self
     }
 
-    /// Sets the accept hook. It runs on the connection's worker, before any call, and is shown the
+    /// Adds an interceptor that may wait, as for a lookup of the caller's rights. It runs after every other
+    /// interceptor's `before`. After an error, the handler does not run and the caller gets that error.
+    ///
+    /// Each call then counts as one to an `async fn`, and its handler starts when its own wait is over. One-way
+    /// messages keep their order.
+    pub fn interceptor_async(
+        mut self,
+        interceptor: impl AsyncFn(&Context) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let interceptor = Arc::new(interceptor);
+        self.config.factories.push(Box::new(move |_, services| {
+            let interceptor = interceptor.clone();
+            services.async_interceptors.push(Box::new(move |cx| {
+                let interceptor = interceptor.clone();
+                Guarded::new(async move { interceptor(&cx).await })
+            }));
+        }));
+        self
+    }
+
+    /// Sets the accept hook, in place of any earlier one. It runs on the connection's worker, before any call, and is shown the
     /// client's [hello](crate::ConnectionBuilder::hello).
     ///
     /// It returns the reason for a refusal, which the client gets, or the connection's state.
@@ -69,13 +98,41 @@ impl ServerBuilder {
         mut self,
         hook: impl Fn(&Peer, &[u8]) -> Result<S, String> + Send + Sync + 'static,
     ) -> Self {
+        self.accept_hooks.push(false);
         self.config.on_connect =
-            Some(Box::new(move |peer, hello| Ok(Box::new(hook(peer, hello)?))));
+            Some(Box::new(move |peer, hello| Judgement::Now(hook(peer, hello).map(boxed))));
+        self
+    }
+
+    /// As [`on_connect`](Self::on_connect), for a hook that may wait. It is dropped if the client goes away, or the
+    /// [`connect_timeout`](Settings::connect_timeout) passes. It is an error together with any other accept hook.
+    pub fn on_connect_async<S: 'static>(
+        mut self,
+        hook: impl AsyncFn(&Peer, &[u8]) -> Result<S, String> + Send + Sync + 'static,
+    ) -> Self {
+        let hook = Arc::new(hook);
+        self.accept_hooks.push(true);
+        self.config.on_connect = Some(Box::new(move |peer, hello| {
+            let (hook, peer, hello) = (hook.clone(), peer.clone(), hello.to_vec());
+            Judgement::Later(Guarded::new(async move { hook(&peer, &hello).await.map(boxed) }))
+        }));
+        self
+    }
+
+    /// Lets handlers, hooks and tasks use this runtime's timers, files, sockets, `spawn` and `spawn_blocking`. They
+    /// still run on their workers. It needs the Cargo feature `tokio`.
+    ///
+    /// A `current_thread` runtime serves them only while some thread is in its `block_on`.
+    #[cfg(feature = "tokio")]
+    pub fn tokio(mut self, runtime: tokio::runtime::Handle) -> Self {
+        self = self.on_start(move |_| crate::threads::enter_runtime(&runtime));
+        // The other start hooks may need it.
+        self.config.on_start.rotate_right(1);
         self
     }
 
     /// Adds a hook that runs on each worker before its services are built. What it returns, such as
-    /// a tokio runtime's guard, is kept until after they are dropped.
+    /// a lock's guard, is kept until after they are dropped.
     pub fn on_start<G: 'static>(
         mut self,
         hook: impl Fn(WorkerInfo) -> G + Send + Sync + 'static,
@@ -264,6 +321,24 @@ impl ServerBuilder {
         self.launch(&addresses, vec![None; count], |_, seats| Ok(seats))
     }
 
+    /// Checks the description of the services that a client is to offer.
+    pub(crate) fn into_offer(self) -> Result<ServerConfig> {
+        let ServerConfig { on_connect, idle_timeout, .. } = &self.config;
+        let misplaced = [
+            ("listen", !self.addresses.is_empty()),
+            ("workers", self.workers.is_some_and(|count| count != 1)),
+            ("cores", self.cores.is_some()),
+            ("on_connect", on_connect.is_some()),
+            ("idle_timeout", idle_timeout.is_some()),
+        ];
+        if let Some((setting, _)) = misplaced.iter().find(|(_, is_set)| *is_set) {
+            return Err(invalid(format!(
+                "a client's services run on its own connection; remove `{setting}`"
+            )));
+        }
+        self.check(1).map(|()| self.config)
+    }
+
     /// Says that a service will be added as the seat is taken.
     pub(crate) fn with_local_service(mut self) -> Self {
         self.config.has_service = true;
@@ -278,6 +353,9 @@ impl ServerBuilder {
 
     /// Checks the description, settles whether the workers sleep, and returns the addresses.
     fn prepare(&mut self, workers: usize) -> Result<Vec<Address>> {
+        if self.addresses.is_empty() {
+            return Err(invalid("the server has no address; call `listen`"));
+        }
         self.check(workers)?;
         let lists = self.addresses.iter().map(|list| Address::parse_list(list));
         let addresses = lists.collect::<Result<Vec<_>>>()?.concat();
@@ -338,10 +416,10 @@ impl ServerBuilder {
 
     fn check(&self, workers: usize) -> Result<()> {
         let fits = |value: usize| (1..=u32::MAX as usize).contains(&value);
-        let problem = if self.addresses.is_empty() {
-            "the server has no address; call `listen`"
-        } else if !self.config.has_service {
+        let problem = if !self.config.has_service {
             "the server has no service; call `service`"
+        } else if self.accept_hooks.len() > 1 && self.accept_hooks.contains(&true) {
+            "a server has one accept hook; do all of its work in one `on_connect_async`"
         } else if self.is_unpinned && self.cores.is_some() {
             "`unpinned` and `cores` disagree; set only one of them"
         } else if self.workers.is_some_and(|count| count != workers) {

@@ -1,6 +1,7 @@
 //! The serving side.
 
 mod builder;
+mod failure;
 mod picker;
 mod reply;
 mod stream;
@@ -15,6 +16,7 @@ use std::{fmt, mem};
 use spinrpc_transport::engine::{Binding, Host, MailboxSender, Process};
 
 pub use self::builder::ServerBuilder;
+pub use self::failure::ToFailure;
 pub use self::reply::{Reply, deferred};
 pub use self::stream::{Incoming, incoming, send_all, send_one};
 pub use self::stub::{arguments, result};
@@ -64,6 +66,23 @@ impl Server {
     /// until it [is finished](Worker::is_finished).
     pub fn shutdown(mut self, grace: Duration) {
         self.stop(grace);
+    }
+
+    /// As [`shutdown`](Self::shutdown), without blocking the caller's thread, which handlers may need. The shutdown
+    /// begins at once, and goes on if the future is dropped.
+    pub fn shutdown_async(self, grace: Duration) -> impl Future<Output = ()> + Send + use<> {
+        // A simulated server has no thread to wait for.
+        let stopping = if self.host.is_simulated() {
+            self.shutdown(grace);
+            None
+        } else {
+            Some(crate::spawn_blocking(move || self.shutdown(grace)))
+        };
+        async {
+            if let Some(stopping) = stopping {
+                let _ = stopping.await;
+            }
+        }
     }
 
     /// Serves until the process ends.

@@ -114,6 +114,7 @@ impl Gate for WorkerPicker {
             window: self.window,
             wants_hello,
             has_tables: hello.has_tables,
+            calls_back: hello.serves.is_some(),
         }
         .encode();
         Ok(Admission { worker: address.mailbox.clone(), tag: address.tag, payload, permit })

@@ -92,18 +92,24 @@ impl<T> fmt::Debug for Incoming<T> {
 }
 
 /// Sends what a method's stream gives. An item is asked for only once there is room for it.
-pub async fn send_all<S: Stream>(
+pub async fn send_all<S: Stream, T>(
     cx: &Context,
     frame: &mut Vec<u8>,
     items: S,
-    encode: impl Fn(&mut Vec<u8>, &S::Item) -> Result<(), CodecError>,
+    check: impl Fn(S::Item) -> Result<T>,
+    encode: impl Fn(&mut Vec<u8>, &T) -> Result<(), CodecError>,
 ) -> Result<()> {
+    if cx.method().may_fail_to_open {
+        cx.check_failure()?;
+        cx.answer_opening(None);
+    }
     let (mut items, mut burst) = (pin!(items), 0);
     loop {
         until_room(cx).await?;
         let Some(item) = poll_fn(|task| items.as_mut().poll_next(task)).await else {
             return Ok(());
         };
+        let item = check(item)?;
         burst += 1;
         if write(cx, frame, |frame| encode(frame, &item))? || burst == BURST {
             drop(item);
@@ -124,7 +130,7 @@ pub async fn send_one(
 }
 
 async fn until_room(cx: &Context) -> Result<()> {
-    let Streaming { pipe, session } = streaming(cx);
+    let Streaming { pipe, session, .. } = streaming(cx);
     let ran = |error: Error| error.with_may_have_run(true);
     poll_fn(|task| pipe.poll_ready(task.waker())).await.map_err(ran)?;
     let Some(session) = session.upgrade() else { return Ok(()) };
@@ -143,7 +149,7 @@ fn write(
     frame: &mut Vec<u8>,
     encode: impl FnOnce(&mut Vec<u8>) -> Result<(), CodecError>,
 ) -> Result<bool> {
-    let Streaming { pipe, session } = streaming(cx);
+    let Streaming { pipe, session, .. } = streaming(cx);
     cx.check_failure()?;
     frame.resize(HEADER_BYTES, 0);
     let session = session.upgrade();

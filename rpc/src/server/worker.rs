@@ -11,9 +11,8 @@ use spinrpc_transport::engine::{Mailbox, Permit, ProcessLocal};
 
 use super::picker::{WorkerAddress, numa_node_of};
 use crate::event_loop::EventLoop;
-use crate::guard::{ABORTS_ON_PANIC, guard};
-use crate::runtime::attention;
-use crate::session::{Router, ServerConfig, ServerWorker, WorkerServices};
+
+use crate::session::{Router, ServerConfig, ServerWorker};
 use crate::{Idle, Result, WorkerInfo};
 
 /// Short enough for any timer that a user hands it to.
@@ -60,39 +59,19 @@ impl WorkerSeat {
     pub(crate) fn occupy_with(self, register: impl FnOnce(&mut Router)) -> Result<Worker> {
         let Self { info, config, mailbox, tag, load } = self;
         let mailbox = mailbox.into_inner()?;
-        let (event_loop, mut services) = (EventLoop::current(), WorkerServices::default());
-        guard(|| {
-            config
-                .on_start
-                .iter()
-                .chain(&config.factories)
-                .for_each(|factory| factory(info, &mut services))
-        })
-        .map_err(|panic| panic.context("building a service").with_may_have_run(false))?;
+        let event_loop = EventLoop::current();
+        let mut services = config.build_services(info)?;
         register(&mut services.router);
         #[cfg(feature = "reflection")]
         crate::reflection::serve(&mut services.router, config.reflects.then_some(&config.meters));
         let runtime = &event_loop.runtime;
         runtime.endpoint.descriptor()?;
-        let worker = Rc::new(ServerWorker::new(runtime, tag, info, config, load, services)?);
+        let worker = Rc::new(ServerWorker::new(runtime, Some(tag), info, config, load, services)?);
         event_loop.note_idle(worker.config.idle);
-        event_loop.workers.borrow_mut().push(worker.clone());
+        let spins = (worker.config.idle == Idle::Spin).then(|| event_loop.spinners.clone());
         runtime.endpoint.absorb(mailbox);
-        adopt_policies(&event_loop);
-        runtime.reset_stall_clock();
-        runtime.lag.caught_up();
-        Ok(Worker { worker, event_loop })
-    }
-}
-
-/// A thread that is the worker of several servers takes the strictest of their settings.
-fn adopt_policies(EventLoop { runtime, workers, .. }: &EventLoop) {
-    let workers = workers.borrow();
-    runtime.stall_limit.set(workers.iter().map(|worker| worker.config.stall_limit.into()).min());
-    ABORTS_ON_PANIC.set(workers.iter().any(|worker| worker.config.aborts_on_panic));
-    runtime.take_attention(attention::HOOKS);
-    if workers.iter().any(|worker| worker.has_turn_hooks()) {
-        runtime.ask_for(attention::HOOKS);
+        event_loop.add_worker(worker.clone());
+        Ok(Worker { worker, event_loop, _spins: spins })
     }
 }
 
@@ -104,6 +83,7 @@ fn adopt_policies(EventLoop { runtime, workers, .. }: &EventLoop) {
 pub struct Worker {
     worker: Rc<ServerWorker>,
     event_loop: Rc<EventLoop>,
+    _spins: Option<Permit>,
 }
 
 impl Worker {
@@ -180,12 +160,11 @@ impl Drop for Worker {
         if self.event_loop.runtime.endpoint.is_inherited() {
             return std::mem::forget(self.event_loop.clone());
         }
-        self.event_loop.workers.borrow_mut().retain(|worker| !Rc::ptr_eq(worker, &self.worker));
-        self.worker.stop();
-        if self.event_loop.workers.borrow().is_empty() {
+        self.event_loop.remove_worker(&self.worker);
+        if self.event_loop.servers_idle().is_none() {
             self.event_loop.runtime.tasks.cancel_all_detached();
         }
-        adopt_policies(&self.event_loop);
+
         // A cancelled task is dropped when it is next run, and that must be on this thread.
         if !self.event_loop.runtime.is_turning() {
             self.event_loop.run_tasks(usize::MAX);

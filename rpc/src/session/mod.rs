@@ -5,48 +5,76 @@
 //! - The [streams](streams::Pipes) carry items, in either direction.
 //! - [`Bulk`] lends memory to the peer, and moves the bytes of the peer's loans.
 //!
-//! A client's session has the first half, and a server's the second. All parts send through the
-//! [`SessionIo`], which owns the connection.
+//! A client's session has the first half, and a server's the second. If the client offers services, each
+//! has both. All parts send through the [`SessionIo`], which owns the connection.
 
 mod bulk;
+mod frames;
 mod incoming;
 mod io;
 mod outgoing;
 pub(crate) mod streams;
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
+use std::time::Duration;
 
-use spinrpc_transport::engine::{
-    self as transport, Adoption, Completion, Fragment, Frames, Opened, Time,
-};
+use spinrpc_transport::engine::{Adoption, Completion, Frames, Opened, Time};
 
 pub(crate) use self::bulk::{Borrowing, Bulk, ExportSource, not_exported};
 pub use self::incoming::*;
 pub(crate) use self::io::{SessionIo, When};
 pub(crate) use self::outgoing::{
-    Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter, describe_read, split_read,
+    AsyncClientInterceptor, Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter,
+    describe_read, split_read,
 };
 use self::streams::Pipes;
 use crate::runtime::Runtime;
-use crate::wire::{self, Frame, Hello, Message, kind, malformed, offence};
-use crate::{Error, ErrorKind, Result};
+use crate::wire::{CallWindow, Hello};
+use crate::{Address, Error, ErrorKind, Result};
 
 pub(crate) struct Session {
     pub io: Rc<SessionIo>,
-    streams: Rc<Pipes>,
     bulk: Rc<Bulk>,
     outgoing: Option<Rc<OutgoingHalf>>,
     incoming: Option<Rc<IncomingHalf>>,
+    /// What keeps the services that a client offers in their loop.
+    _offer: Option<Rc<dyn Any>>,
+}
+
+/// What a client's session is made from.
+#[derive(Default)]
+pub(crate) struct ClientOptions<'a> {
+    /// For the server's accept hook.
+    pub hello: Vec<u8>,
+    pub interceptors: &'a [AsyncClientInterceptor],
+    /// The services that it offers, and what keeps them in their loop.
+    pub services: Option<(Rc<ServerWorker>, Rc<dyn Any>)>,
 }
 
 impl Session {
-    /// A client's session, which is still connecting.
-    pub fn calling(io: Rc<SessionIo>, hello: Vec<u8>) -> (Self, Rc<OutgoingHalf>) {
-        let bulk = Bulk::new(&io);
-        let streams = Pipes::new(&io, &bulk, None);
-        let outgoing = OutgoingHalf::new(&io, &streams, hello);
-        (Self { io, streams, bulk, outgoing: Some(outgoing.clone()), incoming: None }, outgoing)
+    /// A client's session, which is still connecting to `server`.
+    pub fn calling(
+        io: Rc<SessionIo>,
+        server: &Address,
+        options: ClientOptions<'_>,
+    ) -> (Self, Rc<OutgoingHalf>) {
+        let (bulk, (worker, offer)) = (Bulk::new(&io), options.services.unzip());
+        let outgoing =
+            OutgoingHalf::connecting(&bulk, options.hello, worker.is_some(), options.interceptors);
+        let incoming = worker.map(|worker| {
+            let streams = Pipes::new(&bulk, Some(worker.in_flight.clone()));
+            IncomingHalf::open(
+                worker,
+                streams,
+                Some(&outgoing),
+                server.clone(),
+                Duration::ZERO,
+                false,
+            )
+        });
+        (Self { io, bulk, outgoing: Some(outgoing.clone()), incoming, _offer: offer }, outgoing)
     }
 
     /// A server's session. Without a worker, it only waits for its connection's end. A rail's has no half.
@@ -54,16 +82,35 @@ impl Session {
         io.opened(opened.max_message_bytes);
         let (bulk, hello) = (Bulk::new(&io), Hello::parse(&opened.payload).unwrap_or_default());
         bulk.peer_has_tables.set(hello.has_tables);
-        let streams =
-            Pipes::new(&io, &bulk, worker.as_ref().map(|worker| worker.in_flight.clone()));
-        let incoming = worker.and_then(|worker| match hello.rail {
-            Some(rail) => {
-                worker.add_rail(rail, &bulk).unwrap_or_else(|error| io.abort(error));
-                None
+        let mut this = Self { io, bulk, outgoing: None, incoming: None, _offer: None };
+        match (worker, hello.rail) {
+            (None, _) => {}
+            (Some(worker), Some(rail)) => {
+                worker.add_rail(rail, &this.bulk).unwrap_or_else(|error| this.io.abort(error))
             }
-            None => Some(IncomingHalf::open(worker, &io, &streams, opened, hello.wants_rails)),
-        });
-        Self { io, streams, bulk, outgoing: None, incoming }
+            (Some(worker), None) => {
+                let Opened { peer, connect_timeout, .. } = opened;
+                this.outgoing = hello.serves.map(|theirs| {
+                    // Each unanswered call takes the server's memory, so its own window bounds the client's.
+                    let ours = worker.config.window;
+                    let window = CallWindow {
+                        calls: theirs.calls.min(ours.calls),
+                        bytes: theirs.bytes.min(ours.bytes),
+                    };
+                    OutgoingHalf::calling_back(&this.bulk, peer.clone(), window)
+                });
+                let streams = Pipes::new(&this.bulk, Some(worker.in_flight.clone()));
+                this.incoming = Some(IncomingHalf::open(
+                    worker,
+                    streams,
+                    this.outgoing.as_ref(),
+                    peer,
+                    connect_timeout,
+                    hello.wants_rails,
+                ));
+            }
+        }
+        this
     }
 
     /// Gives a client's connection its link.
@@ -104,66 +151,6 @@ impl Session {
             frames = outgoing.take_replies(runtime, frames, waiter);
         }
         if frames.is_empty() { Ok(()) } else { self.deliver_any(frames, waiter) }
-    }
-
-    /// Takes frames of any kind, which may be fragments.
-    #[cold]
-    #[inline(never)]
-    fn deliver_any(&self, mut frames: Frames<'_>, waiter: &mut Waiter<'_>) -> Result<()> {
-        if self.outgoing.is_none() && self.incoming.is_none() {
-            return Err(offence("it sent a frame on a rail"));
-        }
-        while let Some(frame) = frames.next()? {
-            match frame {
-                transport::Frame::Whole(bytes) => {
-                    self.take_any(Message::lent(bytes), frames.is_empty(), waiter)?
-                }
-                transport::Frame::Fragment(fragment) => {
-                    if let Some(bytes) = self.reassemble(fragment)? {
-                        self.take_any(Message::owned(&Message::adopt(bytes)), false, waiter)?;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// `is_last` tells whether the message ends its packet.
-    #[inline(never)]
-    fn take_any(&self, message: Message<'_>, is_last: bool, waiter: &mut Waiter<'_>) -> Result<()> {
-        if wire::is_request(message.bytes) {
-            let incoming = self.incoming.as_ref().ok_or_else(|| offence("a server sent a request"));
-            return incoming?.take_request(message, When::of_answer(&self.io.runtime, is_last));
-        }
-        let frame = Frame::parse(message.bytes).ok_or_else(malformed)?;
-        let is_for_stream =
-            matches!(frame.kind, kind::ITEM | kind::GRANT | kind::END | kind::ABORT);
-        match (frame.kind, &self.outgoing, &self.incoming) {
-            (kind::REPLY, Some(outgoing), _) => outgoing.take_reply(frame.id, message, waiter),
-            (kind::OPTIONAL.., ..) => Ok(()),
-            (0 | kind::UNKNOWN.., ..) => Err(malformed()),
-            (_, _, Some(incoming)) if !incoming.take_other(&frame, message)? => Ok(()),
-            _ if is_for_stream => self.streams.receive(&frame, message),
-            (kind::MOVED.., ..) => self.bulk.receive(&frame, self.outgoing.is_some()),
-            (_, Some(outgoing), _) => outgoing.take_other(&frame),
-            _ => Err(offence("a client sent a frame out of turn")),
-        }
-    }
-
-    /// Returns the message if this fragment completes it, and it is wanted.
-    #[inline(never)]
-    fn reassemble(&self, fragment: Fragment<'_>) -> Result<Option<Vec<u8>>> {
-        let judge = fragment.total.zip(self.incoming.as_ref());
-        let is_wanted =
-            judge.is_none_or(|(total, half)| half.wants(total as usize, fragment.bytes));
-        let assembled = self.io.with(|connection| connection.reassemble(fragment, is_wanted));
-        self.io.note_fragment();
-        match (assembled?, &self.incoming) {
-            (Some(start), Some(incoming)) if !start.is_wanted => {
-                incoming.skipped(&start.bytes).map(|()| None)
-            }
-            (assembled, _) => Ok(assembled.map(|message| message.bytes)),
-        }
     }
 
     /// Takes any completion but a packet's.
@@ -231,7 +218,7 @@ impl Session {
 /// The user's panics are caught where they belong, so this one is a flaw in spinrpc. It costs a release
 /// build one connection, and fails a test.
 #[cold]
-fn broke_down(panic: Box<dyn std::any::Any + Send>) -> Error {
+fn broke_down(panic: Box<dyn Any + Send>) -> Error {
     if cfg!(debug_assertions) {
         resume_unwind(panic);
     }

@@ -3,6 +3,8 @@
 mod affinity;
 mod blocking;
 mod claim;
+#[cfg(feature = "tokio")]
+mod entered;
 mod park;
 mod pool;
 
@@ -10,4 +12,6 @@ use spinrpc_transport::engine::lock;
 
 pub(crate) use self::affinity::{Placement, allowed_cores, pin};
 pub use self::blocking::{BlockingHandle, spawn_blocking};
+#[cfg(feature = "tokio")]
+pub(crate) use self::entered::enter_runtime;
 pub(crate) use self::park::park_on;

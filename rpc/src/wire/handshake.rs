@@ -10,6 +10,7 @@ use super::{CallWindow, RailId};
 const HAS_TABLES: u8 = 1;
 const WANTS_RAILS: u8 = 2;
 const IS_RAIL: u8 = 4;
+const SERVES: u8 = 8;
 
 /// A client's part.
 #[derive(Clone, Copy, Default)]
@@ -20,6 +21,8 @@ pub(crate) struct Hello {
     pub wants_rails: bool,
     /// Set if this is no connection of its own, but a further queue pair of one.
     pub rail: Option<RailRequest>,
+    /// The call window of the services that it offers, if it offers any.
+    pub serves: Option<CallWindow>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,11 +40,15 @@ impl Hello {
             (self.has_tables, HAS_TABLES),
             (self.wants_rails, WANTS_RAILS),
             (self.rail.is_some(), IS_RAIL),
+            (self.serves.is_some(), SERVES),
         ];
         payload.put_u8(flags.iter().filter(|(is_set, _)| *is_set).map(|(_, bit)| bit).sum());
         if let Some(RailRequest { secret, id }) = self.rail {
             payload.put_u64_le(secret);
             payload.put_u32_le(id);
+        }
+        if let Some(window) = self.serves {
+            put_window(&mut payload, window);
         }
         payload
     }
@@ -60,6 +67,7 @@ impl Hello {
             has_tables: flags & HAS_TABLES != 0,
             wants_rails: flags & WANTS_RAILS != 0,
             rail,
+            serves: if flags & SERVES == 0 { None } else { Some(take_window(&mut payload)?) },
         })
     }
 }
@@ -112,6 +120,8 @@ pub(crate) struct Welcome {
     pub wants_hello: bool,
     /// As in a [`Hello`]. It is set only if the hello's was.
     pub has_tables: bool,
+    /// The server can call the services that the hello has offered.
+    pub calls_back: bool,
 }
 
 impl Welcome {
@@ -119,16 +129,18 @@ impl Welcome {
         let mut payload = Vec::new();
         payload.put_u16_le(self.worker as u16);
         payload.put_u16_le(self.workers as u16);
-        payload.put_u32_le(self.window.calls as u32);
-        payload.put_u32_le(self.window.bytes as u32);
-        payload.put_u8(u8::from(self.wants_hello) | u8::from(self.has_tables) << 1);
+        put_window(&mut payload, self.window);
+        payload.put_u8(
+            u8::from(self.wants_hello)
+                | u8::from(self.has_tables) << 1
+                | u8::from(self.calls_back) << 2,
+        );
         payload
     }
 
     pub fn parse(mut payload: &[u8]) -> Option<Self> {
         let (worker, workers) = (payload.try_get_u16_le().ok()?, payload.try_get_u16_le().ok()?);
-        let (calls, bytes) = (payload.try_get_u32_le().ok()?, payload.try_get_u32_le().ok()?);
-        let window = CallWindow { calls: calls as usize, bytes: bytes as usize };
+        let window = take_window(&mut payload)?;
         let flags = payload.try_get_u8().ok()?;
         let (wants_hello, has_tables) = (flags & 1 != 0, flags & 2 != 0);
         let welcome = Self {
@@ -137,7 +149,18 @@ impl Welcome {
             window,
             wants_hello,
             has_tables,
+            calls_back: flags & 4 != 0,
         };
         (worker < workers).then_some(welcome)
     }
+}
+
+fn put_window(payload: &mut Vec<u8>, window: CallWindow) {
+    payload.put_u32_le(window.calls as u32);
+    payload.put_u32_le(window.bytes as u32);
+}
+
+fn take_window(payload: &mut &[u8]) -> Option<CallWindow> {
+    let (calls, bytes) = (payload.try_get_u32_le().ok()?, payload.try_get_u32_le().ok()?);
+    Some(CallWindow { calls: calls as usize, bytes: bytes as usize })
 }

@@ -274,7 +274,13 @@ mod tests {
         let offer = RailOffer { secret: 5, sockets: vec![([10, 0, 1, 2], 7471).into()] };
         assert_eq!(hex(&offer.encode()), "050000000000000000000000000000000000ffff0a0001022f1d");
         let rail = Some(RailRequest { secret: 5, id: 3 });
-        let hello = Hello { worker: Some(1), has_tables: true, wants_rails: false, rail };
+        let hello =
+            Hello { worker: Some(1), has_tables: true, wants_rails: false, rail, serves: None };
         assert_eq!(hex(&hello.encode()), "0100000005050000000000000003000000");
+        let serves = Some(crate::wire::CallWindow { calls: 2, bytes: 3 });
+        assert_eq!(
+            hex(&Hello { rail: None, serves, ..hello }.encode()),
+            "01000000090200000003000000"
+        );
     }
 }

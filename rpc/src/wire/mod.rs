@@ -8,7 +8,7 @@ mod window;
 
 use spinrpc_transport::engine::{Lane, Nanos, Protocol, append_after};
 
-pub(crate) use self::failure::{MAX_TEXT_BYTES, failure, parse_failure};
+pub(crate) use self::failure::{SHORT_FRAME_BYTES, failure, parse_failure, shorten};
 pub(crate) use self::handshake::{Hello, RailOffer, RailRequest, Welcome};
 pub(crate) use self::loans::{LendingId, Lent, MAX_PART_BYTES, PRIMARY, Part, RailId};
 pub use self::message::Message;
@@ -21,6 +21,9 @@ pub(crate) type CallId = u32;
 
 /// Chosen by the client, and not used again before it wraps. So a late frame finds no stream.
 pub(crate) type StreamId = u32;
+
+/// On a connection with calls both ways, this bit is set in the ids of the streams that the server opens.
+pub(crate) const SERVERS_STREAM: StreamId = 1 << 29;
 
 /// The lane of frames that need no order. Each unary call has a lane too: its id.
 pub(crate) const CONTROL_LANE: Lane = Lane::MAX;
@@ -77,6 +80,8 @@ pub(crate) mod kind {
 
 /// The flag bits that name the codec.
 const CODEC_MASK: u8 = 0x0f;
+/// The timeout of a request that opens a stream is for the whole stream.
+pub(crate) const TIMES_STREAM: u8 = 0x10;
 /// The frame ends with [`loans`].
 pub(crate) const HAS_LOANS: u8 = 0x40;
 /// Before those, the frame ends with metadata, and then its length.
@@ -257,6 +262,15 @@ pub(crate) fn put_metadata(frame: &mut Vec<u8>, metadata: &Metadata) -> Result<(
         frame[1] |= HAS_METADATA;
     }
     Ok(())
+}
+
+/// Undoes [`put_metadata`].
+pub(crate) fn take_metadata(frame: &mut Vec<u8>) -> Metadata {
+    let (rest, encoded) = split_metadata(frame[1], frame).expect("this process wrote it");
+    let (len, metadata) = (rest.len(), Metadata::from_encoded(encoded));
+    frame.truncate(len);
+    frame[1] &= !HAS_METADATA;
+    metadata
 }
 
 /// Takes the metadata off the end of a frame's body, if its `flags` say that there is any.

@@ -15,4 +15,12 @@ trait Shapes {
     fn fallible(&self) -> Option<impl Stream<Item = u8>>;
 }
 
+#[spinrpc::service]
+#[fallible]
+trait Failures {
+    #[fallible]
+    fn cannot_fail(&self) -> u8;
+    fn unmarked(&self) -> spinrpc::Result<impl spinrpc::Stream<Item = u8>>;
+}
+
 fn main() {}

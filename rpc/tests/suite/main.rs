@@ -12,11 +12,13 @@ mod forks;
 mod golden;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod guest;
+mod names;
 mod operators;
 mod runtimes;
 mod service_macro;
 mod setup_errors;
 mod sim;
+mod traces;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod two_devices;
 mod values;

@@ -7,6 +7,7 @@ use std::task::{Poll, Waker};
 
 use spinrpc_transport::engine::{ProcessLocal, lock, wake};
 
+use super::status::SharedStatus;
 use crate::client::local::LocalStream;
 use crate::client::transport::StreamTransport;
 use crate::runtime::Buffer;
@@ -89,17 +90,20 @@ impl StreamBridge {
     }
 
     /// Moves items both ways until the stream is over.
-    pub async fn pump(&self, stream: &LocalStream) {
+    pub async fn pump(&self, stream: &LocalStream, status: &SharedStatus) {
         let mut has_ended = false;
         poll_fn(|cx| {
             self.change(Party::Pump, Some(cx.waker()), |state| {
+                let (unsent, unread) = (state.outbound_bytes, state.inbound_bytes);
                 let has_written = state.pump_out(stream, cx.waker(), &mut has_ended);
+                status.sent_bytes.add((unsent - state.outbound_bytes) as u64);
                 if let Some(error) = state.abort.clone() {
                     stream.abort(error);
                     state.outbound.clear();
                     return (Poll::Ready(()), false);
                 }
                 let is_news = has_written | state.pump_in(stream, cx.waker());
+                status.received_bytes.add((state.inbound_bytes - unread) as u64);
                 let Some(last) = &state.last_read else { return (Poll::Pending, is_news) };
                 // The items that were not sent may have loans.
                 state.outbound.clear();

@@ -13,10 +13,12 @@ use std::task::Waker;
 use spinrpc_transport::engine::{Time, Timers, lock_briefly};
 
 use super::bridge::WorkerSide;
-use super::member::SharedStatus;
+
 use super::slot::{ReplyReceiver, ReplySender};
+use super::status::SharedStatus;
 use crate::Method;
 use crate::method::{READY, Shape};
+use crate::routing::Routing;
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
 use crate::wire::CallWindow;
@@ -37,6 +39,7 @@ pub(super) struct QueuedCall {
     pub deadline: Time,
     pub reply: ReplySender,
     pub stream: Option<Box<(Limits, WorkerSide)>>,
+    pub routing: Routing,
 }
 
 #[derive(Default)]
@@ -188,14 +191,24 @@ impl CommandReceiver {
             dropped: queue.dropped.take(),
         }
     }
+
+    /// Takes no more commands, and returns the calls that the worker has not seen.
+    pub fn close(&self) -> impl Iterator<Item = QueuedCall> + use<> {
+        let left = mem::replace(
+            &mut *lock_briefly(&self.0),
+            Queue { is_closed: true, ..Queue::default() },
+        );
+        let given = left.commands.into_iter().filter_map(|command| match command {
+            Command::Call(call) | Command::Expire(call) => Some(call),
+            _ => None,
+        });
+        given.chain(left.waiting.into_values())
+    }
 }
 
 impl Drop for CommandReceiver {
     fn drop(&mut self) {
-        let mut queue = lock_briefly(&self.0);
-        let left = mem::replace(&mut *queue, Queue { is_closed: true, ..Queue::default() });
         // Dropping a call wakes its caller, so that comes after the lock.
-        drop(queue);
-        drop(left);
+        drop(self.close());
     }
 }

@@ -3,24 +3,26 @@
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use futures_channel::oneshot;
 use spinrpc_transport::engine::{Clock, Host, Nanos, ProcessLocal, lock};
 
 use super::ConnectionBuilder;
 use super::bridge::{SharedStream, WorkerSide};
-use super::cluster::Cluster;
+use super::cluster::{Attachment, Cluster};
 use super::commands::{self, Command, CommandSender, QueuedCall};
-use super::member::{SharedStatus, Status};
+use super::ending::{Ending, TaskGuard};
 use super::slot::{self, ReplyReceiver, reply_slot, worker_gone};
-use super::worker::BackgroundWorker;
+use super::status::{SharedStatus, Status, with_found};
+use super::worker::{BackgroundWorker, Spawner, Surroundings};
 use crate::client::transport::{CallTransport, Defaults};
 use crate::codec::CodecError;
 use crate::event_loop::{EventLoop, block_anywhere};
 use crate::method::Shape;
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
-use crate::{Address, Idle, Method, Result};
+use crate::{Address, Connection, Error, ErrorKind, Idle, Method, Result};
 
 pub struct SharedHandle {
     state: ProcessLocal<Mutex<State>>,
@@ -30,6 +32,9 @@ pub struct SharedHandle {
     idle: Option<Idle>,
     defaults: Defaults,
     clock: Clock,
+    pub(super) ending: Arc<Ending>,
+    /// Set if services or interceptors are to run on its worker.
+    users_code: Option<Surroundings>,
 }
 
 #[derive(Default)]
@@ -37,6 +42,8 @@ struct State {
     members: Vec<Arc<SharedStatus>>,
     task: Option<ClusterTask>,
     has_sent_one_way: bool,
+    /// Whether its task is on a server's worker, and so cannot be started again.
+    is_attached: bool,
 }
 
 /// The way to this connection's task on the background worker.
@@ -44,7 +51,8 @@ struct ClusterTask {
     commands: CommandSender,
     /// Hears when the task has ended.
     ended: oneshot::Receiver<()>,
-    worker: Arc<BackgroundWorker>,
+    /// `None` if it is on a server's worker.
+    worker: Option<Arc<BackgroundWorker>>,
 }
 
 impl SharedHandle {
@@ -66,41 +74,106 @@ impl SharedHandle {
             Defaults { timeout, interceptors: std::mem::take(&mut options.defaults.interceptors) };
 
         options.settings = options.settings.idle(idle.unwrap_or(Idle::SLEEP));
-        let clock = Host::current().clock().clone();
-        let handle = Self { state: ProcessLocal::default(), options, idle, defaults, clock };
+        let handle = Self::without_members(options, idle, defaults);
         for member in members {
-            let _ = handle.add(member);
+            let _ = handle.add(member, None);
         }
         // If no worker can be had, the first call tries again, and says why.
         let _ = handle.start_task(&mut lock(&handle.state));
         Arc::new(handle)
     }
 
+    /// A handle whose task runs on the calling thread, and calls over `connection`.
+    pub(super) fn attached(connection: Connection, options: ConnectionBuilder) -> Arc<Self> {
+        let status = SharedStatus::new(connection.address().as_ref(), None);
+        lock(&status.posted).address = Some(connection.address().clone());
+        let handle = Self::without_members(options.clone(), None, options.defaults);
+        let (task, start) = handle.make_task(None);
+        start(Spawner::current(), Some((status.clone(), connection)));
+        *lock(&handle.state) = State {
+            members: vec![status],
+            task: Some(task),
+            has_sent_one_way: false,
+            is_attached: true,
+        };
+        Arc::new(handle)
+    }
+
+    fn without_members(options: ConnectionBuilder, idle: Option<Idle>, defaults: Defaults) -> Self {
+        let runs_users_code = options.services.is_some() || !options.async_interceptors.is_empty();
+        Self {
+            state: ProcessLocal::default(),
+            users_code: runs_users_code.then(Surroundings::current),
+            options,
+            idle,
+            defaults,
+            clock: Host::current().clock().clone(),
+            ending: Arc::default(),
+        }
+    }
+
     /// Starts this connection's task, in place of any that has ended with its worker.
     #[cold]
     fn start_task(&self, state: &mut State) -> Result<()> {
-        let worker = BackgroundWorker::get(self.idle, self.options.core)?;
-        let ((commands, inbox), options) =
-            (commands::channel(self.options.max_queued), self.options.clone());
-        let (running, ended) = oneshot::channel();
-        for member in &state.members {
-            let _ = commands.send(Command::Add(member.clone()));
+        if let Some(cause) = self.ending.cause.get() {
+            return Err(cause.clone());
+        } else if state.is_attached {
+            return Err(Error::new(
+                ErrorKind::ShuttingDown,
+                "the worker that had the connection has stopped",
+            ));
         }
-        worker.run(|spawner| {
-            spawner.clone().detach(async move {
-                Cluster::serve(spawner, options, inbox).await;
-                drop(running);
-            })
-        });
-        state.task = Some(ClusterTask { commands, ended, worker });
+        let worker = BackgroundWorker::get(self.idle, self.options.core, self.users_code.clone())?;
+        let (task, start) = self.make_task(Some(worker.clone()));
+        for member in &state.members {
+            let _ = task.commands.send(Command::Add(member.clone()));
+        }
+        worker.run(|spawner| start(spawner, None));
+        state.task = Some(task);
         Ok(())
     }
 
-    pub(super) fn add(&self, target: &str) -> Result<bool> {
+    /// Returns the way to a task, and what starts that task on its thread.
+    fn make_task(
+        &self,
+        worker: Option<Arc<BackgroundWorker>>,
+    ) -> (ClusterTask, impl FnOnce(Spawner, Option<Attachment>) + Send + use<>) {
+        let ((commands, inbox), options) =
+            (commands::channel(self.options.max_queued), self.options.clone());
+        let (running, ended) = oneshot::channel();
+        let guard = TaskGuard { ending: self.ending.clone(), is_last: worker.is_none() };
+
+        let start = move |spawner: Spawner, attached| {
+            spawner.clone().detach(async move {
+                Cluster::new(spawner, options).serve(inbox, &guard.ending, attached).await;
+                drop((guard, running));
+            })
+        };
+        (ClusterTask { commands, ended, worker }, start)
+    }
+
+    /// Has the task close its connections and end. No other is started.
+    pub(super) fn close(&self) -> Result<()> {
         let mut state = lock(self.state.owned()?);
-        let is_new = state.members.iter().all(|member| member.target != target);
+        let is_first = self
+            .ending
+            .cause
+            .set(Error::new(ErrorKind::Closed, "the connection was closed"))
+            .is_ok();
+        let is_running = state.task.take().is_some_and(|mut task| task.ended.try_recv().is_ok());
+        if is_first && !is_running {
+            self.ending.is_over.cancel();
+        }
+        Ok(())
+    }
+
+    /// Adds a member, or with a `lookup_interval` a name that members follow.
+    pub(super) fn add(&self, target: &str, lookup_interval: Option<Duration>) -> Result<bool> {
+        let mut state = lock(self.state.owned()?);
+        self.ending.cause.get().cloned().map_or(Ok(()), Err)?;
+        let is_new = state.members.iter().all(|member| *member.target != *target);
         if is_new {
-            let status = SharedStatus::new(target);
+            let status = SharedStatus::new(target, lookup_interval);
             state.members.push(status.clone());
             let _ = state.tell(Command::Add(status));
         }
@@ -109,7 +182,7 @@ impl SharedHandle {
 
     pub(super) fn remove(&self, target: &str) -> Result<bool> {
         let mut state = lock(self.state.owned()?);
-        let Some(index) = state.members.iter().position(|member| member.target == target) else {
+        let Some(index) = state.members.iter().position(|member| *member.target == *target) else {
             return Ok(false);
         };
         let status = state.members.remove(index);
@@ -118,9 +191,20 @@ impl SharedHandle {
     }
 
     /// In a forked child there is one, with the error.
-    pub(super) fn members(&self) -> Vec<Status> {
+    pub(in crate::client) fn members(&self) -> Vec<Status> {
         match self.state.owned() {
-            Ok(state) => lock(state).members.iter().map(|member| member.get()).collect(),
+            Ok(state) => {
+                let all = with_found(&lock(state).members)
+                    .into_iter()
+                    .filter(|member| !member.is_resolved());
+                let mut all: Vec<_> = all.map(|member| member.get()).collect();
+                if let Some(cause) = self.ending.cause.get() {
+                    all.iter_mut().for_each(|status| {
+                        (status.address, status.error) = (None, Some(cause.clone()))
+                    });
+                }
+                all
+            }
             Err(error) => vec![Status::of_error(error)],
         }
     }
@@ -128,17 +212,22 @@ impl SharedHandle {
     fn queue(
         &self,
         method: &'static Method,
-        request: Buffer,
+        mut request: Buffer,
         timeout: Nanos,
         stream: Option<Box<(Limits, WorkerSide)>>,
     ) -> Result<ProcessLocal<ReplyReceiver>> {
         let state = self.state.owned()?;
         let ((reply, receiver), deadline) = (reply_slot(), self.clock.deadline(timeout));
-        let mut state = lock(state);
+        let (routing, mut state) = (std::mem::take(&mut request.0.routing), lock(state));
         state.has_sent_one_way |= method.shape == Shape::OneWay;
-        if let Err(call) =
-            state.tell(Command::Call(QueuedCall { method, request, deadline, reply, stream }))
-        {
+        if let Err(call) = state.tell(Command::Call(QueuedCall {
+            method,
+            request,
+            deadline,
+            reply,
+            stream,
+            routing,
+        })) {
             self.start_task(&mut state)?;
             state.tell(call).map_err(|_| worker_gone())?;
         }
@@ -150,7 +239,9 @@ impl State {
     /// Gives the command back if there is no task. One that starts later learns of the members then.
     fn tell(&self, command: Command) -> Result<(), Command> {
         match &self.task {
-            Some(task) if task.worker.is_running() => task.commands.send(command),
+            Some(task) if task.worker.as_ref().is_none_or(|worker| worker.is_running()) => {
+                task.commands.send(command)
+            }
             _ => Err(command),
         }
     }
@@ -285,7 +376,7 @@ mod tests {
         let (call, mut items) = (client.hang().start(), client.silence().wait().unwrap());
 
         // The loop panics when it next has something to flush.
-        let worker = lock(&client.as_ref().0.state).task.as_ref().unwrap().worker.clone();
+        let worker = lock(&client.as_ref().0.state).task.as_ref().unwrap().worker.clone().unwrap();
         worker.run(|spawner| {
             std::mem::forget(spawner.runtime().dirty.borrow_mut());
             spawner.runtime().ask_for(crate::runtime::attention::DIRTY);

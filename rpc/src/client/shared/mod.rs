@@ -6,22 +6,26 @@
 mod bridge;
 mod cluster;
 mod commands;
+mod ending;
 mod flushes;
 mod handle;
 mod health;
 mod member;
 mod members;
+mod names;
 mod slot;
+mod status;
 mod worker;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use self::handle::SharedHandle;
-pub use self::member::Status;
+pub use self::status::Status;
 use super::{Call, Caller, Connection, ConnectionBuilder, call};
-use crate::method::{FLUSH, READY};
-use crate::{Address, Result};
+use crate::method::{FLUSH, PING, READY};
+use crate::{Address, Error, ErrorKind, Result};
 
 /// A connection that any thread or runtime can call over, and that connects again when it breaks.
 ///
@@ -51,6 +55,10 @@ impl SharedConnection {
         Self(SharedHandle::new(options, [address]))
     }
 
+    pub(crate) fn attached(connection: Connection, options: &ConnectionBuilder) -> Self {
+        Self(SharedHandle::attached(connection, options.clone()))
+    }
+
     /// Connects, with the default options, when it is first used. If `address` is malformed, every
     /// call says so.
     pub fn lazy(address: impl AsRef<str>) -> Self {
@@ -63,9 +71,29 @@ impl SharedConnection {
         connection.ready().wait().map(|()| connection)
     }
 
-    /// A call that ends when it is connected, or with the cause when a try has failed.
+    /// A call that ends when it is connected, or with the cause when a try has failed. It sends nothing, so
+    /// use [`ping`](Self::ping) to learn whether the server answers.
     pub fn ready(&self) -> Call<(), Self> {
         call(self, &READY, false, |_| Ok(()), |_| Ok(()))
+    }
+
+    /// As [`Connection::ping`].
+    pub fn ping(&self) -> Call<(), Self> {
+        call(self, &PING, false, |_| Ok(()), |_| Ok(()))
+    }
+
+    /// Closes the connection for good, for its clones too, and returns the wait for that. What has been sent is
+    /// delivered, and the calls that have no answer yet fail. Unlike the last drop, it never blocks.
+    pub fn close(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        close(&self.0)
+    }
+
+    /// Ends when it will not connect again: after a [`close`](Self::close), or when the
+    /// [peer](crate::Peer::shared_connection) has gone. It is `Ok` if either side said goodbye. Like a clone, it
+    /// keeps the connection open.
+    pub fn closed(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let handle = self.0.clone();
+        async move { handle.ending.clone().wait().await }
     }
 
     /// As [`Connection::flush`]. It also tells of messages that a broken connection may have lost.
@@ -84,8 +112,10 @@ impl Pool {
         options: &ConnectionBuilder,
         members: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self> {
-        let members =
-            members.into_iter().map(|member| plain(member.as_ref())).collect::<Result<Vec<_>>>()?;
+        let members = members
+            .into_iter()
+            .map(|member| target_of(member.as_ref()))
+            .collect::<Result<Vec<_>>>()?;
         Ok(Self(SharedHandle::new(options, members.iter().map(String::as_str))))
     }
 
@@ -97,32 +127,64 @@ impl Pool {
 
     /// Adds a member, and returns whether it is new.
     pub fn add(&self, member: impl AsRef<str>) -> Result<bool> {
-        self.0.add(&plain(member.as_ref())?)
+        self.0.add(&target_of(member.as_ref())?, None)
     }
 
-    /// Takes a member out, and returns whether there was one. Its calls and streams go on to their end.
+    /// Makes a member of each address that a host name has, as in `tcp://kv.example:7471`, and looks the name up
+    /// again at this `interval`. It returns whether the name is new. A failed lookup leaves the members as they are.
+    ///
+    /// IPv6 addresses count only if the name has no others.
+    pub fn follow(&self, name: impl AsRef<str>, interval: Duration) -> Result<bool> {
+        let name: Address = name.as_ref().parse()?;
+        if !name.has_host_name() {
+            return Err(Error::new(
+                ErrorKind::InvalidAddress,
+                format!("{name} has no host name to follow; use `add`"),
+            ));
+        }
+        self.0.add(name.as_ref(), Some(interval.max(Duration::from_millis(10))))
+    }
+
+    /// Takes a member out, or a name with its members, and returns whether there was one. Its calls and streams go on to their end.
     pub fn remove(&self, member: impl AsRef<str>) -> Result<bool> {
-        self.0.remove(&plain(member.as_ref())?)
+        self.0.remove(&target_of(member.as_ref())?)
     }
 
-    /// The state of each member, in the order that they were added.
+    /// The state of each member, in the order that they were added. A name stands for its members until it has
+    /// been found.
     pub fn members(&self) -> Vec<Status> {
         self.0.members()
     }
 
-    /// A call that ends when any member is connected, or with a cause when all have failed.
+    /// A call that ends when any member is connected, or with a cause when all have failed. With
+    /// [`member`](Call::member) or [`broadcast`](Call::broadcast) it is about one member.
     pub fn ready(&self) -> Call<(), Self> {
         call(self, &READY, false, |_| Ok(()), |_| Ok(()))
     }
 
-    /// As [`SharedConnection::flush`]. One-way messages keep their order only at each server.
+    /// As [`Connection::ping`]. [`member`](Call::member) or [`broadcast`](Call::broadcast) says whom to ping.
+    pub fn ping(&self) -> Call<(), Self> {
+        call(self, &PING, false, |_| Ok(()), |_| Ok(()))
+    }
+
+    /// As [`SharedConnection::close`], for every member.
+    pub fn close(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        close(&self.0)
+    }
+
+    /// As [`SharedConnection::flush`], always for every member. One-way messages keep their order only at each server.
     pub fn flush(&self) -> Call<(), Self> {
         call(self, &FLUSH, false, |_| Ok(()), |_| Ok(()))
     }
 }
 
+fn close(handle: &SharedHandle) -> impl Future<Output = Result<()>> + Send + use<> {
+    let ending = handle.close().map(|()| handle.ending.clone());
+    async { ending?.wait().await }
+}
+
 /// One spelling for each member.
-fn plain(list: &str) -> Result<String> {
+pub(super) fn target_of(list: &str) -> Result<String> {
     Ok(Address::parse_list(list)?.iter().map(Address::as_ref).collect::<Vec<_>>().join(","))
 }
 

@@ -19,6 +19,28 @@ type Job = Box<dyn FnOnce(Spawner) + Send>;
 /// Its thread ends once this is dropped, and its tasks and connections have ended.
 pub(super) struct BackgroundWorker(UnboundedSender<Job>, Arc<AtomicBool>);
 
+/// What the user's code on a worker takes over from the thread that made the connection: its tokio runtime.
+#[derive(Clone)]
+pub(super) struct Surroundings {
+    #[cfg(feature = "tokio")]
+    runtime: Option<tokio::runtime::Handle>,
+}
+
+impl Surroundings {
+    pub fn current() -> Self {
+        Self {
+            #[cfg(feature = "tokio")]
+            runtime: tokio::runtime::Handle::try_current().ok(),
+        }
+    }
+
+    /// The calling thread has them until the result is dropped.
+    fn enter(self) -> impl Sized {
+        #[cfg(feature = "tokio")]
+        self.runtime.as_ref().map(crate::threads::enter_runtime)
+    }
+}
+
 /// Makes tasks on the worker's thread, which lasts as long as one of these does.
 #[derive(Clone)]
 pub(super) struct Spawner {
@@ -35,8 +57,13 @@ impl Spawner {
         self.runtime().tasks.detach(future);
     }
 
+    /// For the calling thread.
+    pub fn current() -> Self {
+        Self { event_loop: EventLoop::current(), holders: Permit::default() }
+    }
+
     fn serve(mut jobs: UnboundedReceiver<Job>) -> Self {
-        let spawner = Self { event_loop: EventLoop::current(), holders: Permit::default() };
+        let spawner = Self::current();
         let shared = spawner.clone();
         spawner.detach(async move {
             while let Some(job) = jobs.next().await {
@@ -54,22 +81,35 @@ impl Spawner {
 }
 
 impl BackgroundWorker {
-    /// Returns the process's default worker, or starts another if something particular is asked of it.
-    pub fn get(idle: Option<Idle>, core: Option<usize>) -> Result<Arc<Self>> {
+    /// Returns the process's default worker, or starts another if something particular is asked of it, or it is to run
+    /// the user's code.
+    pub fn get(
+        idle: Option<Idle>,
+        core: Option<usize>,
+        users_code: Option<Surroundings>,
+    ) -> Result<Arc<Self>> {
         static DEFAULT: PerProcess<Mutex<Weak<BackgroundWorker>>> = PerProcess::new();
-        if idle.is_some() || core.is_some() || Host::current().is_simulated() {
-            return Self::start(idle.unwrap_or(Idle::SLEEP), core);
+        if idle.is_some()
+            || core.is_some()
+            || users_code.is_some()
+            || Host::current().is_simulated()
+        {
+            return Self::start(idle.unwrap_or(Idle::SLEEP), core, users_code);
         }
         let mut default = lock(DEFAULT.get());
         let worker = default
             .upgrade()
             .filter(|worker| worker.is_running())
-            .map_or_else(|| Self::start(Idle::SLEEP, None), Ok)?;
+            .map_or_else(|| Self::start(Idle::SLEEP, None, None), Ok)?;
         *default = Arc::downgrade(&worker);
         Ok(worker)
     }
 
-    fn start(idle: Idle, core: Option<usize>) -> Result<Arc<Self>> {
+    fn start(
+        idle: Idle,
+        core: Option<usize>,
+        surroundings: Option<Surroundings>,
+    ) -> Result<Arc<Self>> {
         let ((sender, jobs), host) = (unbounded(), Host::current());
         let is_running = Arc::new(AtomicBool::new(true));
         if host.is_simulated() {
@@ -86,6 +126,7 @@ impl BackgroundWorker {
         let ((report, placed), ours) = (mpsc::channel(), is_running.clone());
         let run = move || {
             let _ = report.send(pin(core));
+            let _entered = surroundings.map(Surroundings::enter);
             let spawner = Spawner::serve(jobs);
             contain(|| spawner.event_loop.spin(idle, || spawner.is_finished()));
             // After a panic, this tells every caller that the worker has gone.

@@ -14,9 +14,10 @@ use super::options::CallOptions;
 use super::transport::CallTransport;
 use super::{Call, Caller, Pending, call};
 use crate::codec::{CodecError, Decode, Encode};
+use crate::routing::SharedDelivery;
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
-use crate::{Connection, Context, Metadata, Method, Result};
+use crate::{Connection, Context, Error, ErrorKind, Metadata, Method, Pool, Result, wire};
 
 type StreamOf<C> = <<C as Caller>::Transport as CallTransport>::Stream;
 
@@ -33,6 +34,7 @@ pub struct StreamCall<S, C: Caller = Connection> {
     call: Call<(), C>,
     limits: Limits,
     make: fn(Ends<C>) -> S,
+    total_timeout: Option<Duration>,
 }
 
 /// A stream that has opened, before a stub gives it its types.
@@ -41,6 +43,11 @@ pub struct Ends<C: Caller> {
     method: &'static Method,
     stream: StreamOf<C>,
     options: Option<Box<CallOptions>>,
+    opening_metadata: Metadata,
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the client cancelled the stream")
 }
 
 /// Encodes a call that opens a stream.
@@ -51,17 +58,22 @@ pub fn open<S, C: Caller>(
     make: fn(Ends<C>) -> S,
 ) -> StreamCall<S, C> {
     let encode = |request: &mut Vec<u8>| {
-        request.resize(crate::wire::OPEN_HEADER_BYTES, 0);
+        request.resize(wire::OPEN_HEADER_BYTES, 0);
         encode(request)
     };
     StreamCall {
         call: call(caller, method, true, encode, |_| Ok(())),
         limits: Limits::default(),
         make,
+        total_timeout: None,
     }
 }
 
 impl<C: Caller> Ends<C> {
+    fn delivery(&self) -> Option<&SharedDelivery> {
+        self.options.as_ref()?.delivery()
+    }
+
     /// The end that writes.
     pub fn sender<T>(&self, encode: Encode<T>) -> Sender<T, C> {
         Sender::new(self, encode)
@@ -82,6 +94,12 @@ impl<S, C: Caller> StreamCall<S, C> {
     /// Replaces the connection's timeout. It covers only the opening.
     pub fn timeout(self, limit: Duration) -> Self {
         Self { call: self.call.timeout(limit), ..self }
+    }
+
+    /// Aborts the stream, on both sides, unless it is over within `limit`. This is the handler's
+    /// [deadline](Context::deadline). It takes the place of the [`timeout`](Self::timeout) for the opening.
+    pub fn total_timeout(self, limit: Duration) -> Self {
+        Self { total_timeout: Some(limit), ..self }
     }
 
     /// Sets an entry of the request's [`Metadata`].
@@ -114,7 +132,10 @@ impl<S, C: Caller> StreamCall<S, C> {
     }
 
     /// Sends the call, and returns at once.
-    pub fn start(self) -> Opening<S, C> {
+    pub fn start(mut self) -> Opening<S, C> {
+        if let Some(limit) = self.total_timeout {
+            (self.call, self.limits.is_timed) = (self.call.timeout(limit), true);
+        }
         let mut stream = None;
         let pending = self.call.start_with(|transport, method, request, timeout| {
             let (ticket, opened) = transport.open(method, request, timeout, self.limits)?;
@@ -122,6 +143,18 @@ impl<S, C: Caller> StreamCall<S, C> {
             Ok(ticket)
         });
         Opening { pending, stream, make: self.make }
+    }
+}
+
+impl<S> StreamCall<S, Pool> {
+    /// As [`Call::key`].
+    pub fn key(self, key: impl AsRef<[u8]>) -> Self {
+        Self { call: self.call.key(key), ..self }
+    }
+
+    /// As [`Call::member`].
+    pub fn member(self, member: impl AsRef<str>) -> Self {
+        Self { call: self.call.member(member), ..self }
     }
 }
 
@@ -158,6 +191,7 @@ impl<S, C: Caller> Opening<S, C> {
                 options.end(Some(error), &Metadata::new());
             }
         })?;
+        let opening_metadata = Metadata::from_encoded(wire::split_reply(frame.message().bytes).1);
         transport.recycle(frame);
         let stream = stream.expect("a request that was answered was sent");
         Ok((self.make)(Ends {
@@ -165,6 +199,7 @@ impl<S, C: Caller> Opening<S, C> {
             method,
             stream,
             options: options.take(),
+            opening_metadata,
         }))
     }
 }

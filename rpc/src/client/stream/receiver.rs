@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use futures_core::{FusedStream, Stream};
 
-use super::Ends;
+use super::{Ends, cancelled};
 use crate::client::Caller;
 use crate::client::transport::cannot_decode;
 use crate::client::transport::{CallTransport, StreamTransport};
@@ -35,7 +35,7 @@ impl<T, C: Caller> Receiver<T, C> {
 
     /// The next item, for those without a `StreamExt`.
     pub async fn recv(&mut self) -> Option<Result<T>> {
-        poll_fn(|cx| self.poll_item(cx.waker())).await.transpose()
+        poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
     }
 
     /// Blocks for the next item.
@@ -52,6 +52,19 @@ impl<T, C: Caller> Receiver<T, C> {
         self.metadata.as_ref()
     }
 
+    /// The metadata that the handler had set when the stream opened. That is at the handler's first wait, or once
+    /// it has returned if it is `#[fallible]` and returns a `Result` of a stream.
+    pub fn opening_metadata(&self) -> &Metadata {
+        &self.ends.opening_metadata
+    }
+
+    /// Cancels the call in both directions, as dropping this does. No further item is given.
+    pub fn cancel(&mut self) {
+        if self.metadata.is_none() {
+            self.fail(cancelled());
+        }
+    }
+
     fn poll_item(&mut self, waker: &Waker) -> Poll<Result<Option<T>>> {
         if self.metadata.is_some() {
             return Poll::Ready(Ok(None));
@@ -61,7 +74,11 @@ impl<T, C: Caller> Receiver<T, C> {
 
     fn read(&mut self, waker: &Waker) -> Poll<Result<Option<T>>> {
         self.ends.options.as_mut().map_or(Ok(()), |options| options.check_parent(waker))?;
-        Poll::Ready(match ready!(self.ends.stream.poll_read(waker))? {
+        let read = ready!(self.ends.stream.poll_read(waker))?;
+        if let (Read::Item(frame), Some(delivery)) = (&read, self.ends.delivery()) {
+            delivery.note_received(frame.len());
+        }
+        Poll::Ready(match read {
             Read::Item(frame) => Message::owned(&frame)
                 .share_during(|| (self.decode)(&frame[HEADER_BYTES..]))
                 .map(Some)
@@ -92,7 +109,13 @@ impl<T, C: Caller> Stream for Receiver<T, C> {
     type Item = Result<T>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<T>>> {
-        self.poll_item(cx.waker()).map(Result::transpose)
+        // A stream that always has an item must let the runtime's other tasks and timers have their turns.
+        #[cfg(feature = "tokio")]
+        let budget = ready!(tokio::task::coop::poll_proceed(cx));
+        let item = ready!(self.poll_item(cx.waker()));
+        #[cfg(feature = "tokio")]
+        budget.made_progress();
+        Poll::Ready(item.transpose())
     }
 }
 
@@ -154,6 +177,11 @@ impl<T, C: Caller> Response<T, C> {
     /// The metadata of the reply, once the call has ended.
     pub fn metadata(&self) -> Option<&Metadata> {
         self.receiver.metadata()
+    }
+
+    /// As [`Receiver::opening_metadata`].
+    pub fn opening_metadata(&self) -> &Metadata {
+        self.receiver.opening_metadata()
     }
 
     fn poll_value(&mut self, waker: &Waker) -> Poll<Result<T>> {

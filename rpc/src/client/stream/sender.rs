@@ -6,12 +6,13 @@ use std::task::{Context, Poll, Waker, ready};
 
 use futures_sink::Sink;
 
-use super::{Ends, StreamOf};
+use super::{Ends, StreamOf, cancelled};
 use crate::cancellation::Cancellation;
 use crate::client::Caller;
 use crate::client::options::parent_cancelled;
 use crate::client::transport::{CallTransport, StreamTransport};
 use crate::codec::{self, Encode};
+use crate::routing::SharedDelivery;
 use crate::runtime::{Buffer, Contents};
 use crate::wire::HEADER_BYTES;
 use crate::{Connection, Error, ErrorKind, Method, Result};
@@ -27,12 +28,13 @@ pub struct Sender<T, C: Caller = Connection> {
     stream: StreamOf<C>,
     encode: Encode<T>,
     parent: Option<Cancellation>,
+    delivery: Option<SharedDelivery>,
     is_finished: bool,
 }
 
 impl<T, C: Caller> Sender<T, C> {
     pub(super) fn new(
-        Ends { transport, method, stream, options }: &Ends<C>,
+        ends @ Ends { transport, method, stream, options, .. }: &Ends<C>,
         encode: Encode<T>,
     ) -> Self {
         let parent = options.as_ref().and_then(|options| options.parent.clone());
@@ -42,6 +44,7 @@ impl<T, C: Caller> Sender<T, C> {
             stream: stream.clone(),
             encode,
             parent,
+            delivery: ends.delivery().cloned(),
             is_finished: false,
         }
     }
@@ -56,6 +59,19 @@ impl<T, C: Caller> Sender<T, C> {
     /// Tells the server that there are no more items.
     pub fn finish(&mut self) -> Sending<'_, T, C> {
         Sending { step: Step::End, sender: self }
+    }
+
+    /// Cancels the call in both directions, also after [`finish`](Self::finish). The end that reads gets
+    /// [`Cancelled`](ErrorKind::Cancelled).
+    pub fn cancel(&mut self) {
+        self.stream.abort(cancelled());
+    }
+
+    fn write(&self, frame: Buffer) -> Result<()> {
+        let bytes = frame.len();
+        self.stream.write(frame)?;
+        self.delivery.iter().for_each(|delivery| delivery.note_sent(bytes));
+        Ok(())
     }
 
     fn encode(&self, item: &T) -> Result<Buffer> {
@@ -92,9 +108,7 @@ impl<T, C: Caller> Sink<T> for Sender<T, C> {
     }
 
     fn start_send(self: Pin<&mut Self>, item: T) -> Result<()> {
-        self.encode(&item)
-            .and_then(|frame| self.stream.write(frame))
-            .map_err(|error| self.explain(error))
+        self.encode(&item).and_then(|frame| self.write(frame)).map_err(|error| self.explain(error))
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
@@ -143,7 +157,7 @@ impl<T, C: Caller> Sending<'_, T, C> {
             ready!(self.sender.poll_room(waker))?;
         }
         match std::mem::replace(&mut self.step, Step::Flush) {
-            Step::Write(frame) => self.sender.stream.write(frame?)?,
+            Step::Write(frame) => self.sender.write(frame?)?,
             Step::End => self.sender.end()?,
             Step::Flush => {}
         }

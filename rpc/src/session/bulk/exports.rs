@@ -20,6 +20,9 @@ use crate::{Error, ErrorKind, Result};
 /// The most exports that one connection has at a time.
 const MAX_EXPORTS: usize = 4096;
 
+/// An export is one range, with a route for each rail. Its keys are kept, and no other limit counts them.
+const MAX_EXPORT_FRAME_BYTES: usize = 2048;
+
 /// How long a client has to release an export, before a fabric that can revokes the keys without it.
 const RECALL_GRACE: Duration = Duration::from_secs(1);
 
@@ -121,8 +124,11 @@ impl Bulk {
         let (mut name, trailer) = loans::split(frame.body).ok_or_else(malformed)?;
         let is_one_for_reading =
             |loans: &[wire::Lent]| matches!(loans, [lent] if lent.rights == Rights::Read);
-        let parsed = loans::parse(trailer)
-            .filter(|(_, loans)| is_one_for_reading(loans) && frame.id & DETACHED != 0);
+        let parsed = loans::parse(trailer).filter(|(_, loans)| {
+            is_one_for_reading(loans)
+                && frame.id & DETACHED != 0
+                && frame.body.len() <= MAX_EXPORT_FRAME_BYTES
+        });
         let (name, (_, loans)) = name.try_get_u64_le().ok().zip(parsed).ok_or_else(malformed)?;
         self.update_received(name, |received| {
             received.frames_seen += 1;
@@ -156,7 +162,7 @@ impl Bulk {
             all.remove(&name);
         }
         // The margin is for those whose recalls are on their way.
-        if all.len() > 16 * MAX_EXPORTS {
+        if all.len() > 4 * MAX_EXPORTS {
             Err(offence("it made too many exports"))
         } else {
             Ok(changed)

@@ -135,6 +135,10 @@ impl Bulk {
         self.finish_if_back(id)
     }
 
+    pub fn is_out(&self, id: LendingId) -> bool {
+        self.lender.borrow().lendings.contains_key(&id)
+    }
+
     /// Has `watcher` run when a lending that is out has ended.
     pub fn watch(&self, id: LendingId, watcher: impl FnOnce() + 'static) {
         let lendings = &mut self.lender.borrow_mut().lendings;

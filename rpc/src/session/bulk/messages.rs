@@ -112,7 +112,8 @@ impl Bulk {
         match copied {
             Ok(()) => self.count_in_messages(part.len),
             Err(error) if self.peer_has_tables.get() => {
-                answer = wire::failure(kind::MOVE_FAILED, part.token, &error)
+                answer =
+                    wire::failure(kind::MOVE_FAILED, part.token, &error, wire::SHORT_FRAME_BYTES)
             }
             Err(error) => return Err(error),
         }

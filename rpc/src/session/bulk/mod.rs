@@ -35,7 +35,7 @@ const STRIPE_BYTES: usize = 256 << 10;
 const REVOCATION: Token = 1 << 31;
 
 pub(crate) struct Bulk {
-    io: Rc<SessionIo>,
+    pub(super) io: Rc<SessionIo>,
     /// Whether the peer reads tables of loans. One of the first release does not.
     pub peer_has_tables: Cell<bool>,
     lender: RefCell<lender::Lender>,
@@ -61,17 +61,20 @@ impl Bulk {
         })
     }
 
-    /// Takes any frame of this module's but a pull or a push.
-    pub(super) fn receive(self: &Rc<Self>, frame: &Frame<'_>, is_from_server: bool) -> Result<()> {
-        match (frame.kind, is_from_server) {
+    /// Takes any frame of this module's but a pull or a push. Only a peer that this side calls may export.
+    pub(super) fn receive(
+        self: &Rc<Self>,
+        frame: &Frame<'_>,
+        is_called: bool,
+        is_from_server: bool,
+    ) -> Result<()> {
+        match (frame.kind, is_called) {
             (kind::MOVED, _) => self.moved(frame.id, Ok(frame.body))?,
-            (kind::MOVE_FAILED, _) => {
-                self.moved(frame.id, Err(wire::parse_failure(frame.body)?))?
-            }
+            (kind::MOVE_FAILED, _) => self.moved(frame.id, Err(wire::parse_failure(frame)?))?,
             (kind::RELEASE, _) if frame.id & DETACHED != 0 => _ = self.revoke(frame.id),
             (kind::EXPORT, true) => self.take_export(frame)?,
             (kind::RECALL, true) => self.take_recall(frame)?,
-            (kind::RAILS, true) => {
+            (kind::RAILS, _) if is_from_server => {
                 self.rails.take_offer(wire::RailOffer::parse(frame.body).ok_or_else(malformed)?)
             }
             (kind::RAIL_GONE, _) => self.take_rail_gone(frame.id),

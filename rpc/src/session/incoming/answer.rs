@@ -9,25 +9,27 @@ use super::dispatch::reparse;
 use super::router::{Miss, Route};
 use super::running::{Job, Serving};
 use super::{Context, IncomingHalf, Streaming};
-use crate::method::Shape;
+use crate::method::{PING, Shape};
 use crate::overload::Need;
 use crate::runtime::Buffer;
 use crate::session::When;
-use crate::session::streams::Pipe;
+
 use crate::stats::Sample;
 use crate::wire::{self, CallId, Message, kind};
-use crate::{Error, Result};
+use crate::{Error, Metadata, Result};
 
 /// A reply up to this length is sent even without room, since its refusal would be no shorter.
 const MAX_UNCHECKED_BYTES: usize = 256;
 
 impl IncomingHalf {
-    /// Answers a flush, which has no handler, or a request for a method that is not here.
+    /// Answers a flush or a ping, which have no handler, or a request for a method that is not here.
     #[inline(never)]
     pub(super) fn answer_without_route(self: &Rc<Self>, message: Message<'_>) {
         let request = reparse(message);
         let (job, call) = (Job::of(&request), request.head.call);
-        if request.shape == Shape::Flush {
+        if request.shape == Shape::Flush
+            || (request.shape == Shape::Unary && request.head.method == PING.id())
+        {
             return self.answer_without_result(job, call, Ok(()));
         }
         match self.worker.routes.explain_miss(request.head.method) {
@@ -37,7 +39,8 @@ impl IncomingHalf {
                 let mut answer = self.io.runtime.buffers.take();
                 *answer = wire::frame(kind::MISMATCH, call, method.schema().as_bytes());
                 answer.truncate(self.io.max_message_bytes());
-                self.answer((job.lane(), call), answer, Ok(()), When::Later);
+                let room = self.check_reply_room(&answer);
+                self.answer((job.lane(), call), answer, room, When::Later);
             }
         }
     }
@@ -49,32 +52,13 @@ impl IncomingHalf {
         self.answer_without_result(job, call, Err(why));
     }
 
-    /// Answers the request that opens a stream, if the call is one. An error that comes after the
-    /// handler has begun belongs to the stream.
-    #[inline(always)]
-    pub(super) fn answer_opening(
-        &self,
-        serving: &Serving,
-        cx: Option<&Context>,
-        error: Option<&Error>,
-    ) {
-        if let (Job::Stream(_), Some(Context { streaming: Some(streaming), .. })) =
-            (serving.job, cx)
-        {
-            self.to_rc().accept_or_refuse(serving.call, &streaming.pipe, error);
-        }
-    }
-
-    fn accept_or_refuse(self: &Rc<Self>, call: CallId, pipe: &Pipe, error: Option<&Error>) {
-        let refusal = error.filter(|error| !error.may_have_run());
-        if refusal.is_none() {
-            pipe.grant_window();
-        }
-        self.answer_without_result(
-            Job::Stream(pipe.id()),
-            call,
-            refusal.cloned().map_or(Ok(()), Err),
-        );
+    /// The reply that opens a stream, with the metadata that has been set.
+    fn opening_reply(&self, call: CallId, metadata: &Metadata) -> Result<Buffer> {
+        let mut reply = self.io.runtime.buffers.take();
+        wire::begin_reply(&mut reply, call);
+        wire::put_metadata(&mut reply, metadata)?;
+        self.check_size(&reply)?;
+        self.check_reply_room(&reply).map(|()| reply)
     }
 
     #[inline(never)]
@@ -97,18 +81,36 @@ impl IncomingHalf {
         outcome: Result<()>,
         when: When,
     ) {
-        let needs_room = reply.len() > MAX_UNCHECKED_BYTES;
-        let room = || {
-            self.check_room(Need::Keep(reply.len())).map_err(|full| full.with_may_have_run(true))
-        };
-        if let Err(error) = outcome.and_then(|()| if needs_room { room() } else { Ok(()) }) {
-            *reply = wire::failure(kind::FAILURE, call, &error);
+        let room = || self.check_reply_room(&reply).map_err(|full| full.with_may_have_run(true));
+        if let Err(error) = outcome.and_then(|()| room()) {
+            *reply = self.failure(call, &error);
         }
         let bytes = reply.len();
         if let Some(unsent) = self.io.send(lane, &mut *reply, when) {
             self.note_frame(bytes, unsent);
         }
         self.io.runtime.buffers.give(reply);
+    }
+
+    fn check_reply_room(&self, reply: &[u8]) -> Result<()> {
+        if reply.len() > MAX_UNCHECKED_BYTES {
+            self.check_room(Need::Keep(reply.len()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The frame of a failure. A long one that has no room is cut.
+    #[cold]
+    fn failure(self: &Rc<Self>, call: CallId, error: &Error) -> Vec<u8> {
+        let frame = wire::failure(kind::FAILURE, call, error, self.io.max_message_bytes());
+        let has_room = frame.len() <= wire::SHORT_FRAME_BYTES
+            || self.check_room(Need::Keep(frame.len())).is_ok();
+        if has_room {
+            frame
+        } else {
+            wire::failure(kind::FAILURE, call, error, wire::SHORT_FRAME_BYTES)
+        }
     }
 
     #[inline]
@@ -219,6 +221,40 @@ impl IncomingHalf {
             }
         }
         self.to_rc().answer(to, reply, outcome, when);
+    }
+}
+
+impl Context {
+    /// Answers the request that opens a stream, if the call is one and that has not been done. Unless the stream
+    /// opens late, an error that comes after the handler has begun belongs to the stream.
+    #[inline(always)]
+    pub(crate) fn answer_opening(&self, error: Option<&Error>) {
+        if let Some(streaming) = &self.streaming {
+            streaming.answer_opening(self, error);
+        }
+    }
+}
+
+impl Streaming {
+    #[inline(never)]
+    fn answer_opening(&self, cx: &Context, error: Option<&Error>) {
+        let Some((call, session)) = self.opening.take().zip(self.session.upgrade()) else { return };
+        let job = Job::Stream(self.pipe.id());
+        if let Some(refusal) = error.filter(|error| self.opens_late.get() || !error.may_have_run())
+        {
+            return session.answer_without_result(job, call, Err(refusal.clone()));
+        }
+        let reply = session.opening_reply(call, &cx.reply_metadata.borrow());
+        match reply.map_err(|error| error.with_may_have_run(true)) {
+            Ok(reply) => {
+                self.pipe.grant_window();
+                session.answer((job.lane(), call), reply, Ok(()), When::Later);
+            }
+            Err(error) => {
+                session.answer_without_result(job, call, Err(error.clone()));
+                self.pipe.abort(error);
+            }
+        }
     }
 }
 

@@ -2,16 +2,18 @@
 
 use std::any::Any;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use spinrpc_transport::engine::Time;
 
-use super::{Peer, Router, ServerInterceptor, WorkerInfo};
-use crate::Idle;
+use super::{AsyncInterceptor, Judgement, Peer, Router, ServerInterceptor, WorkerInfo};
+use crate::guard::guard;
 use crate::session::streams::Limits;
 use crate::stats::WorkerMeters;
 use crate::wire::CallWindow;
+use crate::{Idle, Result};
 
 /// Set once, to the time by which the workers must have finished.
 pub(crate) type Stop = Arc<OnceLock<Time>>;
@@ -19,7 +21,7 @@ pub(crate) type Stop = Arc<OnceLock<Time>>;
 /// Runs once on each worker.
 type Factory = Box<dyn Fn(WorkerInfo, &mut WorkerServices) + Send + Sync>;
 
-type AcceptHook = Box<dyn Fn(&Peer, &[u8]) -> Result<Box<dyn Any>, String> + Send + Sync>;
+type AcceptHook = Box<dyn Fn(&Rc<Peer>, &[u8]) -> Judgement + Send + Sync>;
 
 pub(crate) struct ServerConfig {
     /// These run before the other factories.
@@ -54,6 +56,7 @@ pub(crate) struct ServerConfig {
 pub(crate) struct WorkerServices {
     pub router: Router,
     pub interceptors: Vec<Box<dyn ServerInterceptor>>,
+    pub async_interceptors: Vec<AsyncInterceptor>,
     pub turn_hooks: Vec<Box<dyn FnMut() -> bool>>,
     pub guards: Guards,
 }
@@ -97,6 +100,19 @@ impl Default for ServerConfig {
 }
 
 impl ServerConfig {
+    /// Runs the factories for one worker.
+    pub fn build_services(&self, worker: WorkerInfo) -> Result<WorkerServices> {
+        let mut services = WorkerServices::default();
+        guard(|| {
+            self.on_start
+                .iter()
+                .chain(&self.factories)
+                .for_each(|factory| factory(worker, &mut services))
+        })
+        .map_err(|panic| panic.context("building a service").with_may_have_run(false))?;
+        Ok(services)
+    }
+
     /// What each of this many workers may have in flight.
     pub fn share_in_flight(&self, workers: usize) -> CallWindow {
         self.max_in_flight.map_or(CallWindow { calls: 1 << 16, bytes: 1 << 30 }, |all| CallWindow {

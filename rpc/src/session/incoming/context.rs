@@ -6,7 +6,7 @@ use std::fmt;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use spinrpc_transport::engine::{Clock, Time};
+use spinrpc_transport::engine::{Clock, Time, contain};
 
 use super::running::Job;
 use super::{IncomingHalf, WorkerInfo};
@@ -14,27 +14,41 @@ use crate::cancellation::Cancellation;
 use crate::guard::guard;
 use crate::runtime::Buffer;
 use crate::session::streams::Pipe;
-use crate::session::{Borrowing, Bulk, ExportSource};
+use crate::session::{Borrowing, Bulk, ExportSource, OutgoingHalf};
+use crate::trace::Trace;
+use crate::wire::CallId;
 use crate::{Address, Error, ErrorKind, Metadata, Method, Result};
 
-/// A client, as a server knows it.
+/// A client, as a server knows it. To the services that a client [offers](crate::ConnectionBuilder::serve), it is
+/// the server.
 pub struct Peer {
-    address: Address,
-    worker: WorkerInfo,
+    pub(super) address: Address,
+    pub(super) worker: WorkerInfo,
     pub(crate) clock: Clock,
-    bulk: Weak<Bulk>,
+    pub(super) bulk: Weak<Bulk>,
+    /// The half that calls it, if it serves.
+    pub(crate) outgoing: Option<Weak<OutgoingHalf>>,
+    /// Whether an interceptor gives its calls traces.
+    pub(crate) is_traced: bool,
+    /// It is cancelled when the server has told its client of a shutdown.
+    pub(crate) draining: Cancellation,
     /// What the accept hook returned.
     pub(crate) state: OnceCell<Box<dyn Any>>,
 }
 
 impl Peer {
-    pub(crate) fn new(
-        address: Address,
-        worker: WorkerInfo,
-        clock: Clock,
-        bulk: Weak<Bulk>,
-    ) -> Self {
-        Self { address, worker, clock, bulk, state: OnceCell::new() }
+    /// One without a connection.
+    pub(crate) fn for_tests(address: Address, clock: Clock) -> Self {
+        Self {
+            address,
+            worker: WorkerInfo::ALONE,
+            clock,
+            bulk: Weak::new(),
+            outgoing: None,
+            is_traced: false,
+            draining: Cancellation::default(),
+            state: OnceCell::new(),
+        }
     }
 
     /// Where it connects from. On `shm` that is `shm://pid-N`: a label, not a place to connect to.
@@ -74,11 +88,16 @@ pub struct Context {
     failure: OnceCell<Error>,
     pub(crate) streaming: Option<Streaming>,
     pub(super) borrowing: Option<Rc<Borrowing>>,
+    pub(crate) trace: OnceCell<Trace>,
 }
 
 pub(crate) struct Streaming {
     pub pipe: Rc<Pipe>,
     pub session: Weak<IncomingHalf>,
+    /// The request that opens the stream, until it is answered.
+    pub(super) opening: Cell<Option<CallId>>,
+    /// Whether that answer does not go at the handler's first wait, and so carries any failure before it.
+    pub(super) opens_late: Cell<bool>,
 }
 
 impl Context {
@@ -99,6 +118,7 @@ impl Context {
             failure: OnceCell::new(),
             streaming: None,
             borrowing: None,
+            trace: OnceCell::new(),
         }
     }
 
@@ -109,6 +129,9 @@ impl Context {
         self.reply_metadata.get_mut().refill(&[]);
         (self.cancellation, self.failure) = (OnceCell::new(), OnceCell::new());
         (self.streaming, self.borrowing) = (None, None);
+        if let Some(trace) = self.trace.take() {
+            contain(|| drop(trace));
+        }
     }
 
     /// The method that was called.
@@ -138,13 +161,15 @@ impl Context {
         &self.metadata
     }
 
-    /// Sets an entry of the reply's metadata. A stream's goes with its end. A failure has none.
+    /// Sets an entry of the reply's metadata. A stream's goes with its end, and what has been set when it opens also
+    /// [goes ahead](crate::Receiver::opening_metadata) of its items. A failure has only [its own](Error::with_metadata).
     pub fn set_reply_metadata(&self, key: impl Into<String>, value: impl AsRef<[u8]>) {
         self.is_touched.set(true);
         self.reply_metadata.borrow_mut().insert(key, value);
     }
 
-    /// When the caller gives up. Streams and one-way messages have no deadline.
+    /// When the caller gives up. A one-way message has no deadline, and a stream only with a
+    /// [`total_timeout`](crate::StreamCall::total_timeout).
     pub fn deadline(&self) -> Option<Instant> {
         Instant::now().checked_add(self.remaining()?)
     }
@@ -168,6 +193,17 @@ impl Context {
         self.cancellation().clone().cancelled()
     }
 
+    /// Whether the server has begun to shut down.
+    pub fn is_draining(&self) -> bool {
+        self.peer.draining.is_cancelled()
+    }
+
+    /// Ends when the server begins to shut down. A subscription that ends then does not hold the shutdown up
+    /// for its whole grace. It can be moved to another task or thread.
+    pub fn draining(&self) -> impl Future<Output = ()> + Send + Unpin + use<> {
+        self.peer.draining.clone().cancelled()
+    }
+
     /// Makes the call end with `error`, such as an [`Error::application`], whatever the handler
     /// returns. A stream is aborted with it, in place of its next item or its end.
     ///
@@ -182,6 +218,11 @@ impl Context {
     pub(crate) fn grant(&self, source: ExportSource) -> Result<()> {
         let no_connection = || Error::new(ErrorKind::ConnectionLost, "the call has no connection");
         self.peer.bulk.upgrade().ok_or_else(no_connection)?.export(source, self.job.lane())
+    }
+
+    pub(crate) fn begin_trace(&self, make: impl FnOnce() -> Trace) {
+        self.is_touched.set(true);
+        self.trace.get_or_init(make);
     }
 
     #[inline]

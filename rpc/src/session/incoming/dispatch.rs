@@ -4,6 +4,7 @@
 //! look at that. Handlers start in the order that their requests arrive: an `async fn` runs at once, as far
 //! as its first wait.
 
+use std::cell::Cell;
 use std::mem;
 use std::rc::Rc;
 
@@ -229,7 +230,7 @@ impl IncomingHalf {
             _ => Time::NEVER,
         };
         let _borrowing_scope = if has_attachment {
-            let attached = self.to_rc().attach(fresh, message);
+            let attached = self.to_rc().attach(fresh, message, deadline);
             let Ok(scope) = attached.map_err(|offence| self.abort(offence)) else { return };
             scope
         } else {
@@ -268,7 +269,9 @@ impl IncomingHalf {
             Ok(()) => handler(cx, arguments, &mut reply),
             refusal => refusal,
         };
-        self.answer_opening(&serving, cx, outcome.as_ref().err());
+        if let (Job::Stream(_), Some(cx)) = (serving.job, cx) {
+            cx.answer_opening(outcome.as_ref().err());
+        }
         match outcome {
             Ok(()) => self.conclude(route, serving, cx, Ok(&mut reply), when),
             Err(error) => self.conclude(route, serving, cx, Err(error), when),
@@ -294,7 +297,7 @@ impl IncomingHalf {
             self.to_rc().keep_running(route, serving, cx, bytes, handling);
         } else {
             let outcome = started.map(mem::forget); // There is no task.
-            self.answer_opening(&serving, Some(&cx), outcome.as_ref().err());
+            cx.answer_opening(outcome.as_ref().err());
             self.conclude_async(route, serving, cx, outcome, when);
         }
     }
@@ -319,7 +322,12 @@ impl IncomingHalf {
 
     /// Gives a context its stream or its loans. Arguments find the loans until what this returns is dropped.
     #[inline(never)]
-    fn attach(self: &Rc<Self>, cx: &mut Context, message: Message<'_>) -> Result<Option<Decoding>> {
+    fn attach(
+        self: &Rc<Self>,
+        cx: &mut Context,
+        message: Message<'_>,
+        deadline: Option<Time>,
+    ) -> Result<Option<Decoding>> {
         let request = reparse(message);
         cx.is_touched.set(true);
         let loans = (!request.loans.is_empty())
@@ -329,7 +337,19 @@ impl IncomingHalf {
             let pipe = self.streams.open(stream, self.worker.config.stream_limits, credit);
             let pipe =
                 pipe.ok_or_else(|| offence("it used the id of a stream that is still open"))?;
-            cx.streaming = Some(Streaming { pipe, session: Rc::downgrade(self) });
+            cx.streaming = Some(Streaming {
+                pipe,
+                session: Rc::downgrade(self),
+                opening: Cell::new(Some(request.head.call)),
+                opens_late: Cell::new(
+                    cx.method.may_fail_to_open || self.worker.awaits_interceptors,
+                ),
+            });
+            if message.bytes[1] & wire::TIMES_STREAM != 0 {
+                let clock = self.io.runtime.clock();
+                cx.deadline =
+                    deadline.unwrap_or_else(|| clock.deadline(request.head.timeout.into()));
+            }
             let borrow = |(id, loans): (Option<_>, _)| {
                 Ok(self.bulk.borrow_for_stream(stream, id.ok_or_else(malformed)?, loans))
             };

@@ -1,10 +1,12 @@
 //! Closing a connection that nothing uses: after its idle timeout, or as the server winds down.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
 use spinrpc_transport::engine::Time;
 
 use super::{IncomingHalf, Phase};
+use crate::session::OutgoingHalf;
 use crate::wire::{self, CONTROL_LANE, kind};
 
 /// The idle timeout passes in this many looks, so that a frame need not read the clock.
@@ -42,8 +44,13 @@ impl IncomingHalf {
         !self.idleness.is_active.take()
             && !is_sending
             && self.unfinished.borrow().is_empty()
+            && self.outgoing().is_none_or(|half| half.is_idle())
             && !self.bulk.has_parts_at_device()
             && !self.io.with(|connection| connection.is_mid_message())
+    }
+
+    fn outgoing(&self) -> Option<Rc<OutgoingHalf>> {
+        self.peer.outgoing.as_ref()?.upgrade()
     }
 
     pub(super) fn announce_draining(&self) {
@@ -68,6 +75,8 @@ impl IncomingHalf {
         if now >= next_look.get() {
             // The server cannot see whether a client is reading its exports.
             let is_idle = self.is_quiet() && !self.bulk.has_granted_exports();
+            // A client that the server means to call has connected in order to wait.
+            let is_idle = is_idle && self.outgoing().is_none_or(|half| !half.is_wanted.get());
             quiet_looks.set(if is_idle { quiet_looks.get() + 1 } else { 0 });
             next_look.set(now + limit / LOOKS.into());
             if quiet_looks.get() == LOOKS {

@@ -2,6 +2,7 @@
 
 use super::{Context, ServerWorker};
 use crate::guard::guard;
+use crate::routing::Delivery;
 use crate::{Error, Metadata, Outcome, Result};
 
 /// Sees each call of a worker. See [`ServerBuilder::interceptor`](crate::ServerBuilder::interceptor).
@@ -18,6 +19,12 @@ pub trait ServerInterceptor: 'static {
 
     /// Sees how the call ended, before the answer is sent.
     fn after(&self, cx: &Context, outcome: &Outcome<'_>) {}
+
+    /// Whether it gives calls a trace, inside which their handlers are to run.
+    #[doc(hidden)]
+    fn __traces(&self) -> bool {
+        false
+    }
 }
 
 impl ServerWorker {
@@ -48,7 +55,12 @@ impl ServerWorker {
         // A copy, since an interceptor may add to it.
         let copy = cx.is_touched.get().then(|| cx.reply_metadata.borrow().clone());
         let metadata = copy.as_ref().unwrap_or(const { &Metadata::new() });
-        let outcome = Outcome { error, elapsed: cx.peer.clock.now().since(started), metadata };
+        let outcome = Outcome {
+            error,
+            elapsed: cx.peer.clock.now().since(started),
+            metadata,
+            delivery: const { &Delivery::NONE },
+        };
         for interceptor in self.interceptors[..count].iter().rev() {
             let _ = guard(|| interceptor.after(cx, &outcome));
         }

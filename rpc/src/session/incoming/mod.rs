@@ -6,6 +6,7 @@ mod backlog;
 mod config;
 mod context;
 mod dispatch;
+mod greeting;
 mod idle;
 mod interceptor;
 mod rails;
@@ -13,33 +14,38 @@ mod room;
 mod router;
 mod running;
 mod worker;
+mod wrappers;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
+use std::time::Duration;
 
+use async_task::Task;
 use event_listener::Event;
-use spinrpc_transport::engine::{Lane, Opened, Permit, Time, log};
+use spinrpc_transport::engine::{Lane, Permit, Time, log};
 
 use self::backlog::Deferred;
-pub(crate) use self::config::{ServerConfig, Stop, WorkerServices};
+pub(crate) use self::config::{ServerConfig, Stop};
 pub(crate) use self::context::Streaming;
 pub use self::context::{Context, Peer};
+pub(crate) use self::greeting::Judgement;
 pub use self::interceptor::ServerInterceptor;
-pub use self::router::{Router, Service};
+pub use self::router::{Registration, Router, Service};
 use self::running::{Job, Running};
 pub(crate) use self::worker::ServerWorker;
 pub use self::worker::WorkerInfo;
+pub(crate) use self::wrappers::AsyncInterceptor;
 use super::streams::Pipes;
-use super::{Bulk, SessionIo, When};
+use super::{Bulk, OutgoingHalf, SessionIo, When};
 use crate::overload::Congestion;
-use crate::wire::{self, CONTROL_LANE, CallId, CallWindow, Frame, Message, kind, offence};
-use crate::{Error, ErrorKind, Result};
+use crate::wire::{CONTROL_LANE, CallId, CallWindow, Frame, Message, kind, offence};
+use crate::{Address, Error, ErrorKind, Result};
 
 /// It outlasts its connection for as long as one of its handlers does.
 pub(crate) struct IncomingHalf {
     io: Rc<SessionIo>,
-    streams: Rc<Pipes>,
+    pub(super) streams: Rc<Pipes>,
     bulk: Rc<Bulk>,
     worker: Rc<ServerWorker>,
     /// Its place in the worker's list.
@@ -66,6 +72,8 @@ pub(crate) struct IncomingHalf {
     /// Taken at the close, so that handlers which run on still count against `max_connections`.
     permit: Cell<Option<Permit>>,
     unfinished: RefCell<Unfinished>,
+    /// The task of an accept hook that may wait.
+    judging: RefCell<Option<Task<()>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
@@ -97,13 +105,16 @@ struct Unfinished {
 }
 
 impl IncomingHalf {
+    /// `outgoing` is the session's other half, if it has both.
     pub(super) fn open(
         worker: Rc<ServerWorker>,
-        io: &Rc<SessionIo>,
-        streams: &Rc<Pipes>,
-        opened: Opened,
+        streams: Rc<Pipes>,
+        outgoing: Option<&Rc<OutgoingHalf>>,
+        peer: Address,
+        connect_timeout: Duration,
         wants_rails: bool,
     ) -> Rc<Self> {
+        let io = &streams.io;
         worker.meters.connections.add(1);
         worker.backlog.is_contended.set(worker.meters.connections.get() > 1);
         let (has_hook, clock) = (worker.config.on_connect.is_some(), io.runtime.clock());
@@ -112,12 +123,19 @@ impl IncomingHalf {
             streams: streams.clone(),
             bulk: streams.bulk.clone(),
             index: worker.sessions.borrow_mut().insert(this.clone()),
-            peer: Rc::new(Peer::new(
-                opened.peer,
-                worker.info,
-                clock.clone(),
-                Rc::downgrade(&streams.bulk),
-            )),
+            peer: Rc::new(Peer {
+                bulk: Rc::downgrade(&streams.bulk),
+                outgoing: outgoing.map(Rc::downgrade),
+                is_traced: worker.interceptors.iter().any(|interceptor| interceptor.__traces()),
+                draining: outgoing
+                    .filter(|half| half.is_client())
+                    .map_or(&worker.draining, |half| &half.draining)
+                    .clone(),
+                address: peer,
+                worker: worker.info,
+                clock: clock.clone(),
+                state: OnceCell::new(),
+            }),
             worker: worker.clone(),
             phase: Cell::new(if has_hook { Phase::Greeting } else { Phase::Serving }),
             idleness: idle::Idleness::new(),
@@ -132,13 +150,10 @@ impl IncomingHalf {
             relieved: Event::new(),
             permit: Cell::new(None),
             unfinished: RefCell::default(),
+            judging: RefCell::default(),
         });
         let now = clock.now();
-        this.set_timer(if has_hook {
-            now + opened.connect_timeout
-        } else {
-            this.watch_idleness(now)
-        });
+        this.set_timer(if has_hook { now + connect_timeout } else { this.watch_idleness(now) });
         if !has_hook {
             this.offer_rails();
         }
@@ -162,12 +177,8 @@ impl IncomingHalf {
         self.idleness.note_activity();
         match (self.phase.get(), frame.kind) {
             (Phase::Leaving | Phase::Closed, _) => {}
-            (Phase::Greeting, kind::HELLO) => self.greet(frame.body),
+            (Phase::Greeting, kind::HELLO) => self.greet(frame.body)?,
             (Phase::Greeting, _) => return Err(no_hello()),
-            (_, kind::PULL | kind::PUSH) => {
-                let allowance = self.worker.config.share_in_flight(self.worker.info.count).bytes;
-                self.bulk.serve(frame, allowance.saturating_add(self.io.max_message_bytes()))?;
-            }
             (_, kind::ITEM) if self.takes_item(frame) => return Ok(true),
             (_, kind::ITEM) => self.bulk.release_stray_item(message.bytes),
             (_, kind::CANCEL) => {
@@ -185,20 +196,10 @@ impl IncomingHalf {
         Ok(false)
     }
 
-    fn greet(&self, hello: &[u8]) {
-        match self.worker.judge(&self.peer, hello) {
-            Ok(()) => {
-                self.phase.set(Phase::Serving);
-                self.set_timer(self.watch_idleness(self.io.runtime.clock().now()));
-                self.send(CONTROL_LANE, &mut wire::frame(kind::ADMITTED, 0, &[]));
-                self.offer_rails();
-            }
-            Err(reason) => {
-                log!(warn, "turned {} away: {reason:?}", self.peer.address());
-                let reason = &reason.as_bytes()[..reason.len().min(wire::MAX_TEXT_BYTES)];
-                self.leave(wire::frame(kind::REFUSED, 0, reason));
-            }
-        }
+    /// The most that this half can have unsent for a peer that keeps the rules.
+    pub(super) fn allowance(&self) -> usize {
+        let share = self.worker.config.share_in_flight(self.worker.info.count).bytes;
+        share.saturating_add(self.io.max_message_bytes())
     }
 
     /// Sends a frame that is no answer. If the connection is ending, it drops the frame.
@@ -217,7 +218,7 @@ impl IncomingHalf {
         if !is_due {
             self.io.wake_by(self.due.get());
         } else if self.phase.get() == Phase::Greeting {
-            self.abort(Error::new(ErrorKind::TimedOut, "it sent no hello in time"));
+            self.end_greeting();
         } else {
             let next = self.cancel_overdue(now);
             self.set_timer(next.min(self.watch_idleness(now)));
@@ -270,6 +271,7 @@ impl IncomingHalf {
         self.worker.backlog.is_contended.set(self.worker.meters.connections.get() > 1);
         self.phase.set(Phase::Closed);
         self.permit.set(Some(self.worker.load.clone()));
+        self.judging.take();
         let goodbye = || Error::new(ErrorKind::Closed, "the client has closed the connection");
         let cause = cause.unwrap_or_else(goodbye);
         self.streams.close(&cause);

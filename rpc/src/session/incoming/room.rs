@@ -97,7 +97,7 @@ impl IncomingHalf {
     /// call's id, and so its lane, is not free.
     pub(in crate::session) fn skipped(self: &Rc<Self>, start: &[u8]) -> Result<()> {
         self.idleness.note_activity();
-        let refusal = || self.worker.in_flight.refusal.clone();
+        let refusal = || self.refusal();
         match (start, Request::parse_start(start)) {
             ([kind::OPTIONAL..=u8::MAX, ..], _) => {}
             _ if self.phase.get() == Phase::Greeting => return Err(refusal()),
@@ -114,6 +114,11 @@ impl IncomingHalf {
         Ok(())
     }
 
+    /// The error for what has no room.
+    pub(in crate::session) fn refusal(&self) -> Error {
+        self.worker.in_flight.refusal.clone()
+    }
+
     /// Fails the stream of an item that has no room, and returns whether it has.
     pub(super) fn takes_item(&self, item: &Frame<'_>) -> bool {
         let is_open = self.streams.is_open(item.id);
@@ -126,7 +131,7 @@ impl IncomingHalf {
     /// While a client does not take its answers they are owed, not queued, so that its window bounds them.
     pub(super) fn refuse(self: &Rc<Self>, job: Job, call: CallId) -> Result<()> {
         if !self.is_congested() {
-            self.reject(job, call, self.worker.in_flight.refusal.clone());
+            self.reject(job, call, self.refusal());
             return Ok(());
         }
         self.worker.meters.rejected.add(1);

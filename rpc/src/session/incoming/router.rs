@@ -19,6 +19,15 @@ pub trait Service: 'static {
     fn register(self, router: &mut Router);
 }
 
+/// A service that a closure registers.
+pub struct Registration<F>(pub F);
+
+impl<F: FnOnce(&mut Router) + 'static> Service for Registration<F> {
+    fn register(self, router: &mut Router) {
+        self.0(router);
+    }
+}
+
 /// The task of an `async fn` handler that has had to wait. After each poll, look for the handler's
 /// outcome in its context.
 pub(super) type Handling = Guarded<()>;
@@ -134,8 +143,12 @@ impl Router {
         self.add(method, Handler::Async(Box::new(handler))).is_protected = runs_to_completion;
     }
 
-    /// Fails if two methods would share an id.
-    pub(super) fn finish(mut self, is_intercepted: bool) -> Result<Routes> {
+    /// Puts each handler through `wrap`. It fails if two methods would share an id.
+    pub(super) fn finish(
+        mut self,
+        is_intercepted: bool,
+        wrap: impl Fn(Handler) -> Handler,
+    ) -> Result<Routes> {
         let invalid = |message| Error::new(ErrorKind::InvalidSettings, message);
         self.routes.sort_by_key(|route| route.method.id());
         for pair in self.routes.windows(2) {
@@ -154,6 +167,7 @@ impl Router {
         let mut routes = Routes([const { None }; BUCKETS]);
         for mut route in self.routes {
             route.uses_context |= is_intercepted;
+            route.handler = wrap(route.handler);
             if route.method.shape == Shape::Unary && !route.uses_context {
                 route.bare_tag = route.tag.into();
             }

@@ -84,7 +84,9 @@ impl IncomingHalf {
     ) {
         let job = serving.job;
         let charged = self.charge(job, bytes);
-        self.answer_opening(&serving, Some(&cx), None);
+        if cx.streaming.as_ref().is_some_and(|streaming| !streaming.opens_late.get()) {
+            cx.answer_opening(None);
+        }
         let task = self.io.runtime.tasks.spawn(self.clone().finish(job, cx.clone(), handling));
         let running = Running {
             task,
@@ -130,6 +132,7 @@ impl IncomingHalf {
 
     fn conclude_late(self: &Rc<Self>, serving: Serving, cx: Rc<Context>, outcome: Result<()>) {
         let route = self.worker.routes.get(cx.method.id()).expect("the call came by this route");
+        cx.answer_opening(outcome.as_ref().err());
         self.conclude_async(route, serving, cx, outcome, When::Later);
     }
 

@@ -12,10 +12,12 @@ use spinrpc_transport::engine::{Permit, Time};
 use super::backlog::Backlog;
 use super::config::{Guards, ServerConfig, WorkerServices};
 use super::router::Routes;
-use super::{IncomingHalf, Peer, ServerInterceptor};
+use super::{IncomingHalf, ServerInterceptor, wrappers};
 use crate::Result;
+use crate::cancellation::Cancellation;
 use crate::guard::guard;
 use crate::overload::InFlight;
+use crate::routing::Key;
 use crate::runtime::Runtime;
 use crate::session::Bulk;
 use crate::stats::WorkerMeters;
@@ -53,11 +55,17 @@ impl WorkerInfo {
     pub fn core(&self) -> Option<usize> {
         self.core
     }
+
+    /// The index of the worker that a [`Pool`](crate::Pool) sends the calls with this [key](crate::Call::key) to.
+    pub fn owner_of(&self, key: impl AsRef<[u8]>) -> usize {
+        Key::of(key.as_ref()).worker(self.count)
+    }
 }
 
 pub(crate) struct ServerWorker {
-    /// Tells the connections that are for this worker from those for others on its thread.
-    pub tag: u64,
+    /// Tells the connections that are for this worker from those for others on its thread. The services that a
+    /// client offers have none.
+    pub tag: Option<u64>,
     pub info: WorkerInfo,
     pub config: Arc<ServerConfig>,
     runtime: Rc<Runtime>,
@@ -79,6 +87,8 @@ pub(crate) struct ServerWorker {
     pub(super) load: Permit,
     /// Set once the worker is winding down.
     next_sweep: Cell<Option<Time>>,
+    pub(super) awaits_interceptors: bool,
+    pub(super) draining: Cancellation,
     /// Last, so that the services are dropped inside them.
     _guards: Guards,
 }
@@ -86,15 +96,24 @@ pub(crate) struct ServerWorker {
 impl ServerWorker {
     pub fn new(
         runtime: &Rc<Runtime>,
-        tag: u64,
+        tag: Option<u64>,
         info: WorkerInfo,
         config: Arc<ServerConfig>,
         load: Permit,
         services: WorkerServices,
     ) -> Result<Self> {
-        let WorkerServices { router, interceptors, turn_hooks, guards } = services;
-        let (routes, meters) =
-            (router.finish(!interceptors.is_empty())?, config.meters[info.index].clone());
+        let WorkerServices { router, interceptors, async_interceptors, turn_hooks, guards } =
+            services;
+        let (awaited, traces): (Rc<[_]>, _) =
+            (async_interceptors.into(), interceptors.iter().any(|it| it.__traces()));
+        let routes =
+            router.finish(!interceptors.is_empty() || !awaited.is_empty(), |mut handler| {
+                if !awaited.is_empty() {
+                    handler = wrappers::after_all(awaited.clone(), handler);
+                }
+                if traces { wrappers::in_trace(handler) } else { handler }
+            })?;
+        let meters = config.meters.get(info.index).cloned().unwrap_or_default();
         meters.occupy(
             runtime.meters.clone(),
             routes.iter().map(|route| route.sampler.meter.clone()).collect(),
@@ -112,22 +131,14 @@ impl ServerWorker {
             rail_owners: RefCell::default(),
             meters,
             interceptors,
+            awaits_interceptors: !awaited.is_empty(),
+            draining: Cancellation::default(),
             turn_hooks: RefCell::new(turn_hooks),
             sessions: RefCell::default(),
             load,
             next_sweep: Cell::new(None),
             _guards: guards,
         })
-    }
-
-    /// Asks the accept hook, and gives the peer its state. The error is the reason for a refusal.
-    pub(super) fn judge(&self, peer: &Peer, hello: &[u8]) -> Result<(), String> {
-        let Some(hook) = &self.config.on_connect else { return Ok(()) };
-        let verdict = guard(|| hook(peer, hello));
-        self.runtime.record_runtime(&"the accept hook");
-        // The panic's own message is not for a stranger.
-        let _ = peer.state.set(verdict.map_err(|_| "its accept hook panicked")??);
-        Ok(())
     }
 
     pub fn has_turn_hooks(&self) -> bool {
@@ -171,6 +182,8 @@ impl ServerWorker {
         };
         self.each_session(|session| sweep(&session));
         self.next_sweep.set(Some(now + QUIET_INTERVAL));
+        // After the notice, so that a client whose subscription now ends takes the next one elsewhere.
+        self.draining.cancel();
     }
 
     /// Drops every connection and handler.

@@ -64,8 +64,13 @@ impl OutgoingHalf {
         if earlier.is_some() {
             return Err(offence("it answered a call twice"));
         }
-        // The loans of a stream that has opened last until the server releases them.
-        if (id != call && answer.is_ok()) || self.bulk.revoke(id) {
+        // Once a stream's handler has begun, its loans last until the server releases them.
+        let is_free = match &answer {
+            Ok(_) if id != call => true,
+            Err(error) if id != call && error.may_have_run() => !self.bulk.is_out(id),
+            _ => self.bulk.revoke(id),
+        };
+        if is_free {
             return Ok(Some(answer));
         }
         state.lendings.insert(call, CallLending { id, answer: Some(answer) });

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::task::Waker;
@@ -57,11 +57,17 @@ impl Progress {
 
 type Read<'a> = &'a mut dyn FnMut(&[u8]);
 
+enum Caller<'a> {
+    Nobody,
+    /// With what is to be lent the encoded result.
+    Waiting(Read<'a>),
+    Served,
+}
+
 /// The caller that is turning the loop until its reply comes. It is shown that reply inside the packet,
 /// which saves a buffer and a copy.
 pub(crate) struct Waiter<'a> {
-    /// What is to be lent the encoded result, until that has happened.
-    read: Option<Read<'a>>,
+    caller: Caller<'a>,
     /// A panic must not unwind through the poll that lends the reply, so it waits here.
     panic: ManuallyDrop<Option<Box<dyn Any + Send>>>,
 }
@@ -69,18 +75,23 @@ pub(crate) struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     #[inline]
     pub fn nobody() -> Self {
-        Self { read: None, panic: ManuallyDrop::new(None) }
+        Self { caller: Caller::Nobody, panic: ManuallyDrop::new(None) }
     }
 
     /// Once the waiter is no longer waiting, its owner must call [`resume_panic`](Self::resume_panic).
     #[inline]
     pub fn new(read: Read<'a>) -> Self {
-        Self { read: Some(read), ..Self::nobody() }
+        Self { caller: Caller::Waiting(read), ..Self::nobody() }
     }
 
     #[inline]
     pub fn is_waiting(&self) -> bool {
-        self.read.is_some()
+        matches!(self.caller, Caller::Waiting(_))
+    }
+
+    #[inline]
+    pub fn is_served(&self) -> bool {
+        matches!(self.caller, Caller::Served)
     }
 
     /// Lets a panic of `read` go on.
@@ -99,7 +110,8 @@ impl<'a> Waiter<'a> {
     /// Shows the waiter its encoded result.
     #[inline(always)]
     pub(super) fn lend(&mut self, result: &[u8]) {
-        if let Some(read) = self.read.take()
+        debug_assert!(self.is_waiting());
+        if let Caller::Waiting(read) = mem::replace(&mut self.caller, Caller::Served)
             && let Err(panic) = catch_unwind(AssertUnwindSafe(|| read(result)))
         {
             *self.panic = Some(panic);

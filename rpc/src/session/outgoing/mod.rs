@@ -1,6 +1,7 @@
 //! The half of a session that makes calls: it sends requests, and matches the peer's answers to them.
 
 mod deadlines;
+mod interception;
 mod lending;
 mod listener;
 mod lost;
@@ -8,13 +9,14 @@ mod phase;
 mod reads;
 mod table;
 
-use std::cell::{OnceCell, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
 
-use spinrpc_transport::engine::{Frames, Nanos, Refusal, Time, printable, rarely};
+use spinrpc_transport::engine::{Frames, Lane, Nanos, Refusal, Time, printable, rarely};
 
 use self::deadlines::Timing;
+pub(crate) use self::interception::AsyncClientInterceptor;
 use self::lending::Lendings;
 pub(crate) use self::listener::{Listener, Progress, Waiter};
 pub(crate) use self::lost::{Epoch, LostMessages};
@@ -24,7 +26,8 @@ pub(crate) use self::reads::{describe_read, split_read};
 use self::table::{PlainCall, Table};
 use super::streams::{Limits, Pipe, Pipes};
 use super::{Bulk, SessionIo, When};
-use crate::method::READ;
+use crate::cancellation::Cancellation;
+use crate::method::{PING, READ};
 use crate::runtime::{Buffer, Runtime};
 use crate::wire::{self, CallId, Frame, Message, StreamId, Welcome, kind, offence};
 use crate::{Address, Error, ErrorKind, Method, Result, schema};
@@ -32,12 +35,28 @@ use crate::{Address, Error, ErrorKind, Method, Result, schema};
 pub(crate) struct OutgoingHalf {
     pub io: Rc<SessionIo>,
     pub bulk: Rc<Bulk>,
-    streams: Rc<Pipes>,
+    pub(super) streams: Rc<Pipes>,
     state: RefCell<State>,
     reads: RefCell<Reads>,
     /// The place that the server was reached at, once it has been.
     peer: OnceCell<Address>,
     this: Weak<Self>,
+    role: Role,
+    interceptors: Rc<[AsyncClientInterceptor]>,
+    /// It is cancelled when the connection has closed.
+    pub end: Cancellation,
+    /// It is cancelled when the server has said that it is shutting down.
+    pub(super) draining: Cancellation,
+    /// On a server, whether a handler or a hook has asked for it. Until then a client gains nothing by serving.
+    pub is_wanted: Cell<bool>,
+}
+
+/// Which end of its connection a half is on, and whether calls also come the other way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Client,
+    ServingClient,
+    Server,
 }
 
 #[derive(Default)]
@@ -54,19 +73,32 @@ struct State {
     watcher: Option<Waker>,
     /// The server drains the connection for its idle timeout, and is not shutting down.
     has_idled: bool,
+    /// How the connection has closed. `Ok` stands for a goodbye from either side.
+    outcome: Option<Result<()>>,
 }
 
 impl OutgoingHalf {
-    pub(super) fn new(io: &Rc<SessionIo>, streams: &Rc<Pipes>, hello: Vec<u8>) -> Rc<Self> {
-        let state = State { phase: Phase::Connecting { hello }, ..State::default() };
+    fn new(
+        bulk: &Rc<Bulk>,
+        role: Role,
+        phase: Phase,
+        interceptors: &[AsyncClientInterceptor],
+    ) -> Rc<Self> {
+        let mut state = State { phase, ..State::default() };
+        state.calls.is_intercepted = !interceptors.is_empty();
         Rc::new_cyclic(|this| Self {
-            io: io.clone(),
-            bulk: streams.bulk.clone(),
-            streams: streams.clone(),
+            io: bulk.io.clone(),
+            bulk: bulk.clone(),
+            streams: Pipes::new(bulk, None),
             state: RefCell::new(state),
             reads: RefCell::default(),
             peer: OnceCell::new(),
             this: this.clone(),
+            role,
+            interceptors: interceptors.into(),
+            end: Cancellation::default(),
+            draining: Cancellation::default(),
+            is_wanted: Cell::new(role != Role::Server),
         })
     }
 
@@ -116,6 +148,8 @@ impl OutgoingHalf {
         let has_loans = !request.0.loans.is_empty();
         if std::ptr::eq(method, &READ) {
             return self.start_read(&mut state, request, timeout);
+        } else if state.calls.is_intercepted && method.is_intercepted() {
+            return self.start_intercepted(&mut state, method, request, timeout);
         } else if has_loans && state.max_request_bytes > 0 {
             self.reserve_for_loans(&mut request)?;
         }
@@ -147,7 +181,13 @@ impl OutgoingHalf {
     /// Returns whether the connection took the request.
     fn send(&self, call: CallId, request: &mut Vec<u8>, time_left: Nanos, when: When) -> bool {
         wire::address_request(request, call, time_left.into());
-        self.io.send(wire::request_lane(request), request, when).is_some()
+        self.io.send(self.lane(wire::request_lane(request)), request, when).is_some()
+    }
+
+    /// Both sides choose the same ids for their calls. This keeps a request out of the lane of a long reply.
+    fn lane(&self, lane: Lane) -> Lane {
+        const OWN_CALL: Lane = 1 << 30;
+        if self.role != Role::Client && lane < OWN_CALL { lane | OWN_CALL } else { lane }
     }
 
     /// Sends the requests that now fit the window, lets go of the state, and tells whoever has news.
@@ -199,15 +239,29 @@ impl OutgoingHalf {
     }
 
     /// Makes the stream that `request` is to open. It takes items even before the server's answer.
-    pub fn open_stream(&self, request: &mut [u8], limits: Limits) -> Result<Rc<Pipe>> {
+    pub fn open_stream(
+        &self,
+        request: &mut [u8],
+        timeout: Nanos,
+        limits: Limits,
+    ) -> Result<Rc<Pipe>> {
         let state = &mut *self.state.borrow_mut();
         if !matches!(state.phase, Phase::Open) {
             return Err(state.refusal(0));
         }
         loop {
             state.last_stream = state.last_stream.wrapping_add(1);
-            if let Some(pipe) = self.streams.open(state.last_stream, limits, 0) {
-                wire::address_stream(request, pipe.id(), limits.window_bytes);
+            let id = match self.role {
+                Role::Client => state.last_stream,
+                Role::ServingClient => state.last_stream & !wire::SERVERS_STREAM,
+                Role::Server => state.last_stream | wire::SERVERS_STREAM,
+            };
+            if let Some(pipe) = self.streams.open(id, limits, 0) {
+                wire::address_stream(request, id, limits.window_bytes);
+                if limits.is_timed {
+                    request[1] |= wire::TIMES_STREAM;
+                    pipe.expire_after(timeout);
+                }
                 return Ok(pipe);
             }
         }
@@ -216,6 +270,18 @@ impl OutgoingHalf {
     #[inline]
     pub fn calls_in_flight(&self) -> usize {
         self.state.borrow_mut().calls.calls_in_flight()
+    }
+
+    /// Whether it has no call and no stream.
+    pub(super) fn is_idle(&self) -> bool {
+        self.calls_in_flight() + self.streams.count() == 0 && !self.has_unsent()
+    }
+
+    /// The most that this half can have unsent. It follows from what this side has sent, and from nothing that
+    /// the peer has stated.
+    pub(super) fn allowance(&self) -> usize {
+        let largest = self.io.max_message_bytes().saturating_mul(1 + 2 * self.streams.count());
+        largest.saturating_add(self.state.borrow().calls.bytes_in_flight())
     }
 
     /// Whether some request has not been posted, or may not have been.
@@ -296,7 +362,7 @@ impl OutgoingHalf {
     /// The frame goes in the call's lane, so it neither overtakes the request nor meets the id's next call.
     fn cancel(&self, call: CallId) {
         if self.reads.borrow_mut().remove(&call).is_none() {
-            self.io.send(call, &wire::header(kind::CANCEL, call)[..], When::Later);
+            self.io.send(self.lane(call), &wire::header(kind::CANCEL, call)[..], When::Later);
         }
     }
 
@@ -385,27 +451,37 @@ impl OutgoingHalf {
         match (frame.kind, matches!(state.phase, Phase::Connecting { .. } | Phase::Greeting { .. }))
         {
             (kind::FAILURE, _) => {
-                self.settle(&mut state, frame.id, Err(wire::parse_failure(frame.body)?))?;
+                let error = wire::parse_failure(frame)?;
+                let is_pong = std::ptr::eq(state.calls.method(frame.id)?, &PING)
+                    && matches!(error.kind(), ErrorKind::UnknownService | ErrorKind::UnknownMethod);
+                let answer =
+                    if is_pong { Ok(self.io.runtime.buffers.empty_reply()) } else { Err(error) };
+                self.settle(&mut state, frame.id, answer)?;
             }
             (kind::MISMATCH, _) => {
                 let ours = state.calls.method(frame.id)?.schema();
                 let error = schema::mismatch(ours, &String::from_utf8_lossy(frame.body));
                 self.settle(&mut state, frame.id, Err(error))?;
             }
-            (kind::PULL | kind::PUSH, _) => {
-                // The allowance follows from what this side has sent, and from nothing that the server has stated.
-                let largest =
-                    self.io.max_message_bytes().saturating_mul(1 + 2 * self.streams.count());
-                self.bulk.serve(frame, largest.saturating_add(state.calls.bytes_in_flight()))?;
-            }
             (kind::ADMITTED, true) => self.enter(&mut state, Phase::Open),
             (kind::REFUSED, true) => return Err(Refusal::refused(printable(frame.body)).into()),
             (kind::DRAINING, true) => return Err(phase::shutting_down()),
             (kind::DRAINING | kind::DRAINED, _) => {
-                self.drain(&mut state, frame.kind == kind::DRAINED)?
+                self.drain(&mut state, frame.kind == kind::DRAINED)?;
+                self.release(state);
+                self.draining.cancel();
+                return Ok(());
             }
             _ => return Err(offence("a server sent a frame out of turn")),
         }
+        self.release(state);
+        Ok(())
+    }
+
+    /// Fails a call whose answer was too long to be kept.
+    pub(super) fn lose_answer(&self, call: CallId, cause: Error) -> Result<()> {
+        let mut state = self.state.borrow_mut();
+        self.settle(&mut state, call, Err(cause))?;
         self.release(state);
         Ok(())
     }

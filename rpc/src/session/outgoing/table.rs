@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::Duration;
 
+use async_task::Task;
 use spinrpc_transport::engine::{Nanos, Time, append};
 
 use super::listener::Listener;
@@ -27,11 +28,20 @@ pub(super) struct Table {
     /// The limit on calls for [`Table::admits_at_once`]. To clear it needlessly is harmless.
     calls_at_once: u32,
     /// The requests that have not been sent, by their places.
-    waiting_for_window: BTreeMap<u64, (CallId, Buffer)>,
+    waiting_for_window: BTreeMap<u64, Unsent>,
     last_place: u64,
     lost: LostMessages,
     /// The listeners that have news. The session tells them once it has let go of the table.
     pub to_notify: VecDeque<Listener>,
+    /// Whether requests wait for interceptors, so that none is admitted at once.
+    pub is_intercepted: bool,
+}
+
+struct Unsent {
+    call: CallId,
+    request: Buffer,
+    /// The task of the interceptors that it waits for. The requests behind it wait too.
+    holder: Option<Task<()>>,
 }
 
 /// The part of the call window that is in use. Were its fields of one width, the compiler would move
@@ -169,7 +179,11 @@ impl Table {
     }
 
     pub fn allow_at_once(&mut self, is_open: bool) {
-        let calls = if is_open && !self.has_unsent() { self.limit.calls } else { 0 };
+        let calls = if is_open && !self.has_unsent() && !self.is_intercepted {
+            self.limit.calls
+        } else {
+            0
+        };
         self.calls_at_once = calls.try_into().unwrap_or(u32::MAX);
     }
 
@@ -213,7 +227,26 @@ impl Table {
         self.calls_at_once = 0;
         let slot = &mut self.slots[call as usize];
         (slot.request, slot.place) = (Request::Waiting, self.last_place);
-        self.waiting_for_window.insert(self.last_place, (call, request));
+        self.waiting_for_window.insert(self.last_place, Unsent { call, request, holder: None });
+    }
+
+    /// Keeps a request that was just queued from being sent. If the call ends first, `task` is dropped.
+    pub fn hold(&mut self, call: CallId, task: Task<()>) {
+        let unsent = self.waiting_for_window.get_mut(&self.slots[call as usize].place);
+        unsent.expect("it was just queued").holder = Some(task);
+    }
+
+    /// Lets a held request be sent once `complete` has changed it, or fails its call. It is for the holding task.
+    pub fn unhold(&mut self, call: CallId, complete: impl FnOnce(&mut Buffer) -> Result<()>) {
+        let Some(slot) = self.slots.get_mut(call as usize) else { return };
+        let Some(unsent) = self.waiting_for_window.get_mut(&slot.place) else { return };
+        let Some(task) = unsent.holder.take() else { return };
+        task.detach();
+        if let Err(error) = complete(&mut unsent.request) {
+            self.waiting_for_window.remove(&slot.place);
+            slot.request = Request::Settled;
+            slot.resolve(Err(error.with_may_have_run(false)), &mut self.to_notify);
+        }
     }
 
     #[inline]
@@ -236,8 +269,9 @@ impl Table {
         now_for: impl Fn(Time) -> Time,
     ) -> Option<(CallId, Buffer, Nanos)> {
         let first = self.waiting_for_window.first_entry()?;
-        let fits = self.in_flight.get().has_room(self.limit, first.get().1.len());
-        let (call, request) = fits.then(|| first.remove())?;
+        let fits = self.in_flight.get().has_room(self.limit, first.get().request.len());
+        let Unsent { call, request, .. } =
+            (fits && first.get().holder.is_none()).then(|| first.remove())?;
         let slot = &mut self.slots[call as usize];
         (slot.request, slot.bytes) = (Request::Sent, request.len());
         self.in_flight.set(self.in_flight.get().plus(request.len()));
@@ -356,6 +390,11 @@ impl Table {
     /// whether any call failed.
     pub fn expire(&mut self, now: Time, mut cancel: impl FnMut(CallId)) -> (Time, bool) {
         let (mut next, mut has_failed_any) = (Time::NEVER, false);
+        let is_held = self
+            .waiting_for_window
+            .first_key_value()
+            .is_some_and(|(_, first)| first.holder.is_some());
+        let obstacle = if is_held { "an interceptor" } else { "room in the call window" };
         self.fail_where(|call, slot, was_sent| {
             if slot.deadline > now {
                 next = next.min(slot.deadline);
@@ -365,7 +404,7 @@ impl Table {
             if slot.is_cancellable() {
                 cancel(call);
             }
-            let waiting_for = if was_sent { "its reply" } else { "room in the call window" };
+            let waiting_for = if was_sent { "its reply" } else { obstacle };
             let timeout = Duration::from(slot.timeout);
             let message = format!("timed out after {timeout:?} waiting for {waiting_for}");
             Some(Error::new(ErrorKind::TimedOut, message).with_may_have_run(was_sent))

@@ -25,11 +25,13 @@ pub struct Limits {
     /// How much the peer may send that has not been read.
     pub(crate) window_bytes: u32,
     pub(crate) idle_timeout: Option<Nanos>,
+    /// Whether the timeout of the request that opens a stream is for the whole stream.
+    pub(crate) is_timed: bool,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { window_bytes: DEFAULT_WINDOW_BYTES, idle_timeout: None }
+        Self { window_bytes: DEFAULT_WINDOW_BYTES, idle_timeout: None, is_timed: false }
     }
 }
 
@@ -40,9 +42,9 @@ pub enum Read {
     End(Metadata),
 }
 
-/// The streams that are not over.
+/// The streams of one half of a session that are not over.
 pub(crate) struct Pipes {
-    io: Rc<SessionIo>,
+    pub io: Rc<SessionIo>,
     pub bulk: Rc<Bulk>,
     /// On a server, the account that unread items are on.
     in_flight: Option<Rc<InFlight>>,
@@ -52,9 +54,9 @@ pub(crate) struct Pipes {
 }
 
 impl Pipes {
-    pub fn new(io: &Rc<SessionIo>, bulk: &Rc<Bulk>, in_flight: Option<Rc<InFlight>>) -> Rc<Self> {
+    pub fn new(bulk: &Rc<Bulk>, in_flight: Option<Rc<InFlight>>) -> Rc<Self> {
         Rc::new(Self {
-            io: io.clone(),
+            io: bulk.io.clone(),
             bulk: bulk.clone(),
             is_server: in_flight.is_some(),
             in_flight,

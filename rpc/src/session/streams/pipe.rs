@@ -10,7 +10,8 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use spinrpc_transport::engine::wake;
+use async_task::Task;
+use spinrpc_transport::engine::{Nanos, wake};
 
 use super::idle::{IdleTimer, StreamEnd};
 use super::{Limits, Pipes, Read};
@@ -56,6 +57,8 @@ struct State {
     /// By [`StreamEnd`].
     wakers: [Option<Waker>; 2],
     idle: Option<IdleTimer>,
+    /// The task that aborts the stream at its deadline.
+    expiry: Option<Task<()>>,
 }
 
 fn cost(frame: &[u8]) -> i64 {
@@ -73,6 +76,19 @@ impl Pipe {
 
     pub fn id(&self) -> StreamId {
         self.id
+    }
+
+    /// Aborts the stream unless it is over within `limit`.
+    pub fn expire_after(self: &Rc<Self>, limit: Nanos) {
+        let (runtime, pipe) = (&self.pipes.io.runtime, Rc::downgrade(self));
+        let alarm = runtime.timers.alarm(runtime.clock().deadline(limit));
+        self.state.borrow_mut().expiry = Some(runtime.tasks.spawn(async move {
+            alarm.ring().await;
+            let error = Error::new(ErrorKind::TimedOut, "timed out before the stream's end");
+            if let Some(pipe) = pipe.upgrade() {
+                pipe.abort(error.with_may_have_run(true));
+            }
+        }));
     }
 
     /// Sets what runs when either side aborts the stream. It runs now if one has.
@@ -124,7 +140,7 @@ impl Pipe {
             }
             _ => {
                 drop(state);
-                self.fail(wire::parse_failure(frame.body)?);
+                self.fail(wire::parse_failure(frame)?);
                 return Ok(());
             }
         };
@@ -271,7 +287,7 @@ impl Pipe {
         if !self.is_over(&self.state.borrow()) {
             self.pipes.io.send(
                 stream_lane(self.id),
-                &mut wire::failure(kind::ABORT, self.id, &error),
+                &mut wire::failure(kind::ABORT, self.id, &error, self.pipes.io.max_message_bytes()),
                 When::Later,
             );
             self.fail(error);
@@ -348,7 +364,7 @@ impl Pipe {
         let mut state = self.state.borrow_mut();
         if self.is_over(&state) {
             self.pipes.open.borrow_mut().remove(&self.id);
-            state.idle = None;
+            (state.idle, state.expiry) = (None, None);
         }
         let wakers = mem::take(&mut state.wakers);
         drop(state);

@@ -1,29 +1,37 @@
 //! What every fabric does alike.
 
+mod both_ways;
 mod bulk;
 mod calls;
 mod cancellation;
+mod closing;
 mod connections;
 mod context;
 mod device_memory;
 mod exports;
 mod failed_calls;
+mod fallible;
 pub mod flow_control;
 mod hoarding;
+mod hub;
 mod messaging;
+mod on_tokio;
 mod one_way;
 mod overload;
 mod pages;
 mod pool;
 mod reuse;
+mod routing;
 mod shared;
 mod shared_limits;
 mod shutdown;
 mod sleeping;
 mod stats;
 mod strangers;
+mod stream_limits;
 mod stream_loans;
 mod streams;
 mod survival;
 mod versions;
+mod waiting_hooks;
 mod worker;

@@ -16,6 +16,13 @@ impl Log {
         tracing::subscriber::set_default(format.finish())
     }
 
+    /// The same with the events at `info`, and one for the close of each span.
+    pub fn subscribe_to_spans(&self) -> DefaultGuard {
+        let (log, format) = (self.clone(), tracing_subscriber::fmt().with_ansi(false));
+        let format = format.with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE);
+        tracing::subscriber::set_default(format.with_writer(move || log.clone()).finish())
+    }
+
     pub fn text(&self) -> String {
         String::from_utf8(self.0.lock().unwrap().clone()).unwrap()
     }

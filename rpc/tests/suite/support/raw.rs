@@ -42,8 +42,16 @@ impl RawPeer {
     }
 
     pub fn connect_with(net: &Net, address: &Address, settings: &Settings) -> Self {
-        let transport =
-            Standalone::connect(address, settings, Protocol::RPC, vec![0xff; 4]).unwrap();
+        Self::connect_saying(net, address, settings, vec![0xff; 4])
+    }
+
+    pub fn connect_saying(
+        net: &Net,
+        address: &Address,
+        settings: &Settings,
+        hello: Vec<u8>,
+    ) -> Self {
+        let transport = Standalone::connect(address, settings, Protocol::RPC, hello).unwrap();
         let peer = Self { transport, received: RefCell::default(), is_closed: Cell::new(false) };
         net.until(|| peer.turn().transport.opened.take().is_some());
         peer

@@ -7,9 +7,9 @@ use spinrpc::{
     Arena, Caller, Connection, Export, Idle, Memory, Readable, Result, Server, Settings,
     SharedConnection, Writable,
 };
-use spinrpc_transport::sim::{Faults, Sim, Trouble};
+use spinrpc_transport::sim::{Faults, Trouble};
 
-use super::{Run, faults, profile};
+use super::{Run, faults};
 use crate::support::cache::{CacheClient, checksum, contents, filled, scattered};
 use crate::support::{Served, millis, pattern};
 
@@ -127,9 +127,7 @@ fn run(seed: u64) -> (usize, usize) {
     use Trouble::*;
     fastrand::seed(seed);
     let rng = &mut Rng::with_seed(seed);
-    let (ledger, unfinished_programs) = Default::default();
-    let sim = Sim::with_devices(rng.u64(..), profile(rng));
-    let run = Rc::new(Run { sim, is_calm: rng.u8(..4) == 0, ledger, unfinished_programs });
+    let run = Run::new(rng);
     let hosts = [1, 2, 3].map(|number| run.sim.boot(number));
     let devices: Vec<_> = hosts
         .iter()

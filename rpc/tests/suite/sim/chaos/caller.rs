@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
+use std::time::Duration;
 
 use fastrand::Rng;
-use spinrpc::{Connection, ErrorKind, Result};
+use spinrpc::{Connection, ErrorKind, Metadata, Method, Result, sleep};
 
 use super::calls::{self, Flight, Ordered};
-use super::{Run, SERVER};
+use super::{Run, SERVER, callback};
 use crate::support::poll_once;
 
 /// What became of each call, by its id.
@@ -31,7 +32,17 @@ pub async fn pause(turns: u32) {
 
 pub async fn call(run: Rc<Run>, mut rng: Rng) {
     for _ in 0..rng.u8(1..4) {
-        let options = Connection::builder().settings(run.settings(&mut rng)).hello("token");
+        let mut options = Connection::builder().settings(run.settings(&mut rng)).hello("token");
+        let serves = rng.u8(..3) == 0;
+        if serves {
+            options = options.serve(callback::services(&run, &mut rng));
+        }
+        if rng.u8(..6) == 0 {
+            options = options.interceptor_async(async |method: &Method, _: &mut Metadata| {
+                sleep(Duration::from_micros(50 * method.name().len() as u64)).await;
+                Ok(())
+            });
+        }
         let mut connecting = Box::pin(options.connect_async(SERVER));
         let mut patience = if rng.u8(..6) == 0 { 0..rng.u32(..30) } else { 0..u32::MAX };
         let give_up = |_: &mut std::task::Context<'_>| match poll_once(&mut connecting) {
@@ -39,6 +50,10 @@ pub async fn call(run: Rc<Run>, mut rng: Rng) {
             ended => Poll::Ready(ended),
         };
         match poll_fn(give_up).await {
+            Some(Ok(connection)) if serves => {
+                let theirs = callback::ask(&run, &connection, rng.u64(..));
+                futures::future::join(theirs, make_calls(&run, connection.clone(), &mut rng)).await;
+            }
             Some(Ok(connection)) => make_calls(&run, connection, &mut rng).await,
             Some(Err(error)) => check_failure(&run, &error),
             None => {}
@@ -50,9 +65,18 @@ pub fn check_failure(run: &Run, error: &spinrpc::Error) {
     assert!(!run.is_calm && error.kind() != ErrorKind::Protocol, "{error:?}");
 }
 
-async fn make_calls(run: &Run, connection: Connection, rng: &mut Rng) {
+/// The calls that are under way. Those that are left when it is dropped count as given up.
+struct Flights<'a>(&'a Run, Vec<(u64, Flight)>);
+
+impl Drop for Flights<'_> {
+    fn drop(&mut self) {
+        self.1.iter().for_each(|(id, _)| settle(self.0, *id, None));
+    }
+}
+
+pub async fn make_calls(run: &Run, connection: Connection, rng: &mut Rng) {
     let mut ordered = Ordered::default();
-    let mut flights: Vec<(u64, Flight)> = Vec::new();
+    let Flights(_, flights) = &mut Flights(run, Vec::new());
     let (mut left, depth) = (rng.u32(..30), rng.usize(1..16));
     while left > 0 || !flights.is_empty() {
         let burst = rng.usize(..=depth - flights.len()).min(left as usize);

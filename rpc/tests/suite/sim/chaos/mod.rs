@@ -3,8 +3,10 @@
 //! `SPINRPC_SEEDS=FIRST..END` chooses the seeds.
 
 mod bulk;
+mod callback;
 mod caller;
 mod calls;
+mod keys;
 mod stream;
 
 use std::cell::Cell;
@@ -14,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use spinrpc::{Context, Idle, Outcome, Server, ServerInterceptor, Settings};
+use spinrpc::{Context, Idle, Outcome, Peer, Server, ServerInterceptor, Settings, sleep};
 use spinrpc_transport::sim::{Faults, Node, PoolLimits, Profile, Sim, Task, Trouble};
 
 use self::caller::Ledger;
@@ -48,9 +50,21 @@ struct Run {
     is_calm: bool,
     ledger: std::cell::RefCell<Ledger>,
     unfinished_programs: Cell<usize>,
+    /// Those of the services that clients have offered.
+    tallies: std::cell::RefCell<Vec<Arc<Tally>>>,
 }
 
 impl Run {
+    fn new(rng: &mut Rng) -> Rc<Self> {
+        Rc::new(Run {
+            sim: Sim::with_devices(rng.u64(..), profile(rng)),
+            is_calm: rng.u8(..4) == 0,
+            ledger: Default::default(),
+            unfinished_programs: Cell::new(0),
+            tallies: Default::default(),
+        })
+    }
+
     fn settings(&self, rng: &mut Rng) -> Settings {
         let patience = if self.is_calm { millis(60_000) } else { millis(rng.u64(20..400)) };
         let limits = Settings::new().connect_timeout(patience).close_timeout(patience);
@@ -138,11 +152,26 @@ fn serve(run: &Run, node: &Node, rng: &mut Rng) -> Served {
     let builder = Server::builder().listen("rdma://0.0.0.0:1").workers(rng.usize(1..=2));
     let builder =
         builder.settings(run.settings(rng)).call_window(rng.usize(1..12), rng.usize(100..4000));
-    let mut builder = builder.stream_window(rng.usize(1..2000));
+    let mut builder = callback::add_to(builder.stream_window(rng.usize(1..2000)));
     if rng.bool() {
         let hook =
             |_: &_, hello: &[u8]| Ok(User(String::from_utf8_lossy(hello).into(), Arc::default()));
         builder = builder.on_connect(hook).interceptor(|_| Balance::default());
+    } else if rng.bool() {
+        let delay = millis(3).mul_f64(rng.f64());
+        builder = builder.interceptor(|_| Balance::default()).on_connect_async(
+            async move |_: &Peer, _: &[u8]| {
+                sleep(delay).await;
+                Ok(())
+            },
+        );
+        builder = builder.interceptor_async(async move |cx: &Context| {
+            // The order of small calls is checked.
+            if cx.method().name() != "record" {
+                sleep(delay).await;
+            }
+            Ok(())
+        });
     }
     if !run.is_calm && rng.bool() {
         builder = builder.stream_idle_timeout(millis(rng.u64(..50)));
@@ -198,13 +227,8 @@ impl ServerHost {
 
 fn run(seed: u64) -> Ledger {
     let rng = &mut Rng::with_seed(seed);
-    let (ledger, unfinished_programs) = Default::default();
-    let run = Rc::new(Run {
-        sim: Sim::with_devices(rng.u64(..), profile(rng)),
-        is_calm: rng.u8(..4) == 0,
-        ledger,
-        unfinished_programs,
-    });
+    let run = Run::new(rng);
+    callback::RUN.set(Rc::downgrade(&run));
     let node = run.sim.boot(1);
     let mut server = ServerHost { served: serve(&run, &node, rng), node, tallies: Vec::new() };
     let mut clients: Vec<_> = (2..rng.u8(4..6)).map(|number| run.sim.boot(number)).collect();
@@ -240,6 +264,7 @@ fn run(seed: u64) -> Ledger {
     assert_eq!(sum.unwrap(), 3);
     let ServerHost { served, mut tallies, .. } = server;
     tallies.push(served.tally.clone());
+    tallies.extend(run.tallies.take());
     drop(served);
     run.until("nothing was left", || run.sim.live_objects() == 0);
     assert_eq!(run.sim.violations(), [""; 0]);

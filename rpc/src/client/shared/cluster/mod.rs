@@ -2,33 +2,39 @@
 //!
 //! A call waits until some member takes calls, and is then sent to one. If that fails in a way that makes
 //! another try safe, it waits again. Calls leave the wait in the order that they came, which keeps one-way
-//! messages in order across a reconnect.
+//! messages in order across a reconnect. A call that is for one member waits for that one alone.
+
+mod task;
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
+
 use std::mem;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 
 use async_task::Task;
 use futures_channel::oneshot;
 use slab::Slab;
 use spinrpc_transport::engine::{Guard, Time, Timers};
 
-use super::commands::{Command, CommandReceiver, News, QueuedCall};
+pub(super) use self::task::Attachment;
+use super::commands::{Command, News, QueuedCall};
+
 use super::flushes::Flushes;
 use super::member::Member;
 use super::members::{Chosen, Members};
 use super::slot::ReplyReceiver;
+
 use super::worker::Spawner;
 use crate::client::local::LocalStream;
 use crate::client::transport::CallTransport;
 use crate::method::{READ, READY, Shape};
+use crate::routing::Destination;
 use crate::runtime::{Alarm, Buffer, Runtime};
 use crate::session::{Epoch, Listener, Progress, not_exported, split_read};
 use crate::wire::{CallId, CallWindow};
-use crate::{ConnectionBuilder, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How often an idempotent call that may have run is sent again. It may be what kills its servers.
 const MAX_REPEATS: u32 = 3;
@@ -46,6 +52,8 @@ pub(super) struct Cluster {
     probes: BTreeMap<u64, usize>,
     /// The tags of the calls that some members have turned away, and that wait for another, by arrival.
     redirected: BTreeMap<u64, usize>,
+    /// The tags of the calls that wait for one member, by arrival.
+    directed: BTreeMap<u64, usize>,
     /// The deadlines of the calls that no member has.
     deadlines: Timers<usize>,
     alarm: Option<Alarm>,
@@ -80,46 +88,6 @@ struct Attempt {
 }
 
 impl Cluster {
-    /// Serves until the last handle has gone, and the one-way messages that were sent have been delivered.
-    pub async fn serve(spawner: Spawner, options: ConnectionBuilder, commands: CommandReceiver) {
-        let mut this = Self {
-            runtime: spawner.runtime().clone(),
-            spawner,
-            members: Members::new(options),
-            calls: Slab::new(),
-            arrivals: 0,
-            waiting: BTreeMap::new(),
-            probes: BTreeMap::new(),
-            deadlines: Timers::default(),
-            alarm: None,
-            flushes: Flushes::default(),
-            finished: CallWindow::default(),
-            redirected: BTreeMap::new(),
-            progress: Rc::default(),
-        };
-        // This is dropped before `this`. So a caller that hears of the worker's end finds the queue closed.
-        let (commands, mut batch) = (commands, Vec::new());
-        poll_fn(|cx| {
-            let (finished, now) = (mem::take(&mut this.finished), || this.runtime.clock().now());
-            let news = commands.take(&mut batch, finished, now, cx.waker());
-            this.turn(&mut batch, &news, cx.waker());
-            if news.next_deadline.is_some() && this.finished.calls > 0 {
-                cx.waker().wake_by_ref();
-            }
-            if news.is_in_use { Poll::Pending } else { Poll::Ready(()) }
-        })
-        .await;
-        // Each other call has held a handle, so only such messages are left.
-        let attempts = this.calls.iter().filter_map(|(_, ours)| ours.attempt.as_ref());
-        let closing: Vec<_> =
-            attempts.map(|attempt| attempt.chosen.connection.handle().outgoing.clone()).collect();
-        // A member's task would take the news of its connection's end.
-        drop(this);
-        for outgoing in closing {
-            poll_fn(|cx| outgoing.poll_closed(cx.waker())).await;
-        }
-    }
-
     fn turn(&mut self, commands: &mut Vec<Command>, news: &News, waker: &Waker) {
         if let Some(method) = news.dropped {
             self.flushes.lost.record(self.flushes.lost.epoch(), method, &dropped());
@@ -131,7 +99,10 @@ impl Cluster {
         self.send_waiting();
         for command in commands.drain(..) {
             match command {
-                Command::Call(call) => self.begin(call),
+                Command::Call(call) => {
+                    self.send_directed();
+                    self.begin(call)
+                }
                 Command::Cancel(receiver) => self.cancel(&receiver),
                 Command::Expire(QueuedCall { request, mut reply, .. }) => {
                     drop(request);
@@ -144,7 +115,7 @@ impl Cluster {
             }
         }
         self.send_waiting();
-        self.members.start_new(&self.runtime, &self.progress);
+        self.members.start_new();
         self.expire(news.next_deadline.unwrap_or(Time::NEVER), waker);
         while let Some((tag, outcome)) = self.flushes.next_done() {
             self.finish(tag, outcome.map(|()| self.runtime.buffers.empty_reply()));
@@ -170,7 +141,9 @@ impl Cluster {
         if method.shape == Shape::OneWay {
             self.flushes.add_message();
         }
-        if method.shape == Shape::Flush {
+        if std::ptr::eq(method, &READY) && self.calls[tag].is_directed() {
+            self.direct(tag);
+        } else if method.shape == Shape::Flush {
             self.set_timer(tag, self.calls[tag].call.deadline);
             if std::ptr::eq(method, &READY) {
                 self.probes.insert(arrival, tag);
@@ -178,15 +151,14 @@ impl Cluster {
                 self.flushes.add_flush(tag);
             }
         } else if std::ptr::eq(method, &READ) {
-            match self
-                .members
-                .choose_exporter(&self.runtime, split_read(&self.calls[tag].call.request).0)
-            {
+            match self.members.choose_exporter(split_read(&self.calls[tag].call.request).0) {
                 Some(chosen) => self.send(tag, chosen),
                 None => self.finish(tag, Err(not_exported())),
             }
+        } else if self.calls[tag].is_directed() {
+            self.direct(tag);
         } else if self.waiting.is_empty()
-            && let Some(chosen) = self.members.choose(&self.runtime, &[])
+            && let Some(chosen) = self.members.choose(&[])
         {
             self.send(tag, chosen);
         } else {
@@ -195,10 +167,49 @@ impl Cluster {
     }
 
     fn wait(&mut self, tag: usize) {
-        let ClusterCall { arrival, refusals, .. } = &self.calls[tag];
-        let queue = if refusals.is_some() { &mut self.redirected } else { &mut self.waiting };
-        queue.insert(*arrival, tag);
+        let ours = &self.calls[tag];
+        let queue = if ours.is_directed() {
+            &mut self.directed
+        } else if ours.refusals.is_some() {
+            &mut self.redirected
+        } else {
+            &mut self.waiting
+        };
+        queue.insert(ours.arrival, tag);
         self.set_timer(tag, self.calls[tag].call.deadline);
+    }
+
+    /// Has a call that has had a try wait for the next.
+    fn wait_again(&mut self, tag: usize) {
+        // The turn may be past its look at the calls that wait.
+        self.members.dialler.note_change();
+        self.wait(tag);
+    }
+
+    /// Sends a call to the one member that it is for, or has it wait for that one.
+    fn direct(&mut self, tag: usize) {
+        let QueuedCall { method, routing, .. } = &self.calls[tag].call;
+        let is_probe = std::ptr::eq(*method, &READY);
+        match self
+            .members
+            .choose_only(&routing.destination, |failure| is_probe || failure.is_lasting())
+        {
+            Ok(Some(_)) if is_probe => self.finish(tag, Ok(self.runtime.buffers.empty_reply())),
+            Ok(Some(chosen)) => {
+                self.set_timer(tag, Time::NEVER);
+                self.send(tag, chosen);
+            }
+            Ok(None) => self.wait(tag),
+            Err(error) => self.finish(tag, Err(error)),
+        }
+    }
+
+    /// Looks again at the calls that wait for one member, if any member has changed.
+    fn send_directed(&mut self) {
+        self.members.refresh();
+        if self.members.dialler.has_changed.take() {
+            mem::take(&mut self.directed).into_values().for_each(|tag| self.direct(tag));
+        }
     }
 
     fn set_timer(&mut self, tag: usize, due: Time) {
@@ -207,9 +218,10 @@ impl Cluster {
 
     /// Sends the calls that wait, or fails them if no member is likely to take them.
     fn send_waiting(&mut self) {
+        self.send_directed();
         for (arrival, tag) in mem::take(&mut self.redirected) {
             let (refusers, why) = &**self.calls[tag].refusals.as_ref().expect("it was turned away");
-            if let Some(chosen) = self.members.choose(&self.runtime, refusers) {
+            if let Some(chosen) = self.members.choose(refusers) {
                 self.set_timer(tag, Time::NEVER);
                 self.send(tag, chosen);
             } else if self.members.any_untried() {
@@ -219,7 +231,7 @@ impl Cluster {
             }
         }
         while let Some((&arrival, &tag)) = self.waiting.first_key_value() {
-            if let Some(chosen) = self.members.choose(&self.runtime, &[]) {
+            if let Some(chosen) = self.members.choose(&[]) {
                 self.waiting.remove(&arrival);
                 self.set_timer(tag, Time::NEVER);
                 self.send(tag, chosen);
@@ -230,10 +242,7 @@ impl Cluster {
             }
         }
         while let Some((_, &tag)) = self.probes.first_key_value() {
-            let ready = self
-                .members
-                .choose(&self.runtime, &[])
-                .map(|_| Ok(self.runtime.buffers.empty_reply()));
+            let ready = self.members.choose(&[]).map(|_| Ok(self.runtime.buffers.empty_reply()));
             let Some(outcome) = ready.or_else(|| self.members.common_failure(|_| true).map(Err))
             else {
                 break;
@@ -256,6 +265,13 @@ impl Cluster {
             returned
         });
         let timeout = call.deadline.nanos_since(self.runtime.clock().now_for(call.deadline));
+        let (status, bytes) = (&chosen.member.status, request.len());
+        status.attempts.add(1);
+        status.sent_bytes.add(bytes as u64);
+        call.routing
+            .delivery
+            .iter()
+            .for_each(|delivery| delivery.note_attempt(&status.target, bytes));
         let handle = chosen.connection.handle();
         let started = match &call.stream {
             Some(stream) => handle
@@ -268,7 +284,10 @@ impl Cluster {
                 *attempt = Some(Attempt { id: id as CallId, stream, chosen, returned });
                 self.check(tag);
             }
-            Err(error) => self.finish(tag, Err(error)),
+            Err(error) => {
+                chosen.member.status.failures.add(1);
+                self.finish(tag, Err(error))
+            }
         }
     }
 
@@ -281,7 +300,7 @@ impl Cluster {
             .and_then(|ours| ours.reclaiming.take_if(|task| task.is_finished()))
             .is_some()
         {
-            return self.wait(tag);
+            return self.wait_again(tag);
         }
         let Some(ClusterCall { call, attempt: Some(attempt), .. }) = self.calls.get_mut(tag) else {
             return;
@@ -300,22 +319,20 @@ impl Cluster {
         let ours = &mut self.calls[tag];
         let Attempt { stream, chosen, returned, .. } =
             ours.attempt.take().expect("an answer is to an attempt");
-        self.members.judge(&chosen, answer.as_ref().err(), self.runtime.clock());
+        self.members.judge(&chosen, &answer);
         if let Err(error) = &answer
             && ours.may_try_again(error, &chosen)
         {
             if let Some(returned) = returned {
                 return self.reclaim(tag, returned);
             }
-            // The turn may be past its look at the calls that wait.
-            self.progress.wake();
-            return self.wait(tag);
+            return self.wait_again(tag);
         }
         if let (Ok(_), Some(stream), Some(ends)) = (&answer, stream, ours.call.stream.take()) {
             let (bridge, spawner) = (ends.1, self.spawner.clone());
             bridge.0.open(chosen.connection.outgoing().io.max_message_bytes(), ends.0);
             self.spawner.detach(async move {
-                bridge.0.pump(&stream).await;
+                bridge.0.pump(&stream, &chosen.member.status).await;
                 drop((stream, chosen, spawner));
             });
         }
@@ -343,7 +360,7 @@ impl Cluster {
                 return;
             }
             chosen.connection.outgoing().abandon(*id);
-            self.members.judge_abandoned(chosen, self.runtime.clock());
+            self.members.judge_abandoned(chosen);
         }
         ours.call.reply.send(Err(dropped()));
         self.finish(tag, Err(dropped()));
@@ -359,7 +376,7 @@ impl Cluster {
                     let message = "timed out waiting for one-way messages to be handled";
                     Error::new(ErrorKind::TimedOut, message).with_may_have_run(true)
                 } else {
-                    self.members.timed_out()
+                    self.members.timed_out(&self.calls[tag].call.routing.destination)
                 };
                 self.finish(tag, Err(error));
             }
@@ -380,7 +397,8 @@ impl Cluster {
         if due != Time::NEVER {
             self.deadlines.reset(tag, &mut due, Time::NEVER);
         }
-        for queue in [&mut self.waiting, &mut self.probes, &mut self.redirected] {
+        for queue in [&mut self.waiting, &mut self.probes, &mut self.redirected, &mut self.directed]
+        {
             queue.remove(&arrival);
         }
         if repeats > 0 {
@@ -411,6 +429,10 @@ fn dropped() -> Error {
 }
 
 impl ClusterCall {
+    fn is_directed(&self) -> bool {
+        !matches!(self.call.routing.destination, Destination::Any)
+    }
+
     /// Counts a failed try, and decides whether another is both safe and of use. A one-way message that has
     /// left is not sent again, since later ones may already be ahead of it, unless its member could never run it.
     fn may_try_again(&mut self, error: &Error, chosen: &Chosen) -> bool {
@@ -421,7 +443,7 @@ impl ClusterCall {
             _ if std::ptr::eq(*method, &READ) => false,
             Overloaded if method.shape == Shape::OneWay => false,
             Overloaded | UnknownService | UnknownMethod | SchemaMismatch
-                if !error.may_have_run() =>
+                if !error.may_have_run() && !self.is_directed() =>
             {
                 let mut refusers = self.refusals.take().map_or(Vec::new(), |refusals| refusals.0);
                 refusers.push(chosen.member.clone());

@@ -1,5 +1,7 @@
 //! A call that has not started.
 
+mod routed;
+
 use std::fmt;
 use std::time::Duration;
 
@@ -7,10 +9,12 @@ use spinrpc_transport::engine::{Extents, Nanos};
 
 use super::options::CallOptions;
 use super::pending::CancelOnDrop;
+
 use super::transport::{CallTransport, Defaults};
 use super::{Borrowable, Caller, Pending};
 use crate::codec::{self, Codec, CodecError, Decode};
 use crate::method::{READ, Shape};
+
 use crate::runtime::{Buffer, Contents};
 use crate::{
     Connection, Context, Error, ErrorKind, Export, Metadata, Method, Result, Writable, wire,
@@ -91,15 +95,18 @@ fn start_with_options<T>(
     options: Option<Box<CallOptions>>,
     send: impl FnOnce(Buffer, Nanos) -> Result<T>,
 ) -> (Result<T>, Option<Box<CallOptions>>) {
-    // Interceptors do not see a flush.
-    let mut options = options.or_else(|| (method.shape != Shape::Flush).then(Box::default));
+    let mut options = options.or_else(|| method.is_intercepted().then(Box::default));
     let ticket = request.and_then(|mut request| {
         if let Some(options) = &mut options {
             let time_left = options.begin(defaults, method, &mut request.0.metadata)?;
             timeout = timeout.into_iter().chain(time_left).min();
         }
         attach_metadata(&mut request.0)?;
-        send(request, timeout.unwrap_or(defaults.timeout))
+        let send = |request| send(request, timeout.unwrap_or(defaults.timeout));
+        match &options {
+            Some(options) => options.track(request, send),
+            None => send(request),
+        }
     });
     (ticket, options)
 }

@@ -186,9 +186,9 @@ fn interceptors_and_counters_see_the_member_the_attempts_and_the_bytes(net: &Net
     ShardClient::new(options.connect(having.address()).unwrap()).locate("abc").wait().unwrap();
     assert_eq!(seen(), (member.clone(), 1, 22, 7));
 
-    let pool = options.pool([lacking.address()]).unwrap();
-    pool.ready().wait().unwrap();
-    pool.add(having.address()).unwrap();
+    // Both are connected, and the first has the first turn.
+    let pool = options.pool([lacking.address(), having.address()]).unwrap();
+    pool.ready().broadcast().into_iter().for_each(|(_, ready)| ready.wait().unwrap());
     ShardClient::new(pool.clone()).locate("abc").wait().unwrap();
     assert_eq!(seen(), (member.clone(), 2, 44, 7));
     let counts =

@@ -101,7 +101,8 @@ fn run(seed: u64) {
     }
     run.sim.set_faults(|all| *all = Faults::default());
     run.until("the calls ended", || run.unfinished_programs.get() == 0);
-    run.sim.run_for(millis(300));
+    // A refusal fails calls until the next try, which may be the longest back-off away.
+    run.sim.run_for(millis(3000));
     let afterwards = calls(64..80, rng);
     run.until("the calls ended", || run.unfinished_programs.get() == 0);
     drop((under_faults, afterwards, pool, servers));

@@ -12,8 +12,8 @@ impl ConnectionBuilder {
     /// `services` describes them, with their interceptors and limits, and has no address, workers or accept hook.
     ///
     /// On a [`Connection`] they run while its thread waits for anything of spinrpc's, such as
-    /// [`closed`](Connection::closed). A [`SharedConnection`] or a [`Pool`](crate::Pool) connects at once, builds them on a
-    /// background worker of its own, and offers the same ones again after a reconnect.
+    /// [`closed`](Connection::closed). A [`SharedConnection`] or a [`Pool`](crate::Pool) connects at once, builds them
+    /// on a background worker of its own, and offers the same ones again after a reconnect.
     ///
     /// A server whose release cannot call them fails the connect with [`Unsupported`](ErrorKind::Unsupported).
     pub fn serve(mut self, services: ServerBuilder) -> Self {
@@ -45,8 +45,8 @@ impl Peer {
         ))
     }
 
-    /// As [`connection`](Self::connection), for any thread. This worker makes the calls, and times them out. It cannot connect again,
-    /// so it is [`closed`](SharedConnection::closed) once the peer has gone. Only a server has it.
+    /// As [`connection`](Self::connection), for any thread. This worker makes the calls, and times them out. It cannot
+    /// connect again, so it is [`closed`](SharedConnection::closed) once the peer has gone. Only a server has it.
     pub fn shared_connection(&self) -> Result<SharedConnection> {
         let connection = self.connection()?;
         if connection.is_of_client() {

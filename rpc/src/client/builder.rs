@@ -81,8 +81,9 @@ impl ConnectionBuilder {
     /// Adds an interceptor that may wait, as for a fresh token. It runs after every other interceptor's `before`, and
     /// may change the request's metadata. After an error, the call is not sent.
     ///
-    /// Its wait counts in the call's timeout, and later calls of the connection are sent after this one. For a
-    /// [`SharedConnection`] or a [`Pool`] it runs before each attempt, on a background worker of that connection's own.
+    /// The interceptor's wait counts in the call's timeout, and later calls of the connection are sent after this one.
+    /// For a [`SharedConnection`] or a [`Pool`] it runs before each attempt, on a background worker of that
+    /// connection's own.
     pub fn interceptor_async(
         mut self,
         interceptor: impl AsyncFn(&Method, &mut Metadata) -> Result<()> + Send + Sync + 'static,

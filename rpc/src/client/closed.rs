@@ -11,7 +11,7 @@ use crate::cancellation::Cancellation;
 
 /// The end of a [`Connection`](crate::Connection). [`wait`](Self::wait) for it, or `.await` it.
 ///
-/// It is `Ok` if either side said goodbye, and otherwise tells how the connection broke.
+/// The result is `Ok` if either side said goodbye, and otherwise tells how the connection broke.
 #[must_use = "it tells of the end only if you `.wait()` or `.await` it"]
 pub struct Closed {
     handle: Rc<LocalHandle>,

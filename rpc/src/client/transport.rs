@@ -36,7 +36,7 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    /// Those of a `Connection` to `address`.
+    /// The defaults of a `Connection` to `address`.
     pub(super) fn to(&self, address: &Address) -> Self {
         let of_member = |ours: &Arc<Interceptors>| Interceptors {
             all: ours.all.clone(),

@@ -46,9 +46,9 @@ pub(super) type Wakers = BTreeMap<[usize; 2], Waker>;
 
 #[derive(Default)]
 struct Tasks {
-    /// Those whose latest poll had to wait.
+    /// The tasks whose latest poll had to wait.
     waiting: Wakers,
-    /// Those whose latest poll was ready. They may still wait for something else.
+    /// The tasks whose latest poll was ready. They may still wait for something else.
     others: Wakers,
     is_unwatched: bool,
 }

@@ -14,7 +14,7 @@ use crate::{Idle, Result, WorkerInfo};
 /// The services that a client offers on its connections. They leave their loop when this is dropped.
 pub(crate) struct Offer {
     pub worker: Rc<ServerWorker>,
-    /// It is weak, since the loop's sessions hold this.
+    /// The reference is weak, since the loop's sessions hold the offer.
     event_loop: Weak<EventLoop>,
 }
 

@@ -24,14 +24,14 @@ const FIRST_BYTES: usize = 128;
 #[derive(Default)]
 pub struct Buffer(pub(crate) Box<Contents>);
 
-/// Its fields keep their order, so that `bytes` has the address of the whole.
+/// What a `Buffer` points to. `repr(C)` keeps `bytes` first, so that it has the address of the whole.
 #[repr(C)]
 pub(crate) struct Contents {
     pub bytes: Vec<u8>,
     /// The loans and the metadata of a request, until it is sent.
     pub loans: Vec<Loan>,
     pub metadata: Metadata,
-    /// It is set only on the way to a background worker.
+    /// A request's routing, set only on its way to a background worker.
     pub routing: Routing,
     /// A long message that was received, in place of `bytes`.
     shared: Option<Bytes>,

@@ -86,8 +86,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Sets the accept hook, in place of any earlier one. It runs on the connection's worker, before any call, and is shown the
-    /// client's [hello](crate::ConnectionBuilder::hello).
+    /// Sets the accept hook, in place of any earlier one. It runs on the connection's worker, before any call, and is
+    /// shown the client's [hello](crate::ConnectionBuilder::hello).
     ///
     /// It returns the reason for a refusal, which the client gets, or the connection's state.
     /// Handlers read that with [`Context::state`](crate::Context::state). It is dropped once the

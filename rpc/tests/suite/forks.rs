@@ -16,15 +16,6 @@ use crate::support::model::ModelClient;
 use crate::support::probe::{self, ProbeClient};
 use crate::support::{Net, fails, poll_once};
 
-macro_rules! on_real_fabrics {
-    ($($test:ident),*) => {
-        on_fabric!(on_shm, shm, $($test),*);
-        on_fabric!(on_tcp, tcp, $($test),*);
-        #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-        on_fabric!(on_verbs, verbs, $($test),*);
-    };
-}
-
 on_real_fabrics![
     a_child_gets_errors_from_inherited_handles_and_its_parent_goes_on,
     a_child_cannot_use_an_inherited_listener_or_plain_connection,

@@ -42,8 +42,9 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 /// # Ok::<(), spinrpc_transport::Error>(())
 /// ```
 ///
-/// Only a poll learns that a peer has room again, so poll a hub that only sends, too. No method waits for a peer, so a slow one holds up no other. Its peers may be hubs, [`Connection`](super::Connection)s
-/// or [`Listener`](super::Listener)s. Dropping it closes its connections, which takes at most their
+/// Only a poll learns that a peer has room again, so poll a hub that only sends, too. No method waits for a peer, so a
+/// slow one holds up no other. Its peers may be hubs, [`Connection`](super::Connection)s or
+/// [`Listener`](super::Listener)s. Dropping it closes its connections, which takes at most their
 /// [`close_timeout`](Settings::close_timeout).
 pub struct Hub(ProcessLocal<Parts>);
 

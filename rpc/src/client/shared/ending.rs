@@ -22,6 +22,11 @@ impl Ending {
     }
 }
 
+/// The error of a peer's connection whose task has gone with the server's worker.
+pub(super) fn owner_stopped() -> Error {
+    Error::new(ErrorKind::ShuttingDown, "the worker that had the connection has stopped")
+}
+
 /// Tells of the end when the connection's task is dropped, however that comes about.
 pub(super) struct TaskGuard {
     pub ending: Arc<Ending>,
@@ -33,13 +38,7 @@ impl Drop for TaskGuard {
     fn drop(&mut self) {
         let Ending { cause, outcome, is_over } = &*self.ending;
         if self.is_last {
-            let stopped = || {
-                Error::new(
-                    ErrorKind::ShuttingDown,
-                    "the worker that had the connection has stopped",
-                )
-            };
-            let cause = cause.get_or_init(stopped);
+            let cause = cause.get_or_init(owner_stopped);
             outcome.get_or_init(|| Err(cause.clone()));
         }
         if cause.get().is_some() {

@@ -12,7 +12,7 @@ use super::ConnectionBuilder;
 use super::bridge::{SharedStream, WorkerSide};
 use super::cluster::{Attachment, Cluster};
 use super::commands::{self, Command, CommandSender, QueuedCall};
-use super::ending::{Ending, TaskGuard};
+use super::ending::{Ending, TaskGuard, owner_stopped};
 use super::slot::{self, ReplyReceiver, reply_slot, worker_gone};
 use super::status::{SharedStatus, Status, with_found};
 use super::worker::{BackgroundWorker, Spawner, Surroundings};
@@ -42,8 +42,6 @@ struct State {
     members: Vec<Arc<SharedStatus>>,
     task: Option<ClusterTask>,
     has_sent_one_way: bool,
-    /// Whether its task is on a server's worker, and so cannot be started again.
-    is_attached: bool,
 }
 
 /// The way to this connection's task on the background worker.
@@ -51,7 +49,7 @@ struct ClusterTask {
     commands: CommandSender,
     /// Hears when the task has ended.
     ended: oneshot::Receiver<()>,
-    /// `None` if it is on a server's worker.
+    /// `None` if the task is on a server's worker, and so cannot be started again.
     worker: Option<Arc<BackgroundWorker>>,
 }
 
@@ -90,12 +88,8 @@ impl SharedHandle {
         let handle = Self::without_members(options.clone(), None, options.defaults);
         let (task, start) = handle.make_task(None);
         start(Spawner::current(), Some((status.clone(), connection)));
-        *lock(&handle.state) = State {
-            members: vec![status],
-            task: Some(task),
-            has_sent_one_way: false,
-            is_attached: true,
-        };
+        *lock(&handle.state) =
+            State { members: vec![status], task: Some(task), has_sent_one_way: false };
         Arc::new(handle)
     }
 
@@ -117,11 +111,8 @@ impl SharedHandle {
     fn start_task(&self, state: &mut State) -> Result<()> {
         if let Some(cause) = self.ending.cause.get() {
             return Err(cause.clone());
-        } else if state.is_attached {
-            return Err(Error::new(
-                ErrorKind::ShuttingDown,
-                "the worker that had the connection has stopped",
-            ));
+        } else if state.task.as_ref().is_some_and(|task| task.worker.is_none()) {
+            return Err(owner_stopped());
         }
         let worker = BackgroundWorker::get(self.idle, self.options.core, self.users_code.clone())?;
         let (task, start) = self.make_task(Some(worker.clone()));

@@ -62,7 +62,7 @@ pub(super) struct Member {
     workers: Cell<Option<usize>>,
     /// A further member for each worker that has had a call by key. They count in this one's status.
     shards: RefCell<BTreeMap<usize, Kept>>,
-    /// Its worker, if it is one of those.
+    /// The server's worker that this member calls, if it is in another member's `shards`.
     shard: Option<usize>,
 }
 

@@ -22,7 +22,7 @@ pub(super) struct Members {
     pub dialler: Rc<Dialler>,
     /// The addresses and the names that the user has added.
     roster: Vec<Arc<SharedStatus>>,
-    /// Those, and the members that the names stand for. A name takes no calls.
+    /// The entries of `roster`, and the members that its names stand for. A name takes no calls.
     all: Vec<Kept>,
     /// The places in `all`, by target.
     by_target: BTreeMap<Arc<str>, usize>,

@@ -145,7 +145,8 @@ impl Pool {
         self.0.add(name.as_ref(), Some(interval.max(Duration::from_millis(10))))
     }
 
-    /// Takes a member out, or a name with its members, and returns whether there was one. Its calls and streams go on to their end.
+    /// Takes a member out, or a name with its members, and returns whether there was one. Its calls and streams go on
+    /// to their end.
     pub fn remove(&self, member: impl AsRef<str>) -> Result<bool> {
         self.0.remove(&target_of(member.as_ref())?)
     }

@@ -229,7 +229,7 @@ impl IncomingHalf {
         self.relieved.notify(usize::MAX);
         let refused = self.unfinished.borrow_mut().refused.pop_front();
         if let Some((job, call)) = refused {
-            self.answer_without_result(job, call, Err(self.worker.in_flight.refusal.clone()));
+            self.answer_without_result(job, call, Err(self.refusal()));
             return Resumed::One;
         }
         let Some(next) = self.take_deferred(|unfinished| &mut unfinished.deferred) else {

@@ -77,8 +77,8 @@ impl IncomingHalf {
         true
     }
 
-    /// Judges a long message by its start, which may be too short to tell its kind. One that has no room is
-    /// never stored.
+    /// Judges a long message by its start, which may be too short to tell its kind. One that has no room is never
+    /// stored.
     pub(in crate::session) fn wants(&self, bytes: usize, start: &[u8]) -> bool {
         match start {
             [kind::OPTIONAL..=u8::MAX, ..] => false,

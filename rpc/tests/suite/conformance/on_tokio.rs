@@ -17,15 +17,6 @@ use crate::support::model::ModelClient;
 use crate::support::probe::ProbeClient;
 use crate::support::{Net, fails, millis};
 
-macro_rules! on_real_fabrics {
-    ($($test:ident),* $(,)?) => {
-        on_fabric!(on_shm, shm, $($test),*);
-        on_fabric!(on_tcp, tcp, $($test),*);
-        #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-        on_fabric!(on_verbs, verbs, $($test),*);
-    };
-}
-
 on_real_fabrics![
     handlers_use_the_runtime_and_a_shutdown_leaves_it_to_them,
     a_connection_sleeps_until_its_reply_or_its_deadline,

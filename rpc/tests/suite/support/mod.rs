@@ -42,6 +42,16 @@ macro_rules! on_every_fabric {
     };
 }
 
+/// As `on_every_fabric`, for tests that cannot run in the simulator.
+macro_rules! on_real_fabrics {
+    ($($test:ident),* $(,)?) => {
+        on_fabric!(on_shm, shm, $($test),*);
+        on_fabric!(on_tcp, tcp, $($test),*);
+        #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+        on_fabric!(on_verbs, verbs, $($test),*);
+    };
+}
+
 macro_rules! on_fabric {
     ($module:ident, $net:ident, $($test:ident),*) => {
         mod $module {

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use spinrpc_transport::engine::contain;
+use spinrpc_transport::engine::{Host, contain, panic_message};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -21,14 +21,24 @@ pub(crate) fn guard<T>(code: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(code)).map_err(panicked)
 }
 
+/// As [`guard`], for a handler or a task. Unlike a destructor, it does not run on a simulated host that has crashed.
+#[inline(always)]
+pub(crate) fn guard_handler<T>(code: impl FnOnce() -> T) -> Result<T> {
+    guard(
+        #[inline(always)]
+        || {
+            Host::unwind_if_crashed();
+            code()
+        },
+    )
+}
+
 #[cold]
 fn panicked(panic: Box<dyn Any + Send>) -> Error {
-    if ABORTS_ON_PANIC.get() {
+    let message = panic_message(&*panic);
+    if !Host::note_panic(message) && ABORTS_ON_PANIC.get() {
         std::process::abort();
     }
-    let formatted = panic.downcast_ref::<String>().map(String::as_str);
-    let message =
-        formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     let error = Error::new(ErrorKind::Panicked, format_args!("the handler panicked: {message}"));
     contain(|| drop(panic));
     error.with_may_have_run(true)
@@ -52,7 +62,7 @@ impl<T> Future for Guarded<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let future = self.0.as_mut().expect("only `drop` takes it");
-        guard(|| future.as_mut().poll(cx))?.map(Ok)
+        guard_handler(|| future.as_mut().poll(cx))?.map(Ok)
     }
 }
 

@@ -36,6 +36,7 @@
 //! | `msgpack` | A codec for messages that gain fields |
 //! | `reflection` | `ServerBuilder::reflection`, for `spinrpc list`, `call` and `stats` |
 //! | `metrics` | `ServerBuilder::metrics_interval`, for the `metrics` crate |
+//! | `simulation` | The module `simulation`, which tests a whole cluster under faults, from one seed |
 //! | `tokio` | `ServerBuilder::tokio`, and a [`Connection`] that sleeps in the runtime's reactor |
 //! | `tower` | `CallService`, a `tower::Service` |
 
@@ -48,6 +49,7 @@ mod bulk;
 mod cancellation;
 mod client;
 mod codec;
+mod environment;
 mod event_loop;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -65,6 +67,8 @@ mod runtime;
 mod schema;
 mod server;
 mod session;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 mod spans;
 mod stats;
 pub mod testing;
@@ -141,6 +145,7 @@ pub use self::client::{
     Borrowable, Call, Caller, Closed, Connection, ConnectionBuilder, Items, Opening, Pending, Pool,
     Receiver, Response, Sender, Sending, SharedConnection, Status, StreamCall, WithMetadata,
 };
+pub use self::environment::{now, random};
 pub use self::interceptor::{ClientInterceptor, Outcome};
 pub use self::local::{JoinHandle, Sleep, sleep, spawn_local};
 pub use self::metadata::Metadata;
@@ -160,6 +165,7 @@ pub use self::threads::{BlockingHandle, spawn_blocking};
 #[doc = include_str!("../../docs/messaging.md")]
 #[doc = include_str!("../../docs/bulk.md")]
 #[doc = include_str!("../../docs/observing.md")]
+#[doc = include_str!("../../docs/simulation.md")]
 struct Manual;
 
 /// What generated code and the `spinrpc` command need. It may change in any release.

@@ -5,16 +5,17 @@ use std::future::poll_fn;
 use std::panic::Location;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use spinrpc_transport::engine::shielded;
+use spinrpc_transport::engine::{Host, shielded};
 
 use crate::event_loop::EventLoop;
 use crate::guard::{Guarded, guard};
 use crate::runtime::{Alarm, DetachedTask};
-use crate::{Error, ErrorKind, Result};
+use crate::trace::untraced;
+use crate::{Error, ErrorKind, Idle, Result};
 
 /// Runs `future` as a task of this thread's worker, until it ends or the worker does.
 ///
@@ -76,10 +77,24 @@ pub fn sleep(duration: Duration) -> Sleep {
 }
 
 /// The future of a [`sleep`].
-#[must_use = "a sleep does nothing until you `.await` it"]
+#[must_use = "a sleep does nothing until you `.wait()` or `.await` it"]
 pub struct Sleep {
     alarm: Alarm,
     event_loop: Rc<EventLoop>,
+}
+
+impl Sleep {
+    /// Blocks until the time has passed, and serves this thread's connections and tasks meanwhile. Inside a
+    /// handler it holds up the worker, as [`std::thread::sleep`] would. Unlike that, it follows a simulation's clock.
+    pub fn wait(self) {
+        let (runtime, idle) = (&self.event_loop.runtime, Idle::SleepAfter(Duration::ZERO));
+        let poll = |waker: &Waker| {
+            if self.alarm.has_rung(waker) { Poll::Ready(Ok(())) } else { Poll::Pending }
+        };
+        if self.event_loop.block_on(self.event_loop.servers_idle().unwrap_or(idle), poll).is_err() {
+            untraced(|| Host::current().sleep(self.alarm.due().since(runtime.clock().now())));
+        }
+    }
 }
 
 impl Future for Sleep {

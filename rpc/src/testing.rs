@@ -32,13 +32,13 @@ use std::fmt;
 use std::ops::Deref;
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::task::{self, Poll};
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use spinrpc_transport::engine::Host;
+use spinrpc_transport::engine::{Host, Unfinished};
 
 use crate::codec::Codec;
 use crate::event_loop::EventLoop;
@@ -74,11 +74,9 @@ impl TestServer {
 
     fn launch(builder: ServerBuilder, register: impl FnOnce(&mut Router)) -> Result<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let name = format!(
-            "shm://spinrpc-test-{}-{}",
-            std::process::id(),
-            NEXT.fetch_add(1, Ordering::Relaxed)
-        );
+        let host = Host::current();
+        let process = if host.is_simulated() { 0 } else { std::process::id() };
+        let name = format!("shm://spinrpc-test-{process}-{}", host.next_serial(&NEXT));
         let (server, mut seats) = builder.on_one_thread(name).embed()?;
         Ok(Self { _worker: seats.remove(0).occupy_with(register)?, server })
     }
@@ -190,8 +188,11 @@ pub fn incoming<T>(items: impl IntoIterator<Item = Result<T>, IntoIter: 'static>
 /// # Panics
 ///
 /// Inside a handler.
+#[track_caller]
 pub fn block_on<T>(future: impl IntoFuture<Output = T>) -> T {
     let (event_loop, mut future) = (EventLoop::current(), pin!(future.into_future()));
+    let place = std::panic::Location::caller();
+    let _waiting = Unfinished::hidden(|| format!("waits in `block_on` at {place}"));
     let output = event_loop.block_on(Idle::Spin, |waker| {
         future.as_mut().poll(&mut task::Context::from_waker(waker)).map(Ok)
     });

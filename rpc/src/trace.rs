@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
-use std::time::SystemTime;
 
+use spinrpc_transport::engine::Host;
 use tracing::Span;
 use tracing::span::Entered;
 
@@ -35,10 +35,16 @@ pub(crate) struct InTrace<'a> {
     _span: Entered<'a>,
 }
 
-/// It has the time in it, since a forked child goes on with its parent's random numbers.
 fn new_id() -> u64 {
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    (fastrand::u64(..) ^ time.as_nanos() as u64).max(1)
+    Host::current().random().max(1)
+}
+
+/// Runs `wait` outside the thread's trace. Simulated threads share [`CURRENT`], so one that blocks inside a
+/// handler must not leave its trace there.
+pub(crate) fn untraced<T>(wait: impl FnOnce() -> T) -> T {
+    let (trace, outcome) = (CURRENT.take(), wait());
+    CURRENT.set(trace);
+    outcome
 }
 
 impl TraceContext {

@@ -3,6 +3,7 @@
 //! A waker, a destructor and a `tracing` subscriber all run in the middle of other connections'
 //! work, and have no call of their own to fail. The panic hook has already reported their panic.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -14,6 +15,12 @@ pub fn contain(code: impl FnOnce()) {
         // The payload is the user's too.
         std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
     }
+}
+
+/// What a panic was raised with.
+pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 /// Wakes `waker`, and stops a panic in it.

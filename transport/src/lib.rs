@@ -62,7 +62,7 @@ pub mod engine {
     pub use crate::channel::packet::{Fragment, Frame, Frames};
     pub use crate::channel::{Assembled, Lane, Payload};
     pub use crate::connect::{Protocol, Refusal};
-    pub use crate::contain::{contain, log, shielded, wake};
+    pub use crate::contain::{contain, log, panic_message, shielded, wake};
     pub use crate::control::{Admission, Adoption, ConnectionId, Gate};
     pub use crate::control::{Mailbox, MailboxSender, Notice, Opened};
     pub use crate::counter::Counter;
@@ -77,7 +77,7 @@ pub mod engine {
     };
     pub use crate::fabric::{Completion, Key, Sink};
     pub use crate::hint::rarely;
-    pub use crate::host::Host;
+    pub use crate::host::{Host, Thread, Unfinished, name_of, record};
     pub use crate::memory::copy::{append, append_after};
     pub use crate::memory::spares;
     pub use crate::memory::{Arena, Extents, Guard, Loan, Page, Rights, Span, Ticket};

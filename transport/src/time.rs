@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
 
 /// Nanoseconds on a [`Clock`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(u64);
 
 impl Time {

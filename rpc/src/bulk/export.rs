@@ -1,12 +1,12 @@
 //! Memory that a server lets its clients read, with no handler.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
+
 use std::iter::once;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
-use spinrpc_transport::engine::{Extents, Loan, Process, lock};
+use spinrpc_transport::engine::{Extents, Host, Loan, Process, lock};
 
 use super::loan::not_lent;
 use super::{Memory, Writable};
@@ -48,7 +48,7 @@ impl Exported {
     pub fn new(mut memory: Memory) -> Result<Self> {
         let (process, len) = (Process::current(), memory.len());
         let loan = memory.0.lend_mut(once(0..len))?;
-        let export = Export { name: RandomState::new().hash_one(std::process::id()), len };
+        let export = Export { name: Host::current().random(), len };
         let (held, revoked) = (Mutex::new(Some((memory, loan))), Cancellation::default());
         Ok(Self(Arc::new(Shared { export, held, revoked, process })))
     }

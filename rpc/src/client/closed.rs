@@ -5,6 +5,8 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use spinrpc_transport::engine::Unfinished;
+
 use super::local::LocalHandle;
 use crate::Result;
 use crate::cancellation::Cancellation;
@@ -27,6 +29,9 @@ impl Closed {
     /// [offers](crate::ConnectionBuilder::serve).
     pub fn wait(self) -> Result<()> {
         let LocalHandle { event_loop, outgoing, idle, .. } = &*self.handle;
+        let _waiting = Unfinished::hidden(|| {
+            format!("waits for the end of its connection to {}", self.handle.address)
+        });
         event_loop.block_on(*idle, |_| outgoing.outcome().map_or(Poll::Pending, Poll::Ready))
     }
 }

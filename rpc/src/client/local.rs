@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 
 use async_task::Task;
-use spinrpc_transport::engine::{Nanos, Permit};
+use spinrpc_transport::engine::{Nanos, Permit, name_of};
 
 use super::transport::{CallTransport, Defaults, StreamTransport, cannot_decode};
 use crate::codec::CodecError;
@@ -183,6 +183,10 @@ impl CallTransport for Rc<LocalHandle> {
     #[inline]
     fn defaults(&self) -> &Defaults {
         &self.defaults
+    }
+
+    fn target(&self) -> String {
+        name_of(self.address.as_ref())
     }
 
     #[inline]

@@ -5,6 +5,7 @@ mod builder;
 mod call;
 mod closed;
 mod connection;
+mod history;
 mod local;
 mod options;
 mod pending;

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
 
-use spinrpc_transport::engine::{Clock, Nanos, Time};
+use spinrpc_transport::engine::{Clock, Host, Nanos, Time};
 
 use tracing::Span;
 
@@ -26,7 +25,7 @@ struct Interception {
     method: &'static Method,
     interceptors: Arc<Interceptors>,
     count: usize,
-    started: Instant,
+    started: Time,
     delivery: SharedDelivery,
     span: Option<Span>,
 }
@@ -51,7 +50,7 @@ impl CallOptions {
         metadata: &mut Metadata,
     ) -> Result<Option<Nanos>> {
         if let Some(interceptors) = &defaults.interceptors {
-            let (all, started) = (interceptors.clone(), Instant::now());
+            let (all, started) = (interceptors.clone(), Host::current().clock().now());
             let interception = self.interception.insert(Interception {
                 method,
                 interceptors: all,
@@ -122,8 +121,12 @@ impl CallOptions {
         if let Some((span, error)) = span.take().zip(error) {
             span.record("error", tracing::field::display(error));
         }
-        let outcome =
-            Outcome { error, elapsed: started.elapsed(), metadata, delivery: &delivery.get() };
+        let outcome = Outcome {
+            error,
+            elapsed: Host::current().clock().now().since(*started),
+            metadata,
+            delivery: &delivery.get(),
+        };
         while *count > 0 {
             *count -= 1;
             interceptors.all[*count].after(method, &outcome);

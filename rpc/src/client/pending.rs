@@ -5,9 +5,11 @@ use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use super::Caller;
+use spinrpc_transport::engine::Unfinished;
+
 use super::options::CallOptions;
 use super::transport::CallTransport;
+use super::{Caller, history};
 use crate::codec::{CodecError, Decode};
 use crate::method::Shape;
 use crate::runtime::Buffer;
@@ -23,6 +25,7 @@ pub struct Pending<T, C: Caller = Connection> {
     pub(super) method: &'static Method,
     pub(super) decode: Decode<T>,
     pub(super) options: Option<Box<CallOptions>>,
+    pub(super) record: Unfinished,
 }
 
 /// The part that cancels the call when it is dropped.
@@ -59,6 +62,16 @@ impl<T, C: Caller> Pending<T, C> {
             && let Some(transport) = this.call.transport.take()
             && let Some(Ok(ticket)) = this.call.ticket.take()
         {
+            #[cfg(feature = "simulation")]
+            return {
+                let mut record = std::mem::take(&mut this.record);
+                let outcome = transport.wait(ticket, |result| {
+                    history::end_with_result(&mut record, result);
+                    read(result)
+                });
+                history::end_if_failed(&mut record, outcome.map_err(|error| error.context(method)))
+            };
+            #[cfg(not(feature = "simulation"))]
             return transport.wait(ticket, read).map_err(|error| error.context(method));
         }
         ManuallyDrop::into_inner(this).wait_for_frame(|result, _| read(result))
@@ -129,6 +142,7 @@ impl<T, C: Caller> Pending<T, C> {
             if self.options.is_some() {
                 metadata.refill(encoded);
             }
+            history::end_with_result(&mut self.record, result);
             read(result, encoded)
         };
         let outcome = answer
@@ -137,7 +151,7 @@ impl<T, C: Caller> Pending<T, C> {
         if let Some(options) = &mut self.options {
             options.end(outcome.as_ref().err(), &metadata);
         }
-        outcome
+        history::end_if_failed(&mut self.record, outcome)
     }
 }
 

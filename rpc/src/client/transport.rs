@@ -60,6 +60,9 @@ pub trait CallTransport: Clone + Unpin + 'static {
 
     fn defaults(&self) -> &Defaults;
 
+    /// Where its calls go, for a simulation's history.
+    fn target(&self) -> String;
+
     /// An empty buffer for a frame.
     fn buffer(&self) -> Buffer;
 

@@ -138,6 +138,9 @@ impl EventLoop {
                 let mut spinner = self.executor_spinner.take();
                 spinner.pace(self.runtime.endpoint.host(), Idle::Spin, self.turn(BUDGET));
                 self.executor_spinner.set(spinner);
+                if self.runtime.endpoint.host().is_simulated() {
+                    self.runtime.endpoint.host().give_way();
+                }
                 let polled = poll();
                 if polled.is_pending() {
                     waker.wake_by_ref();

@@ -297,6 +297,12 @@ impl ServerBuilder {
         let count = self.cores.as_ref().map(Vec::len).or(self.workers).unwrap_or(1);
         let addresses = self.prepare(count)?;
         let placements = match &self.cores {
+            cores if Host::current().is_simulated() => {
+                let core = |index| cores.as_ref().map_or(index, |cores| cores[index]);
+                threads::place_simulated(
+                    (0..count).map(|index| (!self.is_unpinned).then(|| core(index))),
+                )
+            }
             Some(cores) => threads::place_on(cores)?,
             None if self.is_unpinned => threads::place_unpinned(count),
             None => threads::place_by_default(count, self.config.idle)?,

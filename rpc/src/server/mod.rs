@@ -71,18 +71,8 @@ impl Server {
     /// As [`shutdown`](Self::shutdown), without blocking the caller's thread, which handlers may need. The shutdown
     /// begins at once, and goes on if the future is dropped.
     pub fn shutdown_async(self, grace: Duration) -> impl Future<Output = ()> + Send + use<> {
-        // A simulated server has no thread to wait for.
-        let stopping = if self.host.is_simulated() {
-            self.shutdown(grace);
-            None
-        } else {
-            Some(crate::spawn_blocking(move || self.shutdown(grace)))
-        };
-        async {
-            if let Some(stopping) = stopping {
-                let _ = stopping.await;
-            }
-        }
+        let stopping = crate::spawn_blocking(move || self.shutdown(grace));
+        async { _ = stopping.await }
     }
 
     /// Serves until the process ends.
@@ -93,7 +83,7 @@ impl Server {
     pub fn run_forever(self) -> ! {
         self.process.check().expect("the server cannot run");
         loop {
-            std::thread::park();
+            self.host.sleep(Duration::MAX);
         }
     }
 

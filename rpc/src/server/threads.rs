@@ -2,18 +2,15 @@
 
 use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread::{self, JoinHandle};
+
 use std::time::Duration;
 
-use spinrpc_transport::engine::log;
+use spinrpc_transport::engine::{Host, Thread, log};
 
 use super::WorkerSeat;
 use super::builder::invalid;
 use crate::threads::{Placement, allowed_cores};
-use crate::{Error, ErrorKind, Idle, Result};
-
-/// As much as a main thread has: handlers are ordinary code.
-const STACK_BYTES: usize = 8 << 20;
+use crate::{Error, Idle, Result};
 
 /// How long past the deadline a thread has to notice it and drop its calls.
 const EXIT_MARGIN: Duration = Duration::from_millis(500);
@@ -39,6 +36,11 @@ pub(super) fn place_unpinned(count: usize) -> Vec<Placement> {
     (0..count).map(|_| Placement::unpinned(&allowed, None)).collect()
 }
 
+/// Places the workers of a simulated host, which has any core that is asked for.
+pub(super) fn place_simulated(cores: impl Iterator<Item = Option<usize>>) -> Vec<Placement> {
+    cores.map(|core| Placement::unpinned(&[].into(), core)).collect()
+}
+
 /// Places a worker on each of the cores that the user named.
 pub(super) fn place_on(cores: &[usize]) -> Result<Vec<Placement>> {
     let allowed = allowed_cores();
@@ -57,7 +59,7 @@ pub(super) fn place_on(cores: &[usize]) -> Result<Vec<Placement>> {
 
 #[derive(Default)]
 pub(super) struct Threads {
-    handles: Vec<JoinHandle<()>>,
+    handles: Vec<Thread>,
     /// Every thread holds a sender, and none sends. The mutex only makes a `Server` `Sync`.
     running: Option<Mutex<Receiver<()>>>,
 }
@@ -66,13 +68,11 @@ impl Threads {
     /// Starts a thread for each seat, and waits until all have built their services.
     pub fn start(&mut self, seats: Vec<WorkerSeat>, placements: Vec<Placement>) -> Result<()> {
         let ((running, ended), (report, reports)) = (mpsc::channel(), mpsc::channel());
+        let host = Host::current();
         self.running = Some(Mutex::new(ended));
         for (seat, placement) in seats.into_iter().zip(placements) {
             let (running, report) = (running.clone(), report.clone());
-            let thread = thread::Builder::new()
-                .name(format!("spinrpc-{}", seat.info().index()))
-                .stack_size(STACK_BYTES);
-            let spawned = thread.spawn(move || {
+            let spawned = host.spawn(&format!("spinrpc-{}", seat.info().index()), move || {
                 let _running = running;
                 let worker = placement.enter().and_then(|()| seat.occupy());
                 let _ = report.send(worker.as_ref().map(drop).map_err(Error::clone));
@@ -81,26 +81,21 @@ impl Threads {
                     worker.run();
                 }
             });
-            let failed = |error| {
-                Error::new(ErrorKind::ResourceLimit, format_args!("cannot start a worker: {error}"))
-            };
-            self.handles.push(spawned.map_err(failed)?);
+            self.handles.push(spawned?);
         }
         drop(report);
-        reports.into_iter().collect()
+        std::iter::from_fn(|| host.wait_for(&reports)).collect()
     }
 
     /// Waits for the threads, but not for one that a handler has blocked. Called from one of them, it waits
     /// for none, since its own calls could not finish meanwhile.
     pub fn join_within(&mut self, limit: Duration) {
-        if self.handles.iter().any(|worker| worker.thread().id() == thread::current().id()) {
+        if self.handles.iter().any(Thread::is_current) {
             return;
         }
         let Some(Ok(ended)) = self.running.take().map(Mutex::into_inner) else { return };
-        match ended.recv_timeout(limit.saturating_add(EXIT_MARGIN)) {
-            Err(RecvTimeoutError::Disconnected) => {
-                self.handles.drain(..).for_each(|thread| _ = thread.join())
-            }
+        match Host::current().wait_within(&ended, limit.saturating_add(EXIT_MARGIN)) {
+            Err(RecvTimeoutError::Disconnected) => self.handles.drain(..).for_each(Thread::join),
             _ => log!(warn, "a worker is stuck in a handler, and is left to end by itself"),
         }
     }

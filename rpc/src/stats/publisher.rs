@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+
 use std::time::Duration;
 
 use metrics::{Label, counter, gauge, histogram};
+use spinrpc_transport::engine::{Host, Thread};
 
 use super::{WorkerMeters, WorkerStats};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Result};
 
 /// For one method in one interval. A recorder takes them one by one, and may store each.
 const MAX_RECORDS: f64 = 2000.0;
 
 /// It publishes once more when it is dropped.
-pub(crate) struct Publisher(Option<(Sender<()>, JoinHandle<()>)>);
+pub(crate) struct Publisher(Option<(Sender<()>, Thread)>);
 
 impl Publisher {
     pub fn start(
@@ -27,20 +28,14 @@ impl Publisher {
             let _ = crate::threads::pin(None);
             let (mut last, mut is_running) = (vec![WorkerStats::default(); workers.len()], true);
             while is_running {
-                is_running = stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout);
+                is_running = Host::current().wait_within(&stopped, interval)
+                    == Err(RecvTimeoutError::Timeout);
                 let now = WorkerMeters::read_all(&workers);
                 now.iter().zip(&last).for_each(|(now, last)| publish(&server, &now.since(last)));
                 last = now;
             }
         };
-        let thread =
-            thread::Builder::new().name("spinrpc-metrics".into()).spawn(run).map_err(|error| {
-                Error::new(
-                    ErrorKind::ResourceLimit,
-                    format_args!("cannot start the thread for metrics: {error}"),
-                )
-            })?;
-        Ok(Self(Some((stop, thread))))
+        Ok(Self(Some((stop, Host::current().spawn("spinrpc-metrics", run)?))))
     }
 }
 
@@ -48,7 +43,7 @@ impl Drop for Publisher {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.0.take() {
             drop(stop);
-            let _ = thread.join();
+            thread.join();
         }
     }
 }

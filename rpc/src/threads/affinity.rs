@@ -12,7 +12,7 @@ use core_affinity::CoreId;
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
-use spinrpc_transport::engine::{PerProcess, log};
+use spinrpc_transport::engine::{Host, PerProcess, log};
 
 use super::claim::{self, Claim};
 use super::lock;
@@ -175,6 +175,9 @@ impl Placement {
 
     /// Moves the calling thread to this place, which it holds until it ends.
     pub fn enter(self) -> Result<()> {
+        if Host::current().is_simulated() {
+            return Ok(());
+        }
         let Self { core, cpuset, pinning } = self;
         let (core, claim) = match (core, pinning) {
             (Some(core), Pinning::Named) => (core, None),
@@ -216,6 +219,9 @@ fn warn_of_no_core(cpuset: &[usize], cause: Errno) {
 /// Pins a new thread to `core` and claims that until the thread ends. Without a `core`, it frees the
 /// thread from any pin that it inherited.
 pub(crate) fn pin(core: Option<usize>) -> Result<()> {
+    if Host::current().is_simulated() {
+        return Ok(());
+    }
     let cpuset = registry().process_cores().into();
     match core {
         Some(core) => Placement::named(&cpuset, core).enter(),

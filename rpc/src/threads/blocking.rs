@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::{fmt, mem, thread};
 
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{PerProcess, Process, ProcessLocal};
+use spinrpc_transport::engine::{Host, PerProcess, Process, ProcessLocal};
 
 use super::pool::Pool;
 use crate::guard::guard;
@@ -32,7 +32,7 @@ pub fn spawn_blocking<T: Send + 'static>(
     job: impl FnOnce() -> T + Send + 'static,
 ) -> BlockingHandle<T> {
     let ((sender, receiver), process) = (oneshot::channel(), Process::current());
-    let queued = POOL.get().submit(Box::new(move || {
+    let run = move || {
         let outcome = catch_unwind(AssertUnwindSafe(job));
         if process.is_ancestor() {
             // The job forked and this is the child, which must not wake its parent's task.
@@ -40,7 +40,13 @@ pub fn spawn_blocking<T: Send + 'static>(
         } else {
             let _ = sender.send(outcome);
         }
-    }));
+    };
+    let host = Host::current();
+    let queued = if host.is_simulated() {
+        host.spawn("spinrpc-job", run).map(drop)
+    } else {
+        POOL.get().submit(Box::new(run))
+    };
     BlockingHandle { outcome: ProcessLocal::new(queued.map(|()| receiver)) }
 }
 

@@ -51,6 +51,12 @@ pub(crate) enum Scheme {
     Shm,
 }
 
+#[cfg(feature = "sim")]
+impl Scheme {
+    /// In the order of their values.
+    pub const ALL: [Self; 3] = [Self::Rdma, Self::Tcp, Self::Shm];
+}
+
 /// The part of an address between its scheme and its query.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
@@ -139,19 +145,9 @@ impl Address {
         self.scheme == other.scheme && (ours == theirs || is_its_wildcard)
     }
 
-    /// The addresses that its host name stands for, sorted, each with its query. It may block.
-    ///
-    /// A host may have an address of each IP version, so IPv6 ones count only if there are no others.
-    #[doc(hidden)]
-    pub fn look_up(&self) -> Result<Vec<Address>> {
-        let Place::Host(..) = self.place else { return Ok(vec![self.clone()]) };
-        let mut sockets: Vec<_> = self.place.look_up()?.iter().map(Place::socket).collect();
-        sockets.sort();
-        let is_ipv4 = sockets[0].is_ipv4();
-        let same_version = sockets.into_iter().filter(|socket| socket.is_ipv4() == is_ipv4);
-        Ok(same_version
-            .map(|socket| Self::new(self.scheme, Place::Socket(socket), self.query.clone()))
-            .collect())
+    /// Returns the address of a socket on the same fabric, with the same query.
+    pub(crate) fn moved_to(&self, socket: SocketAddr) -> Self {
+        Self::new(self.scheme, Place::Socket(socket), self.query.clone())
     }
 
     /// Whether it has a host name, in place of an IP address or a name on `shm`.
@@ -189,20 +185,23 @@ impl Place {
     /// block.
     pub(crate) fn look_up(&self) -> Result<Vec<Place>> {
         let Place::Host(host, port) = self else { return Ok(vec![self.clone()]) };
-        let unknown = |why: &dyn fmt::Display| {
-            let message = format!("cannot look up `{host}` ({why}); check the name, or use an IP");
-            Error::new(ErrorKind::Unreachable, message)
-        };
-        let found = (host.as_str(), *port).to_socket_addrs().map_err(|error| unknown(&error))?;
+
+        let found =
+            (host.as_str(), *port).to_socket_addrs().map_err(|error| unknown_host(host, &error))?;
         let mut seen = HashSet::new();
         let mut found: Vec<_> = found.filter(|socket| seen.insert(*socket)).collect();
         if found.is_empty() {
-            return Err(unknown(&"it has no address"));
+            return Err(unknown_host(host, &"it has no address"));
         }
         // A host's own name often maps to a loopback address as well, which RoCE cannot use.
         found.sort_by_key(|socket| socket.ip().is_loopback());
         Ok(found.into_iter().map(Place::Socket).collect())
     }
+}
+
+pub(crate) fn unknown_host(host: &str, why: &dyn fmt::Display) -> Error {
+    let message = format!("cannot look up `{host}` ({why}); check the name, or use an IP");
+    Error::new(ErrorKind::Unreachable, message)
 }
 
 impl FromStr for Address {

@@ -48,7 +48,7 @@ impl Binding {
         let prepare = |address: &Address| {
             let settings = address.apply(settings);
             address.check_for_listening()?;
-            Ok((host.control(address, &settings)?, address.place().look_up()?))
+            Ok((host.control(address, &settings)?, host.look_up_place(address.place())?))
         };
         let (mut controls, mut wanted) = (Vec::new(), Vec::new());
         for address in addresses {

@@ -85,6 +85,12 @@ impl<M: Manager> Driver<M> {
         &self.manager
     }
 
+    /// Whether it has no listener, connect or connection.
+    #[cfg(feature = "sim")]
+    pub fn is_empty(&self) -> bool {
+        self.listeners.is_empty() && self.connects.is_empty() && self.connections.is_empty()
+    }
+
     pub fn next_deadline(&self) -> Time {
         self.timers.next()
     }

@@ -10,6 +10,7 @@ use crate::connect::Input;
 use crate::contain::log;
 use crate::control::{Adoption, Opened};
 use crate::fabric::{Completion, Key, Link, Pollers, Token};
+use crate::host::{name_of, record};
 use crate::time::{Clock, Time};
 use crate::{Error, ErrorKind, Result};
 
@@ -237,9 +238,13 @@ impl Connection {
         Some(self.cause.take().map_or(Ok(unsent_bytes), Err))
     }
 
-    /// Tells `tracing` of a step in the connection's life.
+    /// Tells `tracing`, and a simulation's history, of a step in the connection's life.
     fn trace(&self, step: &str) {
         let cause = self.cause.as_ref().map(tracing::field::display);
         log!(info, connection = %self.id(), peer = %self.peer, cause, "{step}");
+        record(|| {
+            let cause = self.cause.as_ref().map_or(String::new(), |cause| format!(": {cause}"));
+            format!("connection with {}: {step}{cause}", name_of(&self.peer))
+        });
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::Endpoint;
-use crate::host::Host;
+use crate::host::{Host, Pause};
 use crate::os::epoll::{Readiness, SleepSet};
 use crate::os::wakeup;
 use crate::time::Time;
@@ -43,10 +43,14 @@ impl Endpoint {
     /// one at least.
     #[inline(always)]
     pub fn wait(&self, idle: Idle, owner: &mut impl Turns) {
-        let mut spinner = Spinner::default();
+        let (mut spinner, mut is_first) = (Spinner::default(), true);
         loop {
             let busy = owner.turn();
             if owner.is_done() {
+                return;
+            }
+            // Before its first turn the thread ran the user's code, which may have made work for others.
+            if self.host.is_simulated() && self.pause(owner, busy | std::mem::take(&mut is_first)) {
                 return;
             }
             if spinner.pace(&self.host, idle, busy) {
@@ -61,6 +65,23 @@ impl Endpoint {
                 }
             }
         }
+    }
+
+    /// Lets the other threads of a simulation run, and tells it when this one has work again. Returns
+    /// whether the wait is over.
+    fn pause(&self, owner: &mut impl Turns, busy: bool) -> bool {
+        let Some(thread) = self.host.simulation() else { return false };
+        let until = if busy { Time::default() } else { owner.last_turn() };
+        if !busy && owner.is_done() {
+            return true;
+        }
+        let pause = if until == Time::default() { Pause::Busy } else { Pause::Idle(until) };
+        thread.pause(pause);
+        // A real thread would have spun through the time that is skipped, and so would not be behind.
+        if pause != Pause::Busy {
+            owner.woke();
+        }
+        false
     }
 
     fn readiness(&self) -> Result<&Arc<Readiness>> {
@@ -108,12 +129,12 @@ impl Endpoint {
             poll(source.as_mut_slice(), limit.and_then(|limit| limit.try_into().ok()).as_ref())
                 != Ok(0)
         };
-        if !self.host.is_simulated() {
+        let Some(thread) = self.host.simulation() else {
             wait((until != Time::NEVER).then(|| until.since(self.host.clock().now())));
             return;
-        }
+        };
         while self.host.clock().now() < until && !wait(Some(Duration::ZERO)) {
-            self.host.give_way();
+            thread.pause(Pause::Idle(until));
         }
     }
 }
@@ -141,9 +162,6 @@ impl Spinner {
     #[inline]
     pub fn pace(&mut self, host: &Host, idle: Idle, busy: bool) -> bool {
         self.idle_turns = if busy { 0 } else { self.idle_turns.wrapping_add(1) };
-        if host.is_simulated() {
-            host.give_way();
-        }
         !busy && self.idle_turns.is_multiple_of(Self::SHORT_PATIENCE) && self.rest(host, idle)
     }
 
@@ -168,7 +186,9 @@ impl Spinner {
         } else if !self.idle_turns.is_multiple_of(Self::PATIENCE) {
             return false;
         }
-        host.give_way();
+        if !host.is_simulated() {
+            host.give_way();
+        }
         false
     }
 }

@@ -8,7 +8,7 @@ use super::Connection;
 use crate::binding::Binding;
 use crate::connect::{Protocol, Refusal};
 use crate::control::{Admission, Gate, Mailbox};
-use crate::host::Host;
+use crate::host::{Host, Unfinished};
 use crate::os::fork::ProcessLocal;
 use crate::os::lock::lock;
 use crate::permit::Permit;
@@ -82,6 +82,7 @@ impl Listener {
     /// Sleeps until a client has connected.
     pub fn accept(&self) -> Result<Connection> {
         let backlog = lock(self.backlog.owned()?);
+        let _waiting = Unfinished::hidden(|| format!("waits for a client at {}", self.address()));
         loop {
             let waiting = self.host.wait_for(&backlog).expect("the binding holds the sender");
             if let Some(connection) = Connection::adopt(waiting, &self.settings) {

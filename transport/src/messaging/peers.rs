@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
 use slab::Slab;
 
@@ -15,6 +15,7 @@ use crate::connect::Protocol;
 use crate::control::{Adoption, ConnectionId, Notice};
 use crate::endpoint::{Connection, Endpoint};
 use crate::fabric::{Completion, Key};
+use crate::host::Host;
 use crate::memory::spares;
 use crate::time::{Time, Timers};
 use crate::{Address, Error, ErrorKind, Idle, Result, Settings};
@@ -118,8 +119,7 @@ impl Peers {
         fallback: Option<Box<Fallback>>,
     ) -> PeerId {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let id =
-            PeerId { serial: NEXT.fetch_add(1, Ordering::Relaxed), key: self.all.vacant_key() };
+        let id = PeerId { serial: Host::current().next_serial(&NEXT), key: self.all.vacant_key() };
         self.keys.insert(connection.id(), id.key);
         self.all.insert(Peer {
             id,

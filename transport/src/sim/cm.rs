@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::faults::CmMessage as Kind;
+use super::network::Service;
 use super::world::World;
 use crate::address::Place;
 use crate::fabric::{Event, Id, Rejection};
@@ -37,8 +38,10 @@ pub(super) enum State {
 pub(super) struct Socket {
     pub node: usize,
     pub state: State,
-    /// What a listener is bound to, or else the peer.
-    pub address: SocketAddr,
+    /// What a listener is bound to, or what the client has asked for.
+    pub service: Service,
+    /// Where its messages go.
+    pub remote: IpAddr,
     pub peer: Option<Peer>,
     pub queue_pair: Option<u64>,
     pub ack_timeout: Duration,
@@ -57,7 +60,8 @@ pub(super) struct Peer {
 struct Message {
     kind: Kind,
     from: Peer,
-    to: SocketAddr,
+    to: IpAddr,
+    service: Service,
     to_id: Option<Id>,
     data: Vec<u8>,
     /// InfiniBand's reason for a reject.
@@ -70,7 +74,7 @@ const CONSUMER: u8 = 28;
 
 impl Socket {
     pub fn is_wildcard(&self) -> bool {
-        self.state == State::Listening && self.address.ip().is_unspecified()
+        self.state == State::Listening && self.service.is_wildcard()
     }
 }
 
@@ -79,20 +83,23 @@ impl World {
         &mut self,
         node: usize,
         state: State,
-        address: SocketAddr,
+        (service, remote): (Service, IpAddr),
         ack_timeout: Duration,
     ) -> Id {
         let id = Id(self.new_handle());
-        self.sockets
-            .insert(id, Socket { node, state, address, peer: None, queue_pair: None, ack_timeout });
+        self.sockets.insert(
+            id,
+            Socket { node, state, service, remote, peer: None, queue_pair: None, ack_timeout },
+        );
         id
     }
 
-    pub fn listener(&self, node: usize, port: u16) -> Option<Id> {
+    /// The listener on a node whose service `is_it`.
+    pub fn listener(&self, node: usize, is_it: impl Fn(&Service) -> bool) -> Option<Id> {
         let is_it = |socket: &Socket| {
             let is_here = socket.node == node
                 || (socket.is_wildcard() && socket.node == self.nodes[node].host);
-            is_here && (socket.state, socket.address.port()) == (State::Listening, port)
+            is_here && socket.state == State::Listening && is_it(&socket.service)
         };
         self.sockets.iter().find(|(_, socket)| is_it(socket)).map(|(id, _)| *id)
     }
@@ -100,7 +107,8 @@ impl World {
     pub fn raise(&mut self, id: Id, event: Event) {
         if let Some(socket) = self.sockets.get(&id) {
             let host = self.nodes[socket.node].host;
-            self.nodes[host].events.push_back((id, event));
+            self.nodes[host].news.add();
+            self.nodes[host].events[socket.service.scheme as usize].push_back((id, event));
         }
     }
 
@@ -178,7 +186,8 @@ impl World {
         if self.faults.resends_nothing {
             return;
         }
-        self.after(RESEND_AFTER, move |world| {
+        let Socket { node, remote, .. } = self.sockets[&id];
+        self.after(RESEND_AFTER.saturating_add(self.route_delays(node, remote)), move |world| {
             if world.sockets.get(&id).is_none_or(|socket| socket.state != state) {
                 return;
             }
@@ -199,16 +208,18 @@ impl World {
             queue_pair.map_or((0, 0), |ours| (ours.number, ours.first_sequence));
         let from = Peer { ip: self.nodes[socket.node].ip, id, number, first_sequence };
         let to_id = socket.peer.map(|peer| peer.id);
-        let message = Message { kind, from, to: socket.address, to_id, data, reason: CONSUMER };
+        let (to, service) = (socket.remote, socket.service.clone());
+        let message = Message { kind, from, to, service, to_id, data, reason: CONSUMER };
         self.transmit(socket.node, message);
     }
 
     /// Answers a message for which there is no id.
     fn bounce(&mut self, node: usize, message: &Message, kind: Kind, reason: u8) {
-        let from = Peer { ip: message.to.ip(), id: message.to_id.unwrap_or(Id(0)), ..message.from };
-        let (to, to_id) = ((message.from.ip, 0).into(), Some(message.from.id));
+        let from = Peer { ip: message.to, id: message.to_id.unwrap_or(Id(0)), ..message.from };
+        let (to, service, to_id) =
+            (message.from.ip, message.service.clone(), Some(message.from.id));
         let data = padded(&[], REJECT_BYTES);
-        self.transmit(node, Message { kind, from, to, to_id, data, reason });
+        self.transmit(node, Message { kind, from, to, service, to_id, data, reason });
     }
 
     fn transmit(&mut self, node: usize, message: Message) {
@@ -216,15 +227,17 @@ impl World {
             return;
         }
         for _ in 0..=u8::from(self.chance(self.faults.cm_duplication)) {
-            if !self.chance(self.faults.cm_loss) {
-                let (delay, message) = (self.travel_time() + self.faults.cm_delay, message.clone());
+            if !self.chance(self.faults.cm_loss)
+                && let Some(time) = self.send_time(node, message.to)
+            {
+                let (delay, message) = (time.saturating_add(self.faults.cm_delay), message.clone());
                 self.after(delay, move |world| world.receive(message));
             }
         }
     }
 
     fn receive(&mut self, message: Message) {
-        let Some(node) = self.reach(message.to.ip()) else { return };
+        let Some(node) = self.reach(message.to) else { return };
         let is_addressed = |(id, socket): &(&Id, &Socket)| {
             let is_from_peer = socket.peer.map(|peer| peer.id == message.from.id);
             socket.node == node
@@ -302,13 +315,17 @@ impl World {
             }
             return self.bounce(node, &message, Kind::Reject, STALE);
         }
-        let Some(listener) = self.listener(node, message.to.port()) else {
+        let Some(listener) = self.listener(node, |bound| bound.covers(&message.service)) else {
             return self.bounce(node, &message, Kind::Reject, NO_LISTENER);
         };
-        let peer = SocketAddr::new(ip, number as u16);
-        let id = self.open(node, State::RequestReceived, peer, self.sockets[&listener].ack_timeout);
+        let peer = match message.service.place {
+            Place::Name(_) => Place::Name(format!("pid-{node}")),
+            _ => Place::Socket(SocketAddr::new(ip, number as u16)),
+        };
+        let ack_timeout = self.sockets[&listener].ack_timeout;
+        let id = self.open(node, State::RequestReceived, (message.service, ip), ack_timeout);
         self.sockets.get_mut(&id).expect("it was just opened").peer = Some(message.from);
-        self.raise(id, Event::Arrived { listener, peer: Place::Socket(peer) });
+        self.raise(id, Event::Arrived { listener, peer });
         self.raise(id, Event::Requested(message.data));
     }
 }

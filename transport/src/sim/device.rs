@@ -7,14 +7,17 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use rustix::io::Errno;
+
 use super::Shared;
 use super::cm::{State, unreachable};
 use super::faults::Operation;
+use super::network::Service;
 use super::profile::MemoryWindows;
 use super::registry::Registry;
 use super::wire::Queue;
 use super::world::World;
-use crate::address::Place;
+use crate::address::{Place, Scheme};
 use crate::fabric::meter::Meters;
 use crate::fabric::rc::{
     self, Buffers, Limits, MAX_TRANSFER_BYTES, MemoryKeys, Pools, Posting, Primed, Queues,
@@ -31,6 +34,7 @@ pub(super) struct SimManager {
     world: Shared,
     /// The node of the host's first device.
     host: usize,
+    scheme: Scheme,
     meters: Arc<Meters>,
     /// The completion queues and the pools of each device, by its node.
     devices: BTreeMap<usize, (Queues<CompletionQueue>, Pools)>,
@@ -39,9 +43,9 @@ pub(super) struct SimManager {
 }
 
 impl SimManager {
-    pub fn new(world: Shared, host: usize, meters: Arc<Meters>) -> Self {
+    pub fn new(world: Shared, host: usize, scheme: Scheme, meters: Arc<Meters>) -> Self {
         let (devices, links, queue_pairs) = Default::default();
-        Self { world, host, meters, devices, links, queue_pairs }
+        Self { world, host, scheme, meters, devices, links, queue_pairs }
     }
 
     /// The devices are named `sim0`, `sim1` and so on.
@@ -78,12 +82,22 @@ impl SimManager {
         Ok(Registration { key, guard: Box::new(Region(self.world.clone(), key)) })
     }
 
+    /// The address of the device that a place is on.
+    fn ip_of(&self, place: &Place) -> IpAddr {
+        if is_local(place) { self.world.lock().nodes[self.host].ip } else { place.socket().ip() }
+    }
+
     /// The node of the device that is on the network of `ip`.
     fn device_for(&self, ip: IpAddr) -> Result<usize> {
         let world = self.world.lock();
         let node = Some(world.route(self.host, ip)).filter(|node| world.nodes[*node].has_device);
         node.ok_or_else(|| Error::new(ErrorKind::NoDevice, "there is no RDMA device"))
     }
+}
+
+/// Whether a place means the host that names it.
+fn is_local(place: &Place) -> bool {
+    !matches!(place, Place::Socket(socket) if !socket.ip().is_loopback() && !socket.ip().is_unspecified())
 }
 
 impl Manager for SimManager {
@@ -95,18 +109,10 @@ impl Manager for SimManager {
         done: Box<dyn FnOnce(Result<Vec<Place>>) + Send>,
     ) -> Result<()> {
         self.attempt(Operation::LookUp, Id(0))?;
-        let Place::Host(name, port) = host else { panic!("{host} needs no lookup") };
-        let numbers =
-            name.strip_prefix("host-").map(|numbers| numbers.split('-').flat_map(str::parse));
-        let places = numbers.map(|numbers| {
-            numbers.map(|number| Place::Socket(([10, 0, 0, number], port).into())).collect()
-        });
         let mut world = self.world.lock();
         if !world.faults.stalled.contains(&Operation::LookUp) {
             let delay = world.travel_time();
-            world.after(delay, move |_| {
-                done(places.ok_or_else(|| Error::new(ErrorKind::Unreachable, "no such host")))
-            });
+            world.after(delay, move |world| done(world.network.look_up(&host)));
         }
         Ok(())
     }
@@ -129,29 +135,47 @@ impl Manager for SimManager {
 
     fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
         self.attempt(Operation::Listen, Id(0))?;
-        let mut address = place.socket();
-        let node =
-            if address.ip().is_unspecified() { self.host } else { self.device_for(address.ip())? };
+        let ip = self.ip_of(place);
+        let node = if is_local(place) { self.host } else { self.device_for(ip)? };
         let mut world = self.world.lock();
-        let mut ports =
-            if address.port() == 0 { 49152..=u16::MAX } else { address.port()..=address.port() };
-        let free = ports.find(|port| world.listener(node, *port).is_none());
-        address.set_port(
-            free.ok_or_else(|| Error::os("binding the address", rustix::io::Errno::ADDRINUSE))?,
-        );
-        let id = world.open(node, State::Listening, address, settings.ack_timeout);
-        Ok((id, Place::Socket(address)))
+        let cannot_bind = |errno| Error::os("binding the address", errno);
+        if world.nodes[node].ip != ip {
+            return Err(cannot_bind(Errno::ADDRNOTAVAIL));
+        }
+        let candidates = (49152..=u16::MAX).map(|port| match *place {
+            Place::Socket(socket) if socket.port() == 0 => {
+                Place::Socket((socket.ip(), port).into())
+            }
+            _ => place.clone(),
+        });
+        let tries = if matches!(place, Place::Socket(socket) if socket.port() == 0) {
+            usize::MAX
+        } else {
+            1
+        };
+        let is_free = |ours: &Service| {
+            world.listener(node, |theirs| theirs.covers(ours) || ours.covers(theirs)).is_none()
+        };
+        let free = candidates
+            .take(tries)
+            .map(|place| Service { scheme: self.scheme, place })
+            .find(is_free);
+        let service = free.ok_or_else(|| cannot_bind(Errno::ADDRINUSE))?;
+        let bound = service.place.clone();
+        Ok((world.open(node, State::Listening, (service, ip), settings.ack_timeout), bound))
     }
 
     fn resolve(&mut self, place: &Place, settings: &Settings) -> Result<Id> {
         self.attempt(Operation::Resolve, Id(0))?;
-        let node = self.device_for(place.socket().ip())?;
-        let (mut world, address) = (self.world.lock(), place.socket());
-        let id = world.open(node, State::Idle, address, settings.ack_timeout);
+        let ip = self.ip_of(place);
+        let (node, service) =
+            (self.device_for(ip)?, Service { scheme: self.scheme, place: place.clone() });
+        let mut world = self.world.lock();
+        let id = world.open(node, State::Idle, (service, ip), settings.ack_timeout);
         if !world.faults.stalled.contains(&Operation::Resolve) {
             let delay = world.travel_time();
             world.after(delay, move |world| {
-                let event = world.reach(address.ip()).map_or_else(unreachable, |_| Event::Resolved);
+                let event = world.reach(ip).map_or_else(unreachable, |_| Event::Resolved);
                 world.raise(id, event);
             });
         }
@@ -258,7 +282,7 @@ impl Manager for SimManager {
     }
 
     fn next_event(&mut self) -> Option<(Id, Event)> {
-        self.world.lock().nodes[self.host].events.pop_front()
+        self.world.lock().nodes[self.host].events[self.scheme as usize].pop_front()
     }
 }
 
@@ -406,7 +430,7 @@ impl rc::QueuePair for QueuePair {
         self.register(loan)?;
         let mut world = self.world.lock();
         if !matches!(world.profile.windows, MemoryWindows::UpTo(_)) {
-            return Err(Error::os("ibv_alloc_mw", rustix::io::Errno::OPNOTSUPP));
+            return Err(Error::os("ibv_alloc_mw", Errno::OPNOTSUPP));
         }
         Ok(Window { handle: 0, key: world.new_handle() as u32, local_key: 0, is_bound: true })
     }
@@ -434,7 +458,7 @@ impl rc::QueuePair for QueuePair {
             _ => false,
         };
         if operations.iter().any(is_too_long) {
-            return Err(rustix::io::Errno::OPNOTSUPP.into());
+            return Err(Errno::OPNOTSUPP.into());
         }
         let signals =
             operations.iter().map(|it| it.signalled).chain(sends.iter().map(|it| it.signalled));

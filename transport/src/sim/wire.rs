@@ -211,6 +211,7 @@ impl World {
             .get_mut(&self.queue_pairs[&handle].queue)
             .expect("a queue outlasts its pairs");
         queue.entries.push_back((WorkCompletion { id, outcome }, handle, freed_slots));
+        self.nodes[queue.node].news.add();
         if let Some(channel) = queue.armed.take() {
             crate::os::wakeup::signal(&channel);
         }
@@ -339,15 +340,16 @@ impl World {
     }
 
     fn transmit_packet(&mut self, handle: u64, position: usize) {
-        let (earliest, is_lost) =
-            (self.now() + self.travel_time(), self.chance(self.faults.packet_loss));
+        let QueuePair { node, peer, .. } = *self.queue_pair(handle);
+        let (ip, number) = peer.expect("it may send");
+        let Some(earliest) = self.send_time(node, ip).map(|time| self.now() + time) else { return };
+        let is_lost = self.chance(self.faults.packet_loss);
         let ours = self.queue_pair(handle);
         let (&Outgoing { request, access, ref bytes, .. }, sequence) =
             (&ours.sends[position], ours.oldest_sequence + position as u64);
-        let (payload, node) =
-            ((request.len.is_some() || access.is_some()).then(|| bytes.clone()), ours.node);
+        let payload = (request.len.is_some() || access.is_some()).then(|| bytes.clone());
         ours.last_arrival = ours.last_arrival.max(earliest);
-        let (arrival, (ip, number)) = (ours.last_arrival, ours.peer.expect("it may send"));
+        let arrival = ours.last_arrival;
         // Some virtual fabrics drop a SEND of no bytes.
         if self.is_online(node) && !is_lost && request.len != Some(0) {
             self.at(arrival, move |world| {
@@ -425,12 +427,12 @@ impl World {
                 (None, _) => {}
             }
         }
-        let delay = self.travel_time() + self.faults.acknowledgement_delay;
-        let QueuePair { peer, expected_sequence, is_stopped, .. } = *self.queue_pair(handle);
+        let QueuePair { node, peer, expected_sequence, is_stopped, .. } = *self.queue_pair(handle);
         if let Some((ip, number)) =
             peer.filter(|_| !is_stopped && !self.chance(self.faults.packet_loss))
+            && let Some(time) = self.send_time(node, ip)
         {
-            self.after(delay, move |world| {
+            self.after(time.saturating_add(self.faults.acknowledgement_delay), move |world| {
                 if let Some(sender) = world.find_queue_pair(ip, number) {
                     world.on_acknowledgement(sender, expected_sequence);
                 }

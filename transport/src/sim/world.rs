@@ -9,9 +9,11 @@ use std::time::Duration;
 
 use super::cm::Socket;
 use super::faults::{Faults, Operation, Trouble};
+use super::network::Network;
 use super::profile::Profile;
 use super::remote::Windows;
 use super::wire::{Queue, QueuePair};
+use crate::address::Scheme;
 use crate::fabric::{Event, Id};
 use crate::time::{Nanos, Time};
 use crate::{Error, ErrorKind, Result};
@@ -28,7 +30,10 @@ pub(super) struct World {
     pub faults: Faults,
     agenda: BTreeMap<(Time, u64), Happening>,
     last_handle: u64,
+    pub network: Network,
     pub nodes: Vec<Node>,
+    /// The node that has each address now.
+    pub latest: BTreeMap<IpAddr, usize>,
     pub sockets: BTreeMap<Id, Socket>,
     pub queue_pairs: BTreeMap<u64, QueuePair>,
     pub queues: BTreeMap<u64, Queue>,
@@ -58,6 +63,10 @@ pub struct Bill {
 pub(super) struct Node {
     /// The node of the host's first device. It takes the events of all.
     pub host: usize,
+    /// In that first node, the nodes of the others.
+    pub further_devices: Vec<usize>,
+    pub name: String,
+    pub news: News,
     pub ip: IpAddr,
     pub numa_node: Option<usize>,
     /// The lasting keys, which work on each of the device's queue pairs.
@@ -68,12 +77,27 @@ pub(super) struct Node {
     pub is_plugged: bool,
     pub has_device: bool,
     pub has_features: bool,
-    pub events: VecDeque<(Id, Event)>,
+    /// The events for each scheme's manager.
+    pub events: [VecDeque<(Id, Event)>; Scheme::ALL.len()],
     /// The handles of the host's queue pairs, by number.
     pub numbers: BTreeMap<u32, u64>,
     /// Until when a peer's queue pair number is in timewait.
     pub timewait: BTreeMap<(IpAddr, u32), Time>,
     pub last_packet: Vec<u8>,
+}
+
+/// Counts what has happened on a host that may have made work for its threads.
+#[derive(Clone, Default)]
+pub(super) struct News(Arc<AtomicU64>);
+
+impl News {
+    pub fn add(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 impl World {
@@ -85,7 +109,9 @@ impl World {
             faults: Faults::default(),
             agenda: BTreeMap::new(),
             last_handle: 0,
+            network: Network::default(),
             nodes: Vec::new(),
+            latest: BTreeMap::new(),
             sockets: BTreeMap::new(),
             queue_pairs: BTreeMap::new(),
             queues: BTreeMap::new(),
@@ -97,13 +123,17 @@ impl World {
     }
 
     /// Boots a host. Returns the index of its node, and a seed for its process.
-    pub fn add_node(&mut self, ip: IpAddr) -> (usize, u64) {
-        for old in self.nodes.iter_mut().filter(|old| old.ip == ip) {
+    pub fn add_node(&mut self, ip: IpAddr, name: &str) -> (usize, u64) {
+        if let Some(old) = self.latest.insert(ip, self.nodes.len()) {
+            let old = &mut self.nodes[old];
             assert!(!old.is_running, "{ip} is already running");
             old.is_powered = false;
         }
         self.nodes.push(Node {
             host: self.nodes.len(),
+            further_devices: Vec::new(),
+            name: name.into(),
+            news: News::default(),
             ip,
             numa_node: None,
             lasting_keys: Windows::default(),
@@ -112,7 +142,7 @@ impl World {
             is_plugged: true,
             has_device: true,
             has_features: true,
-            events: VecDeque::new(),
+            events: Default::default(),
             numbers: BTreeMap::new(),
             timewait: BTreeMap::new(),
             last_packet: Vec::new(),
@@ -122,7 +152,7 @@ impl World {
 
     /// The nodes of a host's devices.
     pub fn devices(&self, host: usize) -> impl Iterator<Item = usize> {
-        (host..self.nodes.len()).filter(move |node| self.nodes[*node].host == host)
+        [host].into_iter().chain(self.nodes[host].further_devices.iter().copied())
     }
 
     /// The device through which a host reaches `ip`: the one on that /24, or else the first.
@@ -173,6 +203,18 @@ impl World {
         LATENCY + self.faults.jitter.mul_f64(self.rng.f64().powi(4))
     }
 
+    /// How long something that `node` sends to `ip` now takes, or `None` if it cannot get there.
+    pub fn send_time(&mut self, node: usize, ip: IpAddr) -> Option<Duration> {
+        let (route, time) = (self.network.route(self.nodes[node].ip, ip), self.travel_time());
+        (!route.is_cut).then(|| time.saturating_add(route.delay))
+    }
+
+    /// The delays of the routes from `node` to `ip` and back.
+    pub fn route_delays(&self, node: usize, ip: IpAddr) -> Duration {
+        let ours = self.nodes[node].ip;
+        self.network.route(ours, ip).delay.saturating_add(self.network.route(ip, ours).delay)
+    }
+
     pub fn is_online(&self, node: usize) -> bool {
         let node = &self.nodes[node];
         node.is_powered && node.is_plugged && node.has_device
@@ -180,7 +222,7 @@ impl World {
 
     /// The node that a packet for `ip` reaches now.
     pub fn reach(&self, ip: IpAddr) -> Option<usize> {
-        (0..self.nodes.len()).find(|node| self.nodes[*node].ip == ip && self.is_online(*node))
+        self.latest.get(&ip).copied().filter(|node| self.is_online(*node))
     }
 
     pub fn violation(&mut self, what: &str) {

@@ -11,7 +11,7 @@ use super::options::CallOptions;
 use super::pending::CancelOnDrop;
 
 use super::transport::{CallTransport, Defaults};
-use super::{Borrowable, Caller, Pending};
+use super::{Borrowable, Caller, Pending, history};
 use crate::codec::{self, Codec, CodecError, Decode};
 use crate::method::{READ, Shape};
 
@@ -225,7 +225,8 @@ impl<T, C: Caller> Call<T, C> {
         ) -> Result<<C::Transport as CallTransport>::Ticket>,
     ) -> Pending<T, C> {
         let Self { transport, method, decode, request, timeout, options } = self;
-        let defaults = transport.defaults();
+        let (defaults, record) =
+            (transport.defaults(), history::begin(&transport, method, &request));
         let (ticket, options) = match request {
             Ok(mut request) if options.is_none() && defaults.interceptors.is_none() => {
                 let timeout = timeout.unwrap_or(defaults.timeout);
@@ -244,7 +245,7 @@ impl<T, C: Caller> Call<T, C> {
             ),
         };
         let call = CancelOnDrop { transport: Some(transport), ticket: Some(ticket) };
-        Pending { call, method, decode, options }
+        Pending { call, method, decode, options, record }
     }
 }
 

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{Clock, Host, Nanos, ProcessLocal, lock};
+use spinrpc_transport::engine::{Clock, Host, Nanos, ProcessLocal, lock, name_of};
 
 use super::ConnectionBuilder;
 use super::bridge::{SharedStream, WorkerSide};
@@ -267,6 +267,16 @@ impl CallTransport for Arc<SharedHandle> {
 
     fn defaults(&self) -> &Defaults {
         &self.defaults
+    }
+
+    fn target(&self) -> String {
+        let name = |member: &Arc<SharedStatus>| {
+            name_of(member.target.split(',').next().unwrap_or_default())
+        };
+        match &lock(&self.state).members[..] {
+            [only] => name(only),
+            members => format!("a pool of {}", members.len()),
+        }
     }
 
     fn buffer(&self) -> Buffer {

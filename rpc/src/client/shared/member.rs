@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use async_task::Task;
 use futures_channel::oneshot;
-use spinrpc_transport::engine::lock;
+use spinrpc_transport::engine::{Host, lock};
 
 use super::health::Health;
 use super::names;
@@ -192,7 +192,8 @@ impl Member {
                 }
                 Err(error) => self.fail(error, dialler),
             }
-            sleep(back_off.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            let fraction = Host::current().random() as f64 / u64::MAX as f64;
+            sleep(back_off.mul_f64(0.5 + fraction / 2.0)).await;
             back_off = LONGEST_BACK_OFF.min(2 * back_off);
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use spinrpc_transport::engine::{lock, log};
+use spinrpc_transport::engine::{Host, lock, log};
 
 use super::member::{Dialler, Member};
 use super::status::SharedStatus;
@@ -42,5 +42,5 @@ pub(super) async fn follow(name: &Member, dialler: &Dialler, interval: Duration)
 
 async fn look_up(name: &str) -> Result<Vec<Address>> {
     let name: Address = name.parse()?;
-    spawn_blocking(move || name.look_up()).await?
+    spawn_blocking(move || Host::current().look_up(&name)).await?
 }

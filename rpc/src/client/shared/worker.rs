@@ -3,16 +3,15 @@
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::thread;
 
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_lite::StreamExt;
 use spinrpc_transport::engine::{Host, PerProcess, Permit, contain, lock};
 
-use crate::event_loop::{BUDGET, EventLoop};
+use crate::event_loop::EventLoop;
 use crate::runtime::Runtime;
 use crate::threads::pin;
-use crate::{Error, ErrorKind, Idle, Result};
+use crate::{Idle, Result};
 
 type Job = Box<dyn FnOnce(Spawner) + Send>;
 
@@ -112,17 +111,6 @@ impl BackgroundWorker {
     ) -> Result<Arc<Self>> {
         let ((sender, jobs), host) = (unbounded(), Host::current());
         let is_running = Arc::new(AtomicBool::new(true));
-        if host.is_simulated() {
-            let (mut jobs, mut spawner) = (Some(jobs), None);
-            host.spawn_simulated(move || {
-                spawner = spawner.take().or_else(|| jobs.take().map(Spawner::serve));
-                spawner
-                    .as_ref()
-                    .filter(|spawner| !spawner.is_finished())
-                    .map(|spawner| spawner.event_loop.turn(BUDGET))
-            });
-            return Ok(Arc::new(Self(sender, is_running)));
-        }
         let ((report, placed), ours) = (mpsc::channel(), is_running.clone());
         let run = move || {
             let _ = report.send(pin(core));
@@ -133,10 +121,11 @@ impl BackgroundWorker {
             ours.store(false, Ordering::Release);
             spawner.runtime().tasks.drop_all();
         };
-        let failed = |error| {
-            Error::new(ErrorKind::ResourceLimit, format_args!("cannot start a worker: {error}"))
-        };
-        thread::Builder::new().name("spinrpc-shared".into()).spawn(run).map_err(failed)?;
+        host.spawn("spinrpc-shared", run)?;
+        // A simulated thread has no core, and its starter may hold a lock, which rules out a wait.
+        if host.is_simulated() {
+            return Ok(Arc::new(Self(sender, is_running)));
+        }
         placed
             .recv()
             .expect("the thread reports first")

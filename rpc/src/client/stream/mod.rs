@@ -8,11 +8,13 @@ use std::pin::Pin;
 use std::task::{self, Poll};
 use std::time::Duration;
 
+use spinrpc_transport::engine::Unfinished;
+
 pub use self::receiver::{Items, Receiver, Response};
 pub use self::sender::{Sender, Sending};
 use super::options::CallOptions;
 use super::transport::CallTransport;
-use super::{Call, Caller, Pending, call};
+use super::{Call, Caller, Pending, call, history};
 use crate::codec::{CodecError, Decode, Encode};
 use crate::routing::SharedDelivery;
 use crate::runtime::Buffer;
@@ -44,6 +46,8 @@ pub struct Ends<C: Caller> {
     stream: StreamOf<C>,
     options: Option<Box<CallOptions>>,
     opening_metadata: Metadata,
+    /// The call that opened it. In a simulation's history it lasts as long as the stream.
+    record: Unfinished,
 }
 
 fn cancelled() -> Error {
@@ -183,10 +187,11 @@ impl<S, C: Caller> Opening<S, C> {
     }
 
     fn finish(&mut self, answer: Result<Buffer>) -> Result<S> {
-        let Pending { call, method, options, .. } = &mut self.pending;
+        let Pending { call, method, options, record, .. } = &mut self.pending;
         let transport = call.transport();
         let stream = self.stream.take();
-        let frame = answer.map_err(|error| error.context(*method)).inspect_err(|error| {
+        let answer = history::end_if_failed(record, answer.map_err(|error| error.context(*method)));
+        let frame = answer.inspect_err(|error| {
             if let Some(options) = options {
                 options.end(Some(error), &Metadata::new());
             }
@@ -199,6 +204,7 @@ impl<S, C: Caller> Opening<S, C> {
             method,
             stream,
             options: options.take(),
+            record: std::mem::take(record),
             opening_metadata,
         }))
     }

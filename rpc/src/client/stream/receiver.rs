@@ -6,11 +6,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use futures_core::{FusedStream, Stream};
+use spinrpc_transport::engine::record;
 
 use super::{Ends, cancelled};
-use crate::client::Caller;
 use crate::client::transport::cannot_decode;
 use crate::client::transport::{CallTransport, StreamTransport};
+use crate::client::{Caller, history};
 use crate::codec::Decode;
 use crate::session::streams::Read;
 use crate::wire::{HEADER_BYTES, Message};
@@ -78,6 +79,15 @@ impl<T, C: Caller> Receiver<T, C> {
         if let (Read::Item(frame), Some(delivery)) = (&read, self.ends.delivery()) {
             delivery.note_received(frame.len());
         }
+        if let Read::Item(frame) = &read {
+            record(|| {
+                format!(
+                    "reads an item of {} ({})",
+                    self.ends.method,
+                    history::describe(&frame[HEADER_BYTES..])
+                )
+            });
+        }
         Poll::Ready(match read {
             Read::Item(frame) => Message::owned(&frame)
                 .share_during(|| (self.decode)(&frame[HEADER_BYTES..]))
@@ -101,6 +111,8 @@ impl<T, C: Caller> Receiver<T, C> {
         if let Some(options) = &mut self.ends.options {
             options.end(error, &metadata);
         }
+        let _ = history::end_if_failed(&mut self.ends.record, error.cloned().map_or(Ok(()), Err));
+        self.ends.record.end(|| "ends".into());
         self.metadata = Some(metadata);
     }
 }

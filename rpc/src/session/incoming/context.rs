@@ -6,7 +6,7 @@ use std::fmt;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use spinrpc_transport::engine::{Clock, Time, contain};
+use spinrpc_transport::engine::{Clock, Host, Time, contain};
 
 use super::running::Job;
 use super::{IncomingHalf, WorkerInfo};
@@ -168,10 +168,10 @@ impl Context {
         self.reply_metadata.borrow_mut().insert(key, value);
     }
 
-    /// When the caller gives up. A one-way message has no deadline, and a stream only with a
+    /// When the caller gives up, on the clock of [`now`](crate::now). A one-way message has no deadline, and a stream only with a
     /// [`total_timeout`](crate::StreamCall::total_timeout).
     pub fn deadline(&self) -> Option<Instant> {
-        Instant::now().checked_add(self.remaining()?)
+        Host::current().instant().checked_add(self.remaining()?)
     }
 
     /// The time until the [deadline](Self::deadline), or zero after it.

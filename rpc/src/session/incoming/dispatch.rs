@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::mem;
 use std::rc::Rc;
 
-use spinrpc_transport::engine::{Frames, Time, rarely};
+use spinrpc_transport::engine::{Frames, Time, name_of, rarely, record};
 
 use super::router::{AsyncHandler, Handler, PlainHandler, Route};
 use super::running::{Job, Serving};
@@ -263,6 +263,7 @@ impl IncomingHalf {
         arguments: &[u8],
         when: When,
     ) {
+        self.record_start(route);
         let mut reply = self.worker.reply.borrow_mut();
         wire::begin_reply(&mut reply, serving.call);
         let outcome = match cx.map_or(Ok(()), |cx| self.worker.before(cx)) {
@@ -289,6 +290,7 @@ impl IncomingHalf {
         bytes: usize,
         when: When,
     ) {
+        self.record_start(route);
         let started = self.worker.before(&cx).and_then(|()| {
             let _restore = runtime.begin(Activity::Task);
             handler(&cx)
@@ -300,6 +302,11 @@ impl IncomingHalf {
             cx.answer_opening(outcome.as_ref().err());
             self.conclude_async(route, serving, cx, outcome, when);
         }
+    }
+
+    #[inline(always)]
+    fn record_start(&self, route: &Route) {
+        record(|| format!("runs {} for {}", route.method, name_of(self.peer.address.as_ref())));
     }
 
     /// Keeps a context for the next call, unless something else holds it.

@@ -1,9 +1,9 @@
 //! How a client's further queue pairs find its connection on the server.
 
-use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 
 use futures_lite::future::yield_now;
+use spinrpc_transport::engine::Host;
 
 use super::{IncomingHalf, ServerWorker};
 use crate::Result;
@@ -12,7 +12,7 @@ use crate::wire::{RailOffer, RailRequest, offence};
 
 /// A number that another client cannot guess from its own.
 pub(super) fn new_secret() -> u64 {
-    RandomState::new().hash_one(())
+    Host::current().random()
 }
 
 impl IncomingHalf {

@@ -7,7 +7,7 @@ use std::task::{self, Poll, Waker};
 use std::{iter, mem};
 
 use super::Context;
-use crate::guard::{Guarded, guard};
+use crate::guard::{Guarded, guard_handler};
 use crate::method::{Method, MethodId, Shape};
 use crate::stats::Sampler;
 use crate::wire::Tag;
@@ -98,7 +98,7 @@ impl Router {
     ) {
         let service = service.clone();
         let handler = move |cx: Option<&Context>, arguments: &[u8], reply: &mut Vec<u8>| {
-            guard(|| stub(&service, cx, arguments, reply))?
+            guard_handler(|| stub(&service, cx, arguments, reply))?
         };
         self.add(method, Handler::Plain(Box::new(handler))).uses_context = uses_context;
     }
@@ -135,7 +135,9 @@ impl Router {
         let handler = move |cx: &Rc<Context>| {
             let mut runner = spare.take().unwrap_or_else(&new_runner);
             next_call.set(Some(cx.clone()));
-            let _ = guard(|| runner.as_mut().poll(&mut task::Context::from_waker(Waker::noop())))?;
+            let _ = guard_handler(|| {
+                runner.as_mut().poll(&mut task::Context::from_waker(Waker::noop()))
+            })?;
             let Some(outcome) = cx.outcome.take() else { return Ok(Some(Guarded::pinned(runner))) };
             spare.set(Some(runner));
             outcome.map(|()| None)

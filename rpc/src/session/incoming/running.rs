@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use async_task::Task;
-use spinrpc_transport::engine::{Lane, Time};
+use spinrpc_transport::engine::{self, Lane, Time, name_of};
 
 use super::router::{Handling, Route};
 use super::{Context, IncomingHalf};
@@ -114,6 +114,9 @@ impl IncomingHalf {
 
     async fn finish(self: Rc<Self>, job: Job, cx: Rc<Context>, mut handling: Handling) {
         let runtime = &self.io.runtime;
+        let _waiting = engine::Unfinished::hidden(|| {
+            format!("runs {} for {}", cx.method, name_of(cx.peer.address.as_ref()))
+        });
         let outcome = poll_fn(|task| {
             let polled = Pin::new(&mut handling).poll(task);
             runtime.record_runtime(cx.method);

@@ -201,6 +201,8 @@ fn a_client_that_stalls_before_its_first_packet_is_dropped() {
 fn each_address_of_a_host_is_tried_in_turn() {
     scene(|scene| {
         let _silent = scene.sim.boot(3);
+        name_hosts(&scene, &[9, 3, 1]);
+        name_hosts(&scene, &[3, 9]);
         let _served = scene.serve_exactly(Server::builder().listen("rdma://0.0.0.0:1"));
         assert_eq!(
             ProbeClient::connect("rdma://host-9-3-1:1").unwrap().add(1, 2).wait().unwrap(),
@@ -210,9 +212,20 @@ fn each_address_of_a_host_is_tried_in_turn() {
     });
 }
 
+/// Makes `host-M-N` stand for the addresses of `host-M` and `host-N`, in that order.
+fn name_hosts(scene: &Scene<'_>, numbers: &[u8]) {
+    let name: String = numbers.iter().map(|number| format!("-{number}")).collect();
+    scene.sim.set_name(
+        &format!("host{name}"),
+        numbers.iter().map(|number| [10, 0, 0, *number].into()).collect(),
+    );
+}
+
 /// Serves port 1 of the scene's server, `host-1`, and of `host-3`.
 fn serve_two_hosts(scene: &Scene<'_>) -> [Served; 2] {
     let builder = || Server::builder().listen("rdma://0.0.0.0:1");
+    name_hosts(scene, &[1, 3]);
+    name_hosts(scene, &[3, 1]);
     let other = Served::simulated(scene.sim, &scene.sim.boot(3), builder(), Idle::Spin);
     [scene.serve_exactly(builder()), other]
 }

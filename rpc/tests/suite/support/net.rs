@@ -96,7 +96,7 @@ impl Net {
             }
         });
         let Fabric::Sim { sim, client, .. } = &self.fabric else { return test(self) };
-        fastrand::seed(1); // For the jitter of reconnects.
+
         client.enter(|| {
             test(self);
             self.until(|| sim.live_objects() == 0);
@@ -211,9 +211,12 @@ impl Net {
             return futures::executor::block_on(future);
         };
         let (sender, output) = mpsc::channel();
-        let mut sender = Some(sender);
+        // A poll takes steps, and a handler that began to block in one of those would block the poll too.
+        let (mut sender, start) = (Some(sender), self.now() + Duration::from_micros(100));
         let _task = sim.spawn(client, move || {
-            let ended = sender.as_ref().and_then(|_| super::poll_once(&mut future));
+            let has_started = Host::current().clock().now() >= start;
+            let ended =
+                sender.as_ref().filter(|_| has_started).and_then(|_| super::poll_once(&mut future));
             ended.is_some_and(|ended| sender.take().unwrap().send(ended).is_ok())
         });
         self.until_some(|| output.try_recv().ok())

@@ -125,7 +125,7 @@ async fn call(
 /// Returns how many transfers ended well, and how many did not.
 fn run(seed: u64) -> (usize, usize) {
     use Trouble::*;
-    fastrand::seed(seed);
+
     let rng = &mut Rng::with_seed(seed);
     let run = Run::new(rng);
     let hosts = [1, 2, 3].map(|number| run.sim.boot(number));

@@ -6,7 +6,7 @@ mod bulk;
 mod callback;
 mod caller;
 mod calls;
-mod keys;
+
 mod stream;
 
 use std::cell::Cell;

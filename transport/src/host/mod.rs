@@ -1,70 +1,63 @@
-//! What an endpoint takes from its surroundings: a clock, the fabrics, and a way to wait.
+//! What the library takes from its surroundings: a clock, randomness, names, threads and the fabrics.
 //!
 //! A thread runs on the real machine, unless the simulator has installed a host of its own for it.
 //! Without the feature `sim` none can be installed, and every test for one is compiled away.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::sync::{Arc, Mutex};
+mod history;
+mod simulated;
+mod threads;
 
-use crate::address::{Address, Scheme};
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+pub use self::history::{Unfinished, name_of, record};
+#[cfg(feature = "sim")]
+pub(crate) use self::simulated::INSTALLED;
+pub(crate) use self::simulated::{Pause, SimulatedThread};
+pub use self::threads::Thread;
+use crate::address::{Address, Place, Scheme};
 use crate::control::{self, ConnectionId, Control, Request};
 use crate::fabric::meter::Meters;
 use crate::fabric::{DeviceMeter, Pollable, SocketManager, shm, tcp};
 use crate::memory::Span;
 use crate::os::fork::PerProcess;
 use crate::os::lock::lock;
-use crate::time::Clock;
+use crate::time::{Clock, Time};
 use crate::{ErrorKind, Result, Settings};
-
-thread_local! {
-    /// The simulated host that this thread's code runs on for now.
-    pub(crate) static INSTALLED: RefCell<Option<Host>> = const { RefCell::new(None) };
-}
 
 /// The machine that this thread runs on: the real one, or a simulated one.
 #[derive(Clone)]
 pub struct Host {
     pub(crate) clock: Clock,
-    pub(crate) simulation: Option<Simulation>,
+    #[cfg(feature = "sim")]
+    pub(crate) simulated: Option<Arc<dyn SimulatedThread>>,
 }
-
-/// What the simulator provides in place of the operating system.
-#[derive(Clone)]
-pub(crate) struct Simulation {
-    /// The control plane of the simulated process, which serves every address.
-    pub control: Control,
-    pub meters: Arc<Meters>,
-    pub thread: u64,
-    /// Takes a step of the simulation, in place of waiting.
-    pub step: fn(),
-    /// Starts another thread of the host's process.
-    pub spawn: fn(&Host, Turn),
-}
-
-/// One turn of a simulated thread. It returns whether it had work, or `None` to end the thread.
-pub(crate) type Turn = Box<dyn FnMut() -> Option<bool>>;
 
 impl Host {
     /// The host of the calling thread.
     pub fn current() -> Self {
-        if cfg!(feature = "sim")
-            && let Ok(Some(host)) = INSTALLED.try_with(|host| host.borrow().clone())
-        {
-            return host;
-        }
-        Self { clock: Clock::system(), simulation: None }
+        simulated::with_installed(Host::clone).unwrap_or_else(|| Self {
+            clock: Clock::system(),
+            #[cfg(feature = "sim")]
+            simulated: None,
+        })
     }
 
     #[inline]
-    fn simulation(&self) -> Option<&Simulation> {
-        self.simulation.as_ref().filter(|_| cfg!(feature = "sim"))
+    pub(crate) fn simulation(&self) -> Option<&dyn SimulatedThread> {
+        #[cfg(feature = "sim")]
+        return self.simulated.as_deref();
+        #[cfg(not(feature = "sim"))]
+        None
     }
 
     /// Tells apart the simulated threads that share a real one.
     pub fn thread(&self) -> u64 {
-        self.simulation().map_or(0, |simulation| simulation.thread)
+        self.simulation().map_or(0, SimulatedThread::id)
     }
 
     /// Whether the host's threads and its time are the simulator's.
@@ -73,33 +66,45 @@ impl Host {
         self.simulation().is_some()
     }
 
-    /// Starts a thread of a simulated host. `turn` says whether it had work, or `None` to end.
-    pub fn spawn_simulated(&self, turn: impl FnMut() -> Option<bool> + 'static) {
-        (self.simulation().expect("the host is simulated").spawn)(self, Box::new(turn));
-    }
-
     /// The host's clock.
     #[inline]
     pub fn clock(&self) -> &Clock {
         &self.clock
     }
 
-    /// Lets other threads run, for one that waits on them.
-    pub fn give_way(&self) {
-        self.simulation().map_or_else(std::thread::yield_now, |simulation| (simulation.step)());
+    /// The time on that clock, in the standard library's type.
+    pub fn instant(&self) -> Instant {
+        let since_start = || self.clock.now().since(Time::default());
+        self.simulation().map_or_else(Instant::now, |thread| thread.start() + since_start())
     }
 
-    /// Blocks until control answers, or hangs up.
-    pub(crate) fn wait_for<T>(&self, answer: &Receiver<T>) -> Option<T> {
-        if !self.is_simulated() {
-            return answer.recv().ok();
-        }
-        loop {
-            match answer.try_recv() {
-                Err(TryRecvError::Empty) => self.give_way(),
-                done => return done.ok(),
-            }
-        }
+    /// A number that a peer cannot guess from earlier ones, and that a forked child does not repeat.
+    pub fn random(&self) -> u64 {
+        let real = || RandomState::new().hash_one(Clock::system().now());
+        self.simulation().map_or_else(real, SimulatedThread::random)
+    }
+
+    /// The next number of `counter`, for one that users can see. A simulation counts by itself, so that
+    /// its numbers do not depend on earlier runs.
+    pub fn next_serial(&self, counter: &AtomicU64) -> u64 {
+        self.simulation().map_or(counter, SimulatedThread::serials).fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// The addresses that the host name in `address` stands for, sorted, each with its query. It may block.
+    ///
+    /// A host may have an address of each IP version, so IPv6 ones count only if there are no others.
+    pub fn look_up(&self, address: &Address) -> Result<Vec<Address>> {
+        let mut sockets: Vec<_> =
+            self.look_up_place(address.place())?.iter().map(Place::socket).collect();
+        sockets.sort();
+        let is_ipv4 = sockets[0].is_ipv4();
+        let same_version = sockets.into_iter().filter(|socket| socket.is_ipv4() == is_ipv4);
+        Ok(same_version.map(|socket| address.moved_to(socket)).collect())
+    }
+
+    /// As [`Place::look_up`], on this host.
+    pub(crate) fn look_up_place(&self, place: &Place) -> Result<Vec<Place>> {
+        self.simulation().map_or_else(|| place.look_up(), |thread| thread.look_up(place))
     }
 
     /// Asks control something, and blocks for the answer.
@@ -125,7 +130,7 @@ impl Host {
 
     /// The counters of each device that the process has used for bulk transfers, by name.
     pub fn device_meters(&self) -> BTreeMap<String, Arc<DeviceMeter>> {
-        self.simulation().map_or(Meters::of_process(), |simulation| &simulation.meters).all()
+        self.simulation().map_or(Meters::of_process(), SimulatedThread::meters).all()
     }
 
     /// The control thread of the address's fabric, which starts on first use.
@@ -138,8 +143,8 @@ impl Host {
     }
 
     fn start_control(&self, scheme: Scheme) -> Result<Control> {
-        if let Some(simulation) = self.simulation() {
-            return Ok(simulation.control.clone());
+        if let Some(thread) = self.simulation() {
+            return Ok(thread.control(scheme));
         }
         static SHM: Started = PerProcess::new();
         static TCP: Started = PerProcess::new();

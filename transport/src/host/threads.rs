@@ -1,0 +1,139 @@
+//! Starting threads and blocking them, on the real machine and on a simulated one.
+
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::{Host, Pause, simulated};
+use crate::time::Time;
+use crate::{Error, ErrorKind, Result};
+
+/// As much as a main thread has, since the library's threads run the user's code.
+const STACK_BYTES: usize = 8 << 20;
+
+/// A thread that [`Host::spawn`] has started. Dropping it lets the thread run on.
+pub struct Thread(Handle);
+
+enum Handle {
+    Real(JoinHandle<()>),
+    /// The thread holds the sender. The mutex only makes this `Sync`.
+    Simulated {
+        id: u64,
+        ended: Mutex<Receiver<()>>,
+    },
+}
+
+impl Thread {
+    /// Whether it is the calling thread.
+    pub fn is_current(&self) -> bool {
+        match &self.0 {
+            Handle::Real(handle) => handle.thread().id() == thread::current().id(),
+            Handle::Simulated { id, .. } => *id == Host::current().thread(),
+        }
+    }
+
+    /// Waits for its end.
+    pub fn join(self) {
+        match self.0 {
+            Handle::Real(handle) => _ = handle.join(),
+            Handle::Simulated { ended, .. } => {
+                _ = ended
+                    .into_inner()
+                    .map(|ended| Host::current().wait_within(&ended, Duration::MAX))
+            }
+        }
+    }
+}
+
+impl Host {
+    /// Starts a thread on this host.
+    pub fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread> {
+        if let Some(parent) = self.simulation() {
+            let (running, ended) = mpsc::channel();
+            let id = parent.spawn(name, Box::new(move || (body(), drop(running)).0))?;
+            return Ok(Thread(Handle::Simulated { id, ended: ended.into() }));
+        }
+        let spawned = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(body);
+        spawned.map(|handle| Thread(Handle::Real(handle))).map_err(|error| {
+            Error::new(
+                ErrorKind::ResourceLimit,
+                format_args!("cannot start the thread {name}: {error}"),
+            )
+        })
+    }
+
+    /// Lets other threads run, for one that waits on them.
+    pub fn give_way(&self) {
+        self.simulation().map_or_else(thread::yield_now, |thread| thread.pause(Pause::Polling));
+    }
+
+    /// Blocks the calling thread for at least this long.
+    pub fn sleep(&self, duration: Duration) {
+        if self.is_simulated() {
+            self.poll_until(self.clock.now() + duration, || None::<()>);
+        } else {
+            thread::sleep(duration);
+        }
+    }
+
+    /// Blocks until another thread answers, or hangs up.
+    pub fn wait_for<T>(&self, answer: &Receiver<T>) -> Option<T> {
+        if !self.is_simulated() {
+            return answer.recv().ok();
+        }
+        self.poll_until(Time::NEVER, || try_receive(answer))?.ok()
+    }
+
+    /// As [`wait_for`](Self::wait_for), for `limit` at most. While a simulated thread unwinds, the only
+    /// others that run are control threads, so any other counts as having hung up.
+    pub fn wait_within<T>(
+        &self,
+        answer: &Receiver<T>,
+        limit: Duration,
+    ) -> Result<T, RecvTimeoutError> {
+        if !self.is_simulated() {
+            return answer.recv_timeout(limit);
+        } else if thread::panicking() {
+            return Err(RecvTimeoutError::Disconnected);
+        }
+        let answer = self.poll_until(self.clock.now() + limit, || try_receive(answer));
+        answer.unwrap_or(Err(RecvTimeoutError::Timeout))
+    }
+
+    /// Blocks a simulated thread until `poll` gives something, or until `deadline`.
+    fn poll_until<T>(&self, deadline: Time, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+        let (thread, mut pause) = (self.simulation()?, Pause::Busy);
+        loop {
+            match poll() {
+                None if self.clock.now() < deadline => thread.pause(pause),
+                outcome => return outcome,
+            }
+            pause = Pause::Idle(deadline);
+        }
+    }
+
+    /// Comes before the user's code is run. A simulated thread whose host has crashed unwinds from here,
+    /// in case its earlier unwinding was caught as a handler's panic.
+    #[inline(always)]
+    pub fn unwind_if_crashed() {
+        simulated::with_installed(|host| {
+            host.simulation().map(|thread| thread.unwind_if_crashed())
+        });
+    }
+
+    /// Takes the news of a panic in the user's code, and returns whether a simulation has dealt with it.
+    #[inline(always)]
+    pub fn note_panic(message: &str) -> bool {
+        simulated::with_installed(|host| {
+            host.simulation().is_some_and(|thread| thread.note_panic(message))
+        }) == Some(true)
+    }
+}
+
+fn try_receive<T>(answer: &Receiver<T>) -> Option<Result<T, RecvTimeoutError>> {
+    match answer.try_recv() {
+        Err(TryRecvError::Empty) => None,
+        done => Some(done.map_err(|_| RecvTimeoutError::Disconnected)),
+    }
+}

@@ -9,12 +9,12 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{Host, shielded};
+use spinrpc_transport::engine::{Host, Unfinished, shielded};
 
 use crate::event_loop::EventLoop;
 use crate::guard::{Guarded, guard};
 use crate::runtime::{Alarm, DetachedTask};
-use crate::trace::untraced;
+
 use crate::{Error, ErrorKind, Idle, Result};
 
 /// Runs `future` as a task of this thread's worker, until it ends or the worker does.
@@ -26,11 +26,12 @@ use crate::{Error, ErrorKind, Idle, Result};
 pub fn spawn_local<T: 'static>(future: impl Future<Output = T> + 'static) -> JoinHandle<T> {
     let (event_loop, place) = (EventLoop::current(), Location::caller());
     let ((sender, outcome), mut future) = (oneshot::channel(), Guarded::new(future));
-    let runtime = event_loop.runtime.clone();
+    // The task holds its loop, since nothing else may once its handle is dropped.
+    let held = event_loop.clone();
     let task = event_loop.runtime.tasks.detach(async move {
         let outcome = poll_fn(|cx| {
             let polled = Pin::new(&mut future).poll(cx);
-            runtime.record_runtime(&format_args!("the task that was spawned at {place}"));
+            held.runtime.record_runtime(&format_args!("the task that was spawned at {place}"));
             polled
         })
         .await;
@@ -87,12 +88,17 @@ impl Sleep {
     /// Blocks until the time has passed, and serves this thread's connections and tasks meanwhile. Inside a
     /// handler it holds up the worker, as [`std::thread::sleep`] would. Unlike that, it follows a simulation's clock.
     pub fn wait(self) {
+        let _waiting = Unfinished::hidden(|| "sleeps".into());
         let (runtime, idle) = (&self.event_loop.runtime, Idle::SleepAfter(Duration::ZERO));
         let poll = |waker: &Waker| {
             if self.alarm.has_rung(waker) { Poll::Ready(Ok(())) } else { Poll::Pending }
         };
-        if self.event_loop.block_on(self.event_loop.servers_idle().unwrap_or(idle), poll).is_err() {
-            untraced(|| Host::current().sleep(self.alarm.due().since(runtime.clock().now())));
+        let idle = self.event_loop.servers_idle().unwrap_or(idle);
+        if Host::check_is_not_unwinding()
+            .and_then(|()| self.event_loop.block_on(idle, poll))
+            .is_err()
+        {
+            Host::current().sleep(self.alarm.due().since(runtime.clock().now()));
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::Metadata;
 
 thread_local! {
     /// That of the handler which is running on this thread.
-    static CURRENT: RefCell<Option<Rc<TraceContext>>> = const { RefCell::new(None) };
+    pub(crate) static CURRENT: RefCell<Option<Rc<TraceContext>>> = const { RefCell::new(None) };
 }
 
 /// What the keys `traceparent` and `tracestate` say. It prints as the first.
@@ -37,14 +37,6 @@ pub(crate) struct InTrace<'a> {
 
 fn new_id() -> u64 {
     Host::current().random().max(1)
-}
-
-/// Runs `wait` outside the thread's trace. Simulated threads share [`CURRENT`], so one that blocks inside a
-/// handler must not leave its trace there.
-pub(crate) fn untraced<T>(wait: impl FnOnce() -> T) -> T {
-    let (trace, outcome) = (CURRENT.take(), wait());
-    CURRENT.set(trace);
-    outcome
 }
 
 impl TraceContext {

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use spinrpc_transport::engine::{self, Ticket};
+use spinrpc_transport::engine::{self, Ticket, Unfinished};
 
 use super::{Memory, Readable, Writable};
 use crate::event_loop::{block_anywhere, poll_anywhere};
@@ -113,7 +113,10 @@ impl Taking {
     pub fn wait(mut self) -> Result<Vec<Page>> {
         match self.poll_pages(None) {
             Poll::Ready(taken) => taken,
-            Poll::Pending => block_anywhere(|_| true, |waker| self.poll_pages(Some(waker))),
+            Poll::Pending => {
+                let _waiting = Unfinished::hidden(|| "waits for free pages of an arena".into());
+                block_anywhere(|_| true, |waker| self.poll_pages(Some(waker)))
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::task::{Context, Poll, Waker};
 
 use event_listener::EventListener;
-use spinrpc_transport::engine::{Host, Rights, Span, shielded};
+use spinrpc_transport::engine::{Host, Rights, Span, Unfinished, shielded};
 
 use super::{Readable, Writable};
 use crate::event_loop::{block_anywhere, poll_anywhere};
@@ -162,6 +162,7 @@ pub struct Reclaim<'a> {
 impl<'a> Reclaim<'a> {
     /// Blocks until it has returned. Not for use in a handler.
     pub fn wait(mut self) -> Result<&'a mut [u8]> {
+        let _waiting = Unfinished::hidden(|| "waits for lent memory to come back".into());
         block_anywhere(|_| true, |waker| self.poll_returned(waker)).and_then(|()| self.bytes())
     }
 

@@ -11,7 +11,7 @@ use crate::Bytes;
 
 thread_local! {
     /// It is empty between messages. So it needs no destructor, and works in those of other thread-locals.
-    static MESSAGE: RefCell<ManuallyDrop<Option<Bytes>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+    pub(crate) static MESSAGE: RefCell<ManuallyDrop<Option<Bytes>>> = const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
 /// Values may share a message's buffer until this is dropped. It holds the message before that one.

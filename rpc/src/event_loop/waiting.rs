@@ -176,6 +176,7 @@ pub(crate) fn block_anywhere<T>(
     must_turn: fn(&EventLoop) -> bool,
     poll: impl FnMut(&Waker) -> Poll<Result<T>>,
 ) -> Result<T> {
+    Host::check_is_not_unwinding()?;
     let has_duties = |ours: Rc<EventLoop>| ours.runtime.is_turning() || must_turn(&ours);
     if Host::current().is_simulated() || EventLoop::existing().is_some_and(has_duties) {
         let event_loop = EventLoop::current();

@@ -98,6 +98,7 @@ impl Worker {
         }
         let busy = self.event_loop.turn(budget.max(1));
         self.wind_down_if_stopped();
+        self.event_loop.runtime.endpoint.host().end_poll(busy);
         busy
     }
 

@@ -22,6 +22,8 @@ use std::time::Duration;
 
 use spinrpc_transport::engine::{Adoption, Completion, Frames, Opened, Time};
 
+#[cfg(feature = "simulation")]
+pub(crate) use self::bulk::DECODING;
 pub(crate) use self::bulk::{Borrowing, Bulk, ExportSource, not_exported};
 pub use self::incoming::*;
 pub(crate) use self::io::{SessionIo, When};

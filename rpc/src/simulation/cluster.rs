@@ -94,9 +94,10 @@ impl Cluster {
 
     /// Starts faults that follow from the seed, until [`heal_all`](Self::heal_all).
     ///
-    /// About once in each `interval`, one of `hosts` is crashed, frozen, or cut off from or slowed towards any other
-    /// host. Each fault ends within two intervals, so some overlap. A host that has crashed restarts with its
-    /// [state](Host::state). Meanwhile the whole network loses a few packets.
+    /// About once in each `interval`, one of `hosts` is crashed, killed, frozen, or cut off from or slowed towards any
+    /// other host. Each fault ends within two intervals, so some overlap. Its end may also end a partition, delay or
+    /// freeze that you have made. A host restarts with its [state](Host::state). Meanwhile the whole network loses a
+    /// few packets.
     ///
     /// # Panics
     ///

@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::fmt;
 use std::net::IpAddr;
-use std::panic::Location;
+use std::panic::{Location, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
@@ -14,7 +14,7 @@ use spinrpc_transport::sim::Trouble;
 
 use super::state::{HostState, RunId, SCENARIO_HOST};
 use super::{Result, note};
-use crate::trace::untraced;
+use crate::event_loop::EventLoop;
 
 /// How long [`Host::start`] waits for a program. A server starts in some microseconds of virtual time.
 const START_LIMIT: Duration = Duration::from_millis(1);
@@ -68,10 +68,11 @@ impl Host {
             host.spawn_at(place, move || {
                 let _kept = program(&ours)?;
                 let _ = started.send(());
-                engine::Host::current().sleep(Duration::MAX);
+                // It is dropped after the crash's unwinding, in which a destructor's panic would abort the process.
+                let _ = catch_unwind(|| engine::Host::current().sleep(Duration::MAX));
                 Ok(())
             });
-            let _ = untraced(|| engine::Host::current().wait_within(&has_started, START_LIMIT));
+            let _ = engine::Host::current().wait_within(&has_started, START_LIMIT);
         });
         self.own_state().programs.borrow_mut().push(start.clone());
         start();
@@ -93,7 +94,7 @@ impl Host {
         body: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Thread<T> {
         let ((sender, outcome), host) = (mpsc::channel(), self.clone());
-        let run = move || match body() {
+        let run = move || match run_thread(body) {
             Ok(value) => _ = sender.send(value),
             Err(error) => {
                 // A thread whose host has crashed may have seen that as an error.
@@ -112,7 +113,12 @@ impl Host {
 
     /// The host's value of this type, which is made on first use. It stands for the host's disk: a crash leaves it
     /// as it is, and only [`wipe`](Self::wipe) loses it.
+    ///
+    /// A destructor that asks for it during a crash gets a new value, which is then lost, so its write never lands.
     pub fn state<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        if engine::Host::has_crashed() {
+            return Arc::default();
+        }
         let host = self.own_state();
         let known = host.stored.borrow().get(&TypeId::of::<T>()).cloned();
         let value = known.unwrap_or_else(|| Arc::new(T::default()));
@@ -128,8 +134,19 @@ impl Host {
     /// If the host is `test`, which the scenario runs on.
     #[track_caller]
     pub fn crash(&self) {
+        self.end_now(Trouble::Crash);
+    }
+
+    /// As [`crash`](Self::crash), but only the process dies, as by `kill -9`. Its peers hear of that at once.
+    #[track_caller]
+    pub fn kill(&self) {
+        self.end_now(Trouble::Kill);
+    }
+
+    #[track_caller]
+    fn end_now(&self, how: Trouble) {
         self.check_is_not_the_scenarios();
-        self.end_process(Trouble::Crash);
+        self.end_process(how);
         // The threads unwind in their next turns.
         let_others_run();
     }
@@ -151,8 +168,9 @@ impl Host {
     pub fn wipe(&self) {
         self.check_is_not_the_scenarios();
         self.note("loses its state");
+        self.end_process(Trouble::Crash);
         let _lost = self.own_state().stored.take();
-        self.crash();
+        let_others_run();
     }
 
     /// [Crashes](Self::crash) the host if it is running, boots it, and [starts](Self::start) its programs again.
@@ -225,8 +243,24 @@ impl Host {
     }
 }
 
+/// Runs the code of a simulated thread, and then drops the tasks that it has left.
+pub(super) fn run_thread<T>(code: impl FnOnce() -> T) -> T {
+    struct DropTasks;
+
+    impl Drop for DropTasks {
+        fn drop(&mut self) {
+            if let Some(event_loop) = EventLoop::existing() {
+                event_loop.runtime.tasks.drop_all();
+            }
+        }
+    }
+
+    let _tasks = DropTasks;
+    code()
+}
+
 fn let_others_run() {
-    untraced(|| engine::Host::current().sleep(Duration::from_micros(2)));
+    engine::Host::current().sleep(Duration::from_micros(2));
 }
 
 impl<T> Thread<T> {
@@ -234,7 +268,7 @@ impl<T> Thread<T> {
     pub fn join(self) -> Result<T> {
         let Self { host, place, outcome } = self;
         let _waiting = Unfinished::hidden(|| format!("joins the thread on {host} ({place})"));
-        let outcome = untraced(|| engine::Host::current().wait_within(&outcome, Duration::MAX));
+        let outcome = engine::Host::current().wait_within(&outcome, Duration::MAX);
         outcome.map_err(|_| format!("{host} crashed before its thread ({place}) returned").into())
     }
 }

@@ -32,6 +32,7 @@ mod random_faults;
 mod report;
 mod seeds;
 mod state;
+mod thread_locals;
 
 use std::error::Error;
 use std::fmt::Display;
@@ -99,7 +100,7 @@ fn for_each_seed(seeds: impl IntoIterator<Item = u64>, test: impl Fn(u64, bool) 
 pub fn run(seed: u64, scenario: impl FnOnce(&Cluster) -> Result) -> Report {
     let state = State::begin(seed);
     let cluster = Cluster::of(&state);
-    let attempt = || scenario(&cluster).map_err(|error| error.to_string());
+    let attempt = || host::run_thread(|| scenario(&cluster)).map_err(|error| error.to_string());
     let outcome = state.scenario_node().enter(|| catch_unwind(AssertUnwindSafe(attempt)));
     let own_failure = match outcome {
         Ok(outcome) => {

@@ -65,6 +65,7 @@ impl State {
         let (run, sim) = (RunId(NEXT.fetch_add(1, Ordering::Relaxed)), Sim::new(seed));
         sim.keep_history();
         sim.fail_on_panics(true);
+        sim.before_each_pause(super::thread_locals::set_aside);
         sim.set_faults(|faults| *faults = calm_network());
         let state = Rc::new(Self { run, sim, hosts: RefCell::default(), calms: Cell::new(0) });
         CURRENT.set(Rc::downgrade(&state));

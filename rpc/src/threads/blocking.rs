@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::{fmt, mem, thread};
 
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{Host, PerProcess, Process, ProcessLocal};
+use spinrpc_transport::engine::{Host, PerProcess, Process, ProcessLocal, panic_message};
 
 use super::pool::Pool;
 use crate::guard::guard;
@@ -34,6 +34,9 @@ pub fn spawn_blocking<T: Send + 'static>(
     let ((sender, receiver), process) = (oneshot::channel(), Process::current());
     let run = move || {
         let outcome = catch_unwind(AssertUnwindSafe(job));
+        if let Err(panic) = &outcome {
+            Host::note_panic(panic_message(&**panic));
+        }
         if process.is_ancestor() {
             // The job forked and this is the child, which must not wake its parent's task.
             mem::forget(sender);
@@ -43,7 +46,7 @@ pub fn spawn_blocking<T: Send + 'static>(
     };
     let host = Host::current();
     let queued = if host.is_simulated() {
-        host.spawn("spinrpc-job", run).map(drop)
+        Host::check_is_not_unwinding().and_then(|()| host.spawn("spinrpc-job", run)).map(drop)
     } else {
         POOL.get().submit(Box::new(run))
     };

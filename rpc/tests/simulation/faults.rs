@@ -1,5 +1,7 @@
 //! What each fault does to hosts and their calls.
 
+use std::time::Duration;
+
 use spinrpc::ErrorKind::{ConnectionLost, TimedOut};
 use spinrpc::simulation::{check, run};
 use spinrpc::{Connection, SharedConnection, now, sleep};
@@ -140,4 +142,53 @@ fn random_faults_are_of_every_kind_and_end_when_all_is_healed() {
     ] {
         assert!(all.contains(fault), "{fault}");
     }
+}
+
+#[test]
+fn a_destructor_that_waits_neither_stalls_a_crash_nor_the_end_of_the_run() {
+    struct Lease(NotesClient<SharedConnection>, spinrpc::simulation::Host);
+
+    impl Drop for Lease {
+        fn drop(&mut self) {
+            assert!(
+                self.0.add(1).wait().is_err() && spinrpc::testing::block_on(self.0.add(1)).is_err()
+            );
+            sleep(millis(5000)).wait();
+            self.1.restart();
+        }
+    }
+
+    check(0..5, |cluster| {
+        let ((server, _), client) = (serve(cluster), cluster.host("client"));
+        client.start(move |_| {
+            let _lease = Lease(NotesClient::new(SharedConnection::lazy(ADDRESS)), server.clone());
+            sleep(Duration::MAX).wait();
+            Ok(())
+        });
+        let start = now();
+        client.restart();
+        assert!(now() - start < millis(3));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_kill_is_heard_at_once_and_what_a_destructor_then_writes_is_lost() {
+    struct Flush(spinrpc::simulation::Host);
+
+    impl Drop for Flush {
+        fn drop(&mut self) {
+            crate::service::Notes::add(&self.0, 1);
+            panic!("this must not abort the process");
+        }
+    }
+
+    check(0..5, |cluster| {
+        let ((server, notes), start) = (serve(cluster), now());
+        server.start(|host| Ok(Flush(host.clone())));
+        server.kill();
+        assert!(notes.as_ref().closed().wait().is_err() && now() - start < millis(1));
+        assert!(logged(&server).is_empty());
+        Ok(())
+    });
 }

@@ -218,3 +218,69 @@ fn a_run_frees_all_that_its_threads_held_also_when_it_fails() {
     assert_eq!(Arc::strong_count(&held), 1);
     assert!(descriptors() < before + 20);
 }
+
+#[test]
+fn threads_share_a_listener_that_outlasts_them() {
+    use spinrpc_transport::{Connection, Listener};
+    check(0..5, |cluster| {
+        let host = cluster.host("test");
+        let listener = Arc::new(Listener::bind("rdma://0.0.0.0:1")?);
+        *host.state::<Mutex<_>>().lock().unwrap() = Some(listener.clone());
+        let threads = [listener.clone(), listener]
+            .map(|listener| host.spawn(move || Ok(listener.accept()?.recv()?)));
+        for _ in 0..2 {
+            Connection::connect("rdma://test:1")?.send(b"hi")?;
+        }
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().map(|message| assert_eq!(message, "hi")))
+    });
+}
+
+#[test]
+fn loops_that_only_poll_let_the_others_run() {
+    use spinrpc_transport::{Connection, Event, Events, Hub};
+    check(0..5, |cluster| {
+        cluster.host("server").start(|host| {
+            let host = host.clone();
+            let (_server, mut seats) = Server::builder()
+                .service(move |_| NotesServer::new(host.clone()))
+                .listen("rdma://0.0.0.0:1")
+                .embed()?;
+            let (mut worker, mut hub, mut events) =
+                (seats.remove(0).occupy()?, Hub::new()?, Events::new());
+            hub.listen("rdma://0.0.0.0:2")?;
+            while !worker.is_finished() {
+                worker.turn(32);
+                hub.poll(&mut events)?;
+                for event in events.iter() {
+                    if let Event::Accepted(peer) = event {
+                        hub.try_send(peer, b"hi")?;
+                    }
+                }
+            }
+            Ok(())
+        });
+        let mut connection = Connection::connect("rdma://server:2")?;
+        while connection.try_recv()?.is_none() {}
+        assert_eq!(connect().add(1).wait()?, [1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_task_whose_handle_is_dropped_runs_until_its_thread_ends() {
+    let ticks = Arc::new(Mutex::new(0));
+    check(0..1, |_| {
+        let ticks = ticks.clone();
+        spinrpc::spawn_local(async move {
+            loop {
+                sleep(millis(10)).await;
+                *ticks.lock().unwrap() += 1;
+            }
+        });
+        sleep(millis(35)).wait();
+        Ok(())
+    });
+    assert_eq!(Arc::into_inner(ticks).expect("the task has leaked").into_inner().unwrap(), 3);
+}

@@ -70,7 +70,11 @@ fn an_error_or_a_panic_on_any_thread_fails_the_run_at_once() {
     );
     has_all(
         &on_a_thread(|| Ok(_ = connect().panic().wait())),
-        &["a handler or a task on server", "on purpose"],
+        &["a handler, a task or a job on server", "on purpose"],
+    );
+    has_all(
+        &on_a_thread(|| Ok(_ = spinrpc::spawn_blocking(|| panic!("no luck")))),
+        &["job on client", "no luck"],
     );
     check(0..1, |cluster| {
         cluster.allow_panics();

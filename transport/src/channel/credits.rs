@@ -55,7 +55,7 @@ pub(super) struct Resize {
 }
 
 /// Where windows grow, the bits of a packet's credits from here up state its sender's backlog.
-const BACKLOG_SHIFT: u32 = 11;
+pub(crate) const BACKLOG_SHIFT: u32 = 11;
 /// The largest backlog that those three bits can state.
 const MAX_BACKLOG: usize = 64;
 

@@ -17,6 +17,8 @@ mod reassembly;
 #[cfg(test)]
 mod tests;
 
+#[cfg(feature = "sim")]
+pub(crate) use self::credits::BACKLOG_SHIFT;
 use self::credits::{Credits, Resize};
 use self::departure::Departure;
 use self::outbound::Outbound;

@@ -68,6 +68,11 @@ pub(crate) trait SimulatedThread: Send + Sync {
     /// If the process has crashed, the thread unwinds from here.
     fn pause(&self, pause: Pause);
 
+    /// Whether the simulation still exists. A value that was made in it may be dropped later.
+    fn can_pause(&self) -> bool;
+
+    fn has_crashed(&self) -> bool;
+
     /// Unwinds the thread if its process has crashed.
     fn unwind_if_crashed(&self);
 

@@ -6,7 +6,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::{Host, Pause, simulated};
-use crate::time::Time;
+use crate::os::lock::lock;
+use crate::time::{Nanos, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// As much as a main thread has, since the library's threads run the user's code.
@@ -68,12 +69,26 @@ impl Host {
         self.simulation().map_or_else(thread::yield_now, |thread| thread.pause(Pause::Polling));
     }
 
-    /// Blocks the calling thread for at least this long.
+    /// Ends a poll that may be part of the user's own spinning loop. If it `has_found` nothing, the other threads
+    /// of the user's simulation run, as they would on other cores.
+    #[inline(always)]
+    pub fn end_poll(&self, has_found: bool) {
+        if let Some(thread) = self.simulation().filter(|_| !has_found) {
+            thread.unwind_if_crashed();
+            if thread.is_recorded() {
+                thread.pause(Pause::Polling);
+            }
+        }
+    }
+
+    /// Blocks the calling thread for at least this long, unless it is a simulated one that unwinds.
     pub fn sleep(&self, duration: Duration) {
-        if self.is_simulated() {
-            self.poll_until(self.clock.now() + duration, || None::<()>);
-        } else {
+        if !self.is_simulated() {
             thread::sleep(duration);
+        } else if thread::panicking() {
+            self.poll_until(self.clock.now() + Nanos(1), || None::<()>);
+        } else {
+            self.poll_until(self.clock.now() + duration, || None::<()>);
         }
     }
 
@@ -83,6 +98,14 @@ impl Host {
             return answer.recv().ok();
         }
         self.poll_until(Time::NEVER, || try_receive(answer))?.ok()
+    }
+
+    /// As [`wait_for`](Self::wait_for), for a receiver that several threads wait on.
+    pub(crate) fn wait_in_turn<T>(&self, answer: &Mutex<Receiver<T>>) -> Option<T> {
+        if !self.is_simulated() {
+            return lock(answer).recv().ok();
+        }
+        self.poll_until(Time::NEVER, || try_receive(&lock(answer)))?.ok()
     }
 
     /// As [`wait_for`](Self::wait_for), for `limit` at most. While a simulated thread unwinds, the only
@@ -106,7 +129,7 @@ impl Host {
         let (thread, mut pause) = (self.simulation()?, Pause::Busy);
         loop {
             match poll() {
-                None if self.clock.now() < deadline => thread.pause(pause),
+                None if self.clock.now() < deadline && thread.can_pause() => thread.pause(pause),
                 outcome => return outcome,
             }
             pause = Pause::Idle(deadline);
@@ -120,6 +143,25 @@ impl Host {
         simulated::with_installed(|host| {
             host.simulation().map(|thread| thread.unwind_if_crashed())
         });
+    }
+
+    /// Whether the calling thread is a simulated one whose host has crashed.
+    pub fn has_crashed() -> bool {
+        simulated::with_installed(|host| {
+            host.simulation().is_some_and(|thread| thread.has_crashed())
+        }) == Some(true)
+    }
+
+    /// Fails for a simulated thread that unwinds. No other thread would run while its destructors waited for one.
+    #[inline(always)]
+    pub fn check_is_not_unwinding() -> Result<()> {
+        if simulated::with_installed(|_| thread::panicking()) == Some(true) {
+            return Err(Error::new(
+                ErrorKind::Cancelled,
+                "the simulated thread is unwinding, after a crash or a panic",
+            ));
+        }
+        Ok(())
     }
 
     /// Takes the news of a panic in the user's code, and returns whether a simulation has dealt with it.

@@ -160,6 +160,7 @@ impl Connection {
             self.transport
                 .with(|connection| connection.check_message(message.len()))
                 .transpose()?;
+            self.transport.endpoint.host().end_poll(false);
         }
         Ok(has_room)
     }
@@ -261,6 +262,7 @@ impl Connection {
         let transport = self.transport.owned()?;
         if self.inbox.is_empty() {
             self.inbox.turn(transport, false);
+            transport.endpoint.host().end_poll(!self.inbox.is_empty());
         }
         Ok(next_message(transport, &mut self.inbox).transpose()?.is_some())
     }

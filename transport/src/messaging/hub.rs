@@ -211,7 +211,7 @@ impl Hub {
     pub fn poll(&mut self, events: &mut Events) -> Result<()> {
         let Parts { endpoint, peers, .. } = self.parts()?;
         events.clear();
-        peers.turn(endpoint, events);
+        endpoint.host().end_poll(peers.turn(endpoint, events));
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use crate::connect::{Protocol, Refusal};
 use crate::control::{Admission, Gate, Mailbox};
 use crate::host::{Host, Unfinished};
 use crate::os::fork::ProcessLocal;
-use crate::os::lock::lock;
+
 use crate::permit::Permit;
 use crate::{Address, Result, Settings};
 
@@ -81,10 +81,10 @@ impl Listener {
 
     /// Sleeps until a client has connected.
     pub fn accept(&self) -> Result<Connection> {
-        let backlog = lock(self.backlog.owned()?);
+        let backlog = self.backlog.owned()?;
         let _waiting = Unfinished::hidden(|| format!("waits for a client at {}", self.address()));
         loop {
-            let waiting = self.host.wait_for(&backlog).expect("the binding holds the sender");
+            let waiting = self.host.wait_in_turn(backlog).expect("the binding holds the sender");
             if let Some(connection) = Connection::adopt(waiting, &self.settings) {
                 return Ok(connection);
             }
@@ -94,10 +94,11 @@ impl Listener {
     /// Returns a client that has connected, if there is one.
     pub fn try_accept(&self) -> Result<Option<Connection>> {
         // A thread that is in `accept` takes the next client itself.
-        let backlog = self.backlog.owned()?.try_lock().ok();
-        Ok(backlog.and_then(|backlog| {
-            backlog.try_iter().find_map(|waiting| Connection::adopt(waiting, &self.settings))
-        }))
+        let backlog = self.backlog.owned()?;
+        let accepted = std::iter::from_fn(|| backlog.try_lock().ok()?.try_recv().ok())
+            .find_map(|waiting| Connection::adopt(waiting, &self.settings));
+        self.host.end_poll(accepted.is_some());
+        Ok(accepted)
     }
 }
 

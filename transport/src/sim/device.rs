@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use super::Shared;
 use super::cm::{State, unreachable};
+use super::credit_audit::CreditAudit;
 use super::faults::Operation;
 use super::network::Service;
 use super::profile::MemoryWindows;
@@ -244,6 +245,9 @@ impl Manager for SimManager {
 
     fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>> {
         let link = self.links.remove(&id).expect("a link is taken once, after prepare");
+        let handle = self.queue_pairs[&id].handle;
+        self.world.lock().queue_pairs.get_mut(&handle).expect("it has a link").audit =
+            Some(CreditAudit::new(terms));
         link.agree(terms, &|memory| self.register(id, memory))
     }
 

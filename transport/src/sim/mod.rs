@@ -8,6 +8,7 @@
 //! as a [violation](Sim::violations).
 
 mod cm;
+mod credit_audit;
 mod device;
 mod faults;
 mod history;
@@ -22,6 +23,7 @@ mod stack;
 mod wire;
 mod world;
 
+use std::any::Any;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -138,6 +140,11 @@ impl Sim {
         self.0.fails_on_panics.set(fails);
     }
 
+    /// Has a thread call `hook` before it pauses, and drop the result afterwards.
+    pub fn before_each_pause(&self, hook: fn() -> Option<Box<dyn Any>>) {
+        self.0.before_pause.set(hook);
+    }
+
     /// Fails the run at its next step, unless it has failed.
     pub fn fail(&self, why: String) {
         self.0.fail(why);
@@ -177,6 +184,11 @@ impl Sim {
     pub fn live_objects(&self) -> usize {
         let world = self.0.world.lock();
         world.sockets.len() + world.queue_pairs.len() + world.queues.len()
+    }
+
+    /// How many READs and WRITEs are on their way.
+    pub fn transfers_in_flight(&self) -> usize {
+        self.0.world.lock().transfers_in_flight()
     }
 
     /// When each operation of this kind was attempted, on which id and queue pair number.

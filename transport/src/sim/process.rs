@@ -108,6 +108,9 @@ impl Process {
     }
 
     pub fn crash(&self) {
+        if self.has_crashed() {
+            return;
+        }
         self.world.lock().inflict(self.node, Trouble::Crash);
         self.end_threads();
     }
@@ -248,6 +251,14 @@ impl SimulatedThread for Thread {
         Host::unwind_if_crashed();
     }
 
+    fn has_crashed(&self) -> bool {
+        self.process.has_crashed()
+    }
+
+    fn can_pause(&self) -> bool {
+        Schedule::of(&self.process.world).is_some()
+    }
+
     fn unwind_if_crashed(&self) {
         if self.process.has_crashed() && super::stack::can_suspend() && !std::thread::panicking() {
             resume_unwind(Box::new(Crashed));
@@ -259,7 +270,7 @@ impl SimulatedThread for Thread {
             self.record(format!("panics: {message}"));
         }
         if self.schedule().fails_on_panics.get() {
-            self.fail("a handler or a task", message);
+            self.fail("a handler, a task or a job", message);
         }
         self.process.has_crashed() || self.is_recorded()
     }

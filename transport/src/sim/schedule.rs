@@ -10,6 +10,7 @@
 //!
 //! The caller's own code is a thread too. It has no turns: when it pauses, it takes a step.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::panic::resume_unwind;
 use std::rc::{Rc, Weak};
@@ -38,8 +39,10 @@ const LONGEST_POLLING_STEP: Duration = Duration::from_millis(10);
 
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(2 * 3600);
 
-/// How long past the time limit the destructors of a failed run may wait.
-const UNWINDING_LIMIT: Duration = Duration::from_secs(3600);
+const LONGEST_STEP: Duration = Duration::from_secs(3600);
+
+/// How many steps the destructors of a thread may take as it unwinds. Those of the library take a few dozen.
+const MAX_UNWINDING_STEPS: u32 = 1_000_000;
 
 thread_local! {
     static CURRENT: RefCell<Weak<Schedule>> = const { RefCell::new(Weak::new()) };
@@ -57,6 +60,8 @@ pub(super) enum Kind {
 
 /// A thread's code. A turn returns `None` once the thread has ended.
 type Turn = dyn FnMut() -> Option<Pause>;
+
+type PauseHook = fn() -> Option<Box<dyn Any>>;
 
 pub(super) struct Actor {
     kind: Kind,
@@ -79,9 +84,11 @@ pub(super) struct Schedule {
     /// Whether threads may miss their turns in the next step. They do not while time moves in leaps.
     may_lag: Cell<bool>,
     next_full_step: Cell<Time>,
+    unwinding_steps: Cell<u32>,
     pub time_limit: Cell<Time>,
     pub history: RefCell<Option<History>>,
     pub fails_on_panics: Cell<bool>,
+    pub before_pause: Cell<PauseHook>,
     pub failure: RefCell<Option<String>>,
 }
 
@@ -116,9 +123,11 @@ impl Schedule {
             idle_step: Cell::new(SHORTEST_STEP),
             may_lag: Cell::new(true),
             next_full_step: Cell::default(),
+            unwinding_steps: Cell::new(0),
             time_limit: Cell::new(Time::default() + DEFAULT_TIME_LIMIT),
             history: RefCell::default(),
             fails_on_panics: Cell::new(false),
+            before_pause: Cell::new(|| None),
             failure: RefCell::default(),
         });
         CURRENT.set(Rc::downgrade(&schedule));
@@ -156,13 +165,16 @@ impl Schedule {
     /// Rust counts panics for each real thread, so another simulated thread would take one that is unwinding
     /// for its own. A destructor that waits then lets only control threads run.
     pub fn pause(&self, pause: Pause) {
+        let _set_aside = self.before_pause.get()();
         if std::thread::panicking() {
             self.step(pause, |actor| actor.kind == Kind::Control);
-            let is_stuck = self.clock.now() >= self.time_limit.get() + UNWINDING_LIMIT;
+            self.unwinding_steps.update(|steps| steps + 1);
+            let is_stuck = self.unwinding_steps.get() > MAX_UNWINDING_STEPS;
             assert!(!is_stuck, "a destructor waits for ever while its simulated thread unwinds");
         } else if stack::can_suspend() {
             stack::suspend(pause);
         } else {
+            self.unwinding_steps.set(0);
             self.step(pause, |_| true);
             self.unwind_if_failed();
         }
@@ -171,7 +183,14 @@ impl Schedule {
     fn unwind_if_failed(&self) {
         let (now, history) = (self.clock.now(), self.history.borrow());
         if now >= self.time_limit.get() {
-            let waits = history.as_ref().map(History::waits).unwrap_or_default();
+            let mut waits = history.as_ref().map(History::waits).unwrap_or_default();
+            for actor in self
+                .live_actors()
+                .iter()
+                .filter(|actor| actor.kind == Kind::Control && actor.thread.process.is_frozen())
+            {
+                waits += &format!("\n  {} is frozen", actor.thread.process.name);
+            }
             self.fail(format!(
                 "the run is stuck: it has not ended after {} s of virtual time. If it needs longer, \
                  call `set_time_limit`. These are unfinished:{waits}",
@@ -199,7 +218,7 @@ impl Schedule {
             needs.is_polling |= actor.kind == Kind::Turns;
             let process = &actor.thread.process;
             let (due, news) = actor.due.get();
-            if process.is_frozen() {
+            if process.is_frozen() && !std::thread::panicking() {
                 continue;
             } else if !is_full && now < due && news == process.news.count() {
                 needs.add(Pause::Idle(due));
@@ -257,7 +276,7 @@ impl Schedule {
         self.idle_step.set(match (is_polling, happened) {
             (true, true) => SHORTEST_STEP,
             (true, false) => step * 2,
-            (false, _) => (step * GROWTH).min(UNWINDING_LIMIT),
+            (false, _) => (step * GROWTH).min(LONGEST_STEP),
         });
         self.may_lag.set(is_busy || is_polling);
     }
@@ -267,13 +286,15 @@ impl Schedule {
         if std::thread::panicking() {
             return;
         }
-        self.time_limit.set(self.clock.now());
+
         let has_stack =
             |actor: &&Rc<Actor>| actor.kind == Kind::Stack && actor.turn.try_borrow().is_ok();
         for control in self.live_actors().iter().filter(|actor| actor.kind == Kind::Control) {
             control.thread.process.crash();
         }
         while let Some(actor) = self.live_actors().iter().find(has_stack) {
+            // A destructor may have booted its host just now.
+            actor.thread.process.crash();
             self.give_turn(actor);
         }
         for control in self.live_actors().iter().filter(|actor| actor.kind == Kind::Control) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cm::State;
+use super::credit_audit::CreditAudit;
 use super::remote::{Access, Windows};
 use super::world::World;
 use crate::fabric::rc::{
@@ -40,6 +41,8 @@ pub(super) struct QueuePair {
     /// iWARP lets a server send only after the client has.
     may_send: bool,
     receives: VecDeque<WorkId>,
+    /// It starts once the terms are known.
+    pub audit: Option<CreditAudit>,
     expected_sequence: u64,
     /// The requests that are posted and not yet acknowledged, oldest first.
     sends: VecDeque<Outgoing>,
@@ -110,6 +113,7 @@ impl World {
             peer: None,
             may_send: false,
             receives: VecDeque::new(),
+            audit: None,
             expected_sequence: 0,
             sends: VecDeque::new(),
             windows: Windows::default(),
@@ -242,6 +246,9 @@ impl World {
             return self.violation("a receive slot was posted twice");
         }
         ours.receives.push_back(id);
+        if let Some(audit) = &mut ours.audit {
+            audit.post_receive(id);
+        }
         if ours.is_stopped {
             return self.stop(handle, status::FLUSHED);
         }
@@ -308,6 +315,8 @@ impl World {
         ours.send_slots_in_use += 1;
         ours.windows.take_all_from(&mut ours.binds);
         let (is_complete, bytes) = (is_complete && !ours.is_stopped, ours.read(request, access));
+        let audit = ours.audit.as_mut().filter(|_| request.len.is_some() && !ours.is_stopped);
+        let audited = audit.map_or(Ok(()), |audit| audit.send(&bytes, ours.receives.len()));
         ours.sends.push_back(Outgoing { request, access, is_complete, bytes });
         let (position, may_send) = (ours.sends.len() - 1, ours.may_send);
         let transfers = if ours.has_transferred { ours.operation_slots } else { 0 };
@@ -318,6 +327,8 @@ impl World {
             self.stop(handle, status::FLUSHED);
         } else if !may_send {
             self.violation("a send came before the client's first packet");
+        } else if let Err(breach) = audited {
+            self.violation(breach);
         } else {
             self.transmit_packet(handle, position);
             if position == 0 {
@@ -449,6 +460,9 @@ impl World {
             return self.stop(handle, status::FLUSHED);
         };
         let buffers = ours.buffers.clone();
+        if let Some(Err(breach)) = ours.audit.as_mut().map(|audit| audit.land(&bytes, id)) {
+            self.violation(breach);
+        }
         self.check_registered(&buffers.receives, id, bytes.len());
         let ours = self.queue_pair(handle);
         // SAFETY: the slot is posted and long enough, and the simulation is one thread.
@@ -496,6 +510,15 @@ impl World {
         if !self.queue_pair(handle).sends.is_empty() {
             self.start_timer(handle);
         }
+    }
+
+    /// How many READs and WRITEs have been posted, and not acknowledged.
+    pub fn transfers_in_flight(&self) -> usize {
+        self.queue_pairs
+            .values()
+            .flat_map(|it| &it.sends)
+            .filter(|sent| sent.access.is_some())
+            .count()
     }
 
     pub fn inject(&mut self, node: usize, packet: &[u8]) {

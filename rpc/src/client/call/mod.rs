@@ -225,6 +225,8 @@ impl<T, C: Caller> Call<T, C> {
         ) -> Result<<C::Transport as CallTransport>::Ticket>,
     ) -> Pending<T, C> {
         let Self { transport, method, decode, request, timeout, options } = self;
+        #[cfg(feature = "simulation")]
+        let request = spinrpc_transport::engine::Host::check_is_not_unwinding().and(request);
         let (defaults, record) =
             (transport.defaults(), history::begin(&transport, method, &request));
         let (ticket, options) = match request {

@@ -9,7 +9,7 @@ use std::sync::{self, Arc};
 
 use async_task::Task;
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{Guard, Rights};
+use spinrpc_transport::engine::{Guard, Host, Rights};
 
 use super::Bulk;
 use crate::wire::{self, LendingId, Lent, StreamId, kind, loans, offence};
@@ -24,7 +24,7 @@ thread_local! {
     static BORROWINGS: RefCell<ManuallyDrop<BTreeMap<u64, Weak<Borrowing>>>> =
         const { RefCell::new(ManuallyDrop::new(BTreeMap::new())) };
     /// The number of the borrowing whose frame is being decoded. serde cannot pass it to a value.
-    static DECODING: Cell<Option<u64>> = const { Cell::new(None) };
+    pub(crate) static DECODING: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 pub(crate) struct Borrowing {
@@ -99,7 +99,12 @@ impl Borrowing {
     }
 
     pub fn find(serial: u64) -> Result<Rc<Self>> {
-        BORROWINGS.with_borrow(|all| all.get(&serial)?.upgrade()).ok_or_else(over)
+        // Simulated threads share the map.
+        let is_ours = |it: &Rc<Self>| {
+            !Host::current().is_simulated()
+                || it.bulk.io.runtime.endpoint.host().thread() == Host::current().thread()
+        };
+        BORROWINGS.with_borrow(|all| all.get(&serial)?.upgrade()).filter(is_ours).ok_or_else(over)
     }
 
     /// What keeps a stream's loans from ending before the stream does.

@@ -20,6 +20,8 @@ use std::rc::Rc;
 
 use spinrpc_transport::engine::{Lane, Token};
 
+#[cfg(feature = "simulation")]
+pub(crate) use self::borrowing::DECODING;
 pub(crate) use self::borrowing::{Borrowing, Decoding};
 pub(crate) use self::exports::{ExportSource, not_exported};
 pub(super) use self::rails::MAX_RAILS;

@@ -115,6 +115,8 @@ impl Ledger {
     fn tell(&mut self, shard: &ShardClient<Pool>, id: u64, is_calm: bool) {
         match (shard.tell(id).wait(), shard.as_ref().flush().wait()) {
             (Ok(()), Ok(())) => _ = self.ran.insert(id),
+            // A message that meets a server's idle timeout is not sent again.
+            (Ok(()), Err(error)) if error.kind() == ErrorKind::Closed => {}
             outcomes => assert!(!is_calm, "{outcomes:?}"),
         }
     }

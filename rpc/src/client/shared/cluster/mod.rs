@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use std::mem;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use async_task::Task;
@@ -72,6 +72,8 @@ struct ClusterCall {
     attempt: Option<Attempt>,
     /// After a failed try, it waits until nothing of that can reach the call's loans.
     reclaiming: Option<Task<()>>,
+    /// What the loans of its latest try hold, for an assertion.
+    loan_guard: Weak<oneshot::Sender<()>>,
     /// How many of its tries may have run.
     repeats: u32,
     /// The members that have turned it away without running it, and the last one's reason.
@@ -135,6 +137,7 @@ impl Cluster {
             due: Time::NEVER,
             attempt: None,
             reclaiming: None,
+            loan_guard: Weak::new(),
             repeats: 0,
             refusals: None,
         });
@@ -253,11 +256,14 @@ impl Cluster {
 
     /// Sends a copy of the request, since the call may need another try.
     fn send(&mut self, tag: usize, chosen: Chosen) {
-        let ClusterCall { call, attempt, .. } = &mut self.calls[tag];
+        let ClusterCall { call, attempt, loan_guard, .. } = &mut self.calls[tag];
+        debug_assert_eq!(loan_guard.strong_count(), 0, "an earlier try can still reach the loans");
         let mut request = self.runtime.buffers.keep(call.request.message());
         let returned = (!call.request.0.loans.is_empty()).then(|| {
             let (guard, returned) = oneshot::channel();
-            let guard: Guard = Arc::new(guard);
+            let guard = Arc::new(guard);
+            *loan_guard = Arc::downgrade(&guard);
+            let guard: Guard = guard;
             request
                 .0
                 .loans

@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 use spinrpc::{
-    Arena, Caller, Connection, Export, Idle, Memory, Readable, Result, Server, Settings,
-    SharedConnection, Writable,
+    Arena, Caller, Connection, Export, Idle, Memory, Pool, Readable, Result, Server, Settings,
+    Writable,
 };
 use spinrpc_transport::sim::{Faults, Trouble};
 
@@ -95,7 +95,9 @@ async fn call(
     let (options, arena) =
         (Connection::builder().settings(settings.rails(rng.usize(1..=3))), arena(&mut rng));
     let addresses = "rdma://10.0.0.1:1,rdma://10.0.1.1:1";
-    let (shared, mut own) = (rng.bool().then(|| options.lazy(addresses)), None);
+    // A pool of two tries again at once, on its other member.
+    let members = if rng.bool() { vec![addresses] } else { addresses.split(',').collect() };
+    let (shared, mut own) = (rng.bool().then(|| options.pool(members).unwrap()), None);
     for _ in 0..6 {
         let patience = if run.is_calm || rng.u8(..4) > 0 {
             millis(60_000)
@@ -107,7 +109,7 @@ async fn call(
             own = options.connect_async(addresses).await.ok();
         }
         let outcome = match (&shared, &own) {
-            (Some(it), _) => transfer(it, SharedConnection::read, place, &mut rng).await,
+            (Some(it), _) => transfer(it, Pool::read, place, &mut rng).await,
             (_, Some(it)) => transfer(it, Connection::read, place, &mut rng).await,
             _ => Ok(false),
         };
@@ -155,9 +157,16 @@ fn run(seed: u64) -> (usize, usize) {
     let tasks: Vec<_> = hosts[1..].iter().map(spawn).collect();
     for _ in 0..if run.is_calm { 0 } else { rng.u8(..6) } {
         (0..rng.u32(..200)).for_each(|_| run.sim.step());
+        // Trouble does the most harm in the middle of a transfer.
+        let least = rng.usize(..12);
+        (0..2000)
+            .take_while(|_| {
+                run.sim.transfers_in_flight() < least && run.unfinished_programs.get() > 0
+            })
+            .for_each(|_| run.sim.step());
         let victim = rng.choice(&devices).unwrap();
         match rng
-            .choice([Cut, DeviceRemoval, PortDown, QueuePairFatal, QueueFatal, Repair])
+            .choice([Cut, DeviceRemoval, PortDown, QueuePairFatal, QueueFatal, Repair, Repair])
             .unwrap()
         {
             Repair => {

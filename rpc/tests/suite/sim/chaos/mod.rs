@@ -56,8 +56,11 @@ struct Run {
 
 impl Run {
     fn new(rng: &mut Rng) -> Rc<Self> {
+        let sim = Sim::with_devices(rng.u64(..), profile(rng));
+        // An assertion that fails inside a task would otherwise end only that task.
+        sim.fail_on_panics(true);
         Rc::new(Run {
-            sim: Sim::with_devices(rng.u64(..), profile(rng)),
+            sim,
             is_calm: rng.u8(..4) == 0,
             ledger: Default::default(),
             unfinished_programs: Cell::new(0),

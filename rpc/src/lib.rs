@@ -37,6 +37,7 @@
 //! | `reflection` | `ServerBuilder::reflection`, for `spinrpc list`, `call` and `stats` |
 //! | `metrics` | `ServerBuilder::metrics_interval`, for the `metrics` crate |
 //! | `simulation` | The module `simulation`, which tests a whole cluster under faults, from one seed |
+//! | `tls` | Mutual TLS on every fabric: `ServerBuilder::tls`, `ConnectionBuilder::tls`, and the `tls_` keys of an address |
 //! | `tokio` | `ServerBuilder::tokio`, and a [`Connection`] that sleeps in the runtime's reactor |
 //! | `tower` | `CallService`, a `tower::Service` |
 
@@ -136,6 +137,8 @@ pub use futures_core::Stream;
 /// | `#[wire(name = "old")]` | The trait, a method or an argument | Keeps its name on the wire through a renaming. |
 /// | `#[wire(codec = "msgpack")]` | The trait or a method | A self-describing encoding, whose types can gain fields. It needs the Cargo feature `msgpack`. The default is `"bincode"`. |
 pub use spinrpc_codegen::service;
+#[cfg(feature = "tls")]
+pub use spinrpc_transport::rustls;
 pub use spinrpc_transport::{Address, DeviceMemory, Error, ErrorKind, Idle, Result, Settings};
 
 pub use self::bulk::{Arena, Export, Exported, Memory, Page, Readable, Reclaim, Taking, Writable};

@@ -103,6 +103,12 @@ pub enum ErrorKind {
     Lent,
     /// A loan has ended, or was never made.
     NotLent,
+
+    /// The TLS handshake failed: a certificate was refused, or only one side uses TLS. The message says which.
+    Tls,
+    /// A packet on a connection with TLS was changed, replayed, dropped or reordered on its way, and the
+    /// connection was dropped.
+    Tampered,
 }
 
 impl Error {
@@ -230,6 +236,7 @@ impl Error {
                 | VersionMismatch
                 | Protocol
                 | TooLarge
+                | Tls
         )
     }
 

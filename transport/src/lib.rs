@@ -46,12 +46,15 @@ pub mod sim;
 mod sync;
 mod terms;
 mod time;
+mod tls;
 
 pub use address::Address;
 pub use bytes::Bytes;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::DeviceMemory;
 pub use messaging::{Connection, Event, Events, Hub, Listener, PeerId};
+#[cfg(feature = "tls")]
+pub use rustls;
 pub use settings::{Idle, Settings};
 
 /// The event-driven interface that `spinrpc` is built on. It may change in any release.
@@ -85,6 +88,9 @@ pub mod engine {
     pub use crate::os::lock::{lock, lock_briefly};
     pub use crate::os::wakeup::Wakeup;
     pub use crate::permit::{Permit, WeakPermit};
+    #[cfg(feature = "forced-tls")]
+    pub use crate::settings::FORCED_TLS;
     pub use crate::settings::locked_bytes;
     pub use crate::time::{Clock, Nanos, Time, Timers};
+    pub use crate::tls::Certificates;
 }

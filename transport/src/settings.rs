@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::memory::HUGE_PAGE_BYTES;
 use crate::ring::Ring;
+use crate::tls::TlsSettings;
 use crate::{Error, ErrorKind, Result};
 
 /// How one side of a connection behaves. The two sides need not agree.
@@ -30,7 +31,13 @@ pub struct Settings {
     pub(crate) rails: usize,
     pub(crate) idle: Option<Idle>,
     pub(crate) control_core: Option<usize>,
+    pub(crate) tls: TlsSettings,
+    pub(crate) unencrypted_transfers: bool,
 }
+
+/// Settings whose TLS every connection of the process takes, so that any test can run with TLS.
+#[cfg(feature = "forced-tls")]
+pub static FORCED_TLS: std::sync::OnceLock<Settings> = std::sync::OnceLock::new();
 
 /// What a thread does while it waits and nothing arrives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,6 +72,8 @@ impl Default for Settings {
             rails: 1,
             idle: None,
             control_core: None,
+            tls: TlsSettings::default(),
+            unencrypted_transfers: false,
         }
     }
 }
@@ -183,6 +192,64 @@ impl Settings {
     /// process may.
     pub fn control_core(mut self, core: usize) -> Self {
         self.control_core = Some(core);
+        self
+    }
+
+    /// Connects only with TLS, and checks servers as `config` says. It needs the Cargo feature `tls`.
+    ///
+    /// The configuration's ALPN, resumption and early data are not used. Its verifier and its resolver run on the
+    /// fabric's control thread, so they hold up other connects while they block.
+    #[cfg(feature = "tls")]
+    pub fn tls_client(mut self, config: impl Into<std::sync::Arc<rustls::ClientConfig>>) -> Self {
+        self.tls.set_client(config.into());
+        self
+    }
+
+    /// Listens only with TLS. The notes on [`tls_client`](Self::tls_client) hold here too. To renew the certificate
+    /// without a restart, give `config` a resolver of your own.
+    #[cfg(feature = "tls")]
+    pub fn tls_server(mut self, config: impl Into<std::sync::Arc<rustls::ServerConfig>>) -> Self {
+        self.tls.set_server(config.into());
+        self
+    }
+
+    /// The DNS name or IP address that a server's certificate must have. The default is the host in the address,
+    /// and `localhost` on `shm`.
+    #[cfg(feature = "tls")]
+    pub fn tls_name(mut self, name: impl Into<String>) -> Self {
+        self.tls.name = Some(name.into());
+        self
+    }
+
+    /// Lets the bytes of loans and exports bypass TLS, in one-sided transfers, if the peer allows that too.
+    ///
+    /// Those bytes are then neither encrypted nor checked, and their keys travel in clear. It is for NICs that encrypt
+    /// by themselves. By default a connection with TLS moves them in its sealed packets.
+    #[cfg(feature = "tls")]
+    pub fn unencrypted_transfers(mut self, allow: bool) -> Self {
+        self.unencrypted_transfers = allow;
+        self
+    }
+
+    /// Whether these settings ask for TLS.
+    #[doc(hidden)]
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_wanted()
+    }
+
+    /// Keeps the TLS configurations of `earlier`, where these settings have none.
+    #[doc(hidden)]
+    pub fn in_place_of(self, _earlier: &Self) -> Self {
+        #[cfg(feature = "tls")]
+        return Self {
+            tls: TlsSettings {
+                client: self.tls.client.or(_earlier.tls.client.clone()),
+                server: self.tls.server.or(_earlier.tls.server.clone()),
+                ..self.tls
+            },
+            ..self
+        };
+        #[cfg(not(feature = "tls"))]
         self
     }
 

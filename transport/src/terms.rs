@@ -28,6 +28,9 @@ pub(crate) struct Features {
     pub probe_byte: Option<ProbeByte>,
     /// The MTU of this side's RoCE port: a power of two from 256 to 4,096.
     pub mtu: Option<u16>,
+    pub has_tls: bool,
+    /// Whether, with TLS, this side lets one-sided transfers bypass the cipher.
+    pub allows_one_sided: bool,
 }
 
 impl Features {
@@ -38,6 +41,8 @@ impl Features {
         u32::from(self.can_grow)
             | u32::from(self.is_lean) << 1
             | u32::from(self.probe_byte.is_some()) << 2
+            | u32::from(self.has_tls) << 3
+            | u32::from(self.allows_one_sided) << 4
             | mtu << Self::MTU_SHIFT
     }
 
@@ -61,6 +66,8 @@ impl Features {
         Some(Self {
             can_grow: bits & 1 != 0,
             is_lean: bits & 2 != 0,
+            has_tls: bits & 8 != 0,
+            allows_one_sided: bits & 16 != 0,
             probe_byte,
             mtu: (1..=5).contains(&mtu).then(|| 128 << mtu),
         })
@@ -84,6 +91,15 @@ impl Terms {
     pub fn plain(side: Side, ring: Ring, max_message_bytes: usize) -> Self {
         let (features, peer_features) = (Features::default(), Features::default());
         Self { side, nonce: 0, ring, peer_ring: ring, features, peer_features, max_message_bytes }
+    }
+
+    /// Whether packets are sealed. Control hands over no link whose sides differ in this.
+    pub fn has_tls(&self) -> bool {
+        self.features.has_tls
+    }
+
+    pub fn allows_one_sided(&self) -> bool {
+        self.features.allows_one_sided && self.peer_features.allows_one_sided
     }
 
     /// Whether the connection follows the credit rules for windows that grow.

@@ -50,9 +50,16 @@ impl Default for ConnectionBuilder {
 }
 
 impl ConnectionBuilder {
-    /// The transport's settings.
+    /// The transport's settings. They replace any earlier ones, but never turn TLS off.
     pub fn settings(mut self, settings: Settings) -> Self {
-        self.settings = settings;
+        self.settings = settings.in_place_of(&self.settings);
+        self
+    }
+
+    /// Connects only with TLS, as [`Settings::tls_client`] describes. It needs the Cargo feature `tls`.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, config: impl Into<Arc<crate::rustls::ClientConfig>>) -> Self {
+        self.settings = self.settings.tls_client(config);
         self
     }
 
@@ -64,7 +71,7 @@ impl ConnectionBuilder {
     }
 
     /// What the server's [accept hook](crate::ServerBuilder::on_connect) is shown, such as a token.
-    /// Like all traffic, it is not encrypted.
+    /// It is encrypted only with TLS.
     pub fn hello(mut self, hello: impl AsRef<[u8]>) -> Self {
         self.hello = hello.as_ref().into();
         self

@@ -185,9 +185,10 @@ impl Connection {
 
     /// Connects the further rails of a connection that has just opened, if it is to have any.
     pub(super) async fn start_rails(&self, options: &ConnectionBuilder) -> Result<()> {
-        if let Some(wanted) =
-            rails_of(options, self.address()).filter(|_| self.0.outgoing.welcome().has_tables)
-        {
+        if let Some(wanted) = rails_of(options, self.address()).filter(|_| {
+            self.0.outgoing.welcome().has_tables
+                && self.0.outgoing.io.with(|connection| connection.allows_one_sided())
+        }) {
             self.0.rails.set(Some(
                 rails::start(&self.0.event_loop, self.0.outgoing.clone(), wanted).await?,
             ));
@@ -212,7 +213,7 @@ impl Connection {
 
 /// How many rails a connection to `address` is to have and their settings, if that is more than one.
 fn rails_of(options: &ConnectionBuilder, address: &Address) -> Option<(usize, Settings)> {
-    Some(address.apply(&options.settings).for_rails())
+    Some(address.with_tls_name(&options.settings).apply(&options.settings).for_rails())
         .filter(|(count, _)| *count > 1 && address.is_rdma())
 }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use spinrpc_transport::engine::{Adoption, ConnectionId, Key, Notice, Protocol};
+use spinrpc_transport::engine::{Adoption, ConnectionId, Key, Notice, Opened, Protocol};
 
 use super::EventLoop;
 use crate::session::{ClientOptions, OutgoingHalf, Session, SessionIo};
@@ -65,6 +65,11 @@ impl EventLoop {
                         self.set_linked(session.io.key, true);
                     }
                 }
+                Notice::Handshake(id, step) => {
+                    if let Some(session) = self.find(id) {
+                        session.io.with(|connection| connection.continue_handshake(*step));
+                    }
+                }
                 Notice::Ended(id, cause) => {
                     if let Some(session) = self.find(id) {
                         session.io.with(|connection| connection.drain(cause));
@@ -77,13 +82,33 @@ impl EventLoop {
 
     fn accept(&self, adoption: Box<Adoption>) {
         let (id, key) = (adoption.id(), self.sessions.borrow().vacant_key());
-        let worker = self.workers.borrow().iter().find(|ours| ours.tag == adoption.tag()).cloned();
         let (connection, opened) = self.runtime.endpoint.accept(key, adoption);
         let io = SessionIo::new(&self.runtime, key, connection);
+        self.add(
+            id,
+            match opened {
+                Some(opened) => self.serve(io, opened),
+                None => Session::securing(io),
+            },
+        );
+        self.set_linked(key, true);
+    }
+
+    fn serve(&self, io: Rc<SessionIo>, opened: Opened) -> Session {
+        let worker = self.workers.borrow().iter().find(|ours| ours.tag == opened.tag).cloned();
         if worker.is_none() {
             io.abort(Error::new(ErrorKind::ShuttingDown, "the worker has stopped"));
         }
-        self.add(id, Session::serving(io, worker, opened));
+        Session::serving(io, worker, opened)
+    }
+
+    /// Takes the facts of a session whose TLS handshake has succeeded. A server's gets its halves only now.
+    fn secured(&self, session: &Session, opened: Opened) {
+        if opened.tag.is_none() {
+            return session.opened(opened);
+        }
+        let (key, serving) = (session.io.key, self.serve(session.io.clone(), opened));
+        self.sessions.borrow_mut()[key] = Rc::new(serving);
         self.set_linked(key, true);
     }
 
@@ -92,7 +117,9 @@ impl EventLoop {
     pub(super) fn settle(&self) -> bool {
         for key in self.runtime.changed.take() {
             let Some(session) = self.sessions.borrow().get(key).cloned() else { continue };
-            if let Some(outcome) = session.io.settle() {
+            if let Some(opened) = session.io.take_opened() {
+                self.secured(&session, opened);
+            } else if let Some(outcome) = session.io.settle() {
                 self.set_linked(key, false);
                 self.sessions.borrow_mut().remove(key);
                 self.keys.borrow_mut().remove(&session.io.with(|connection| connection.id()));

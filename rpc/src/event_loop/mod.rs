@@ -102,7 +102,7 @@ impl Sink for Turn<'_> {
     }
 
     #[inline(never)]
-    fn take_packet(&mut self, key: Key, packet: &[u8]) {
+    fn take_packet(&mut self, key: Key, packet: &mut [u8]) {
         let linked = self.event_loop.linked.borrow_mut();
         let Some(Some(session)) = linked.get(key) else {
             unreachable!("a poller has only linked keys")

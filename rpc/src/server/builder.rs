@@ -93,7 +93,7 @@ impl ServerBuilder {
     /// Handlers read that with [`Context::state`](crate::Context::state). It is dropped once the
     /// connection has closed, and its last handler has ended.
     ///
-    /// Traffic is not encrypted: whoever can read the network can read a token in the hello.
+    /// Without TLS, whoever can read the network can read a token in the hello.
     pub fn on_connect<S: 'static>(
         mut self,
         hook: impl Fn(&Peer, &[u8]) -> Result<S, String> + Send + Sync + 'static,
@@ -201,9 +201,16 @@ impl ServerBuilder {
         self
     }
 
-    /// The transport's settings, for every connection.
+    /// The transport's settings, for every connection. They replace any earlier ones, but never turn TLS off.
     pub fn settings(mut self, settings: Settings) -> Self {
-        self.settings = settings;
+        self.settings = settings.in_place_of(&self.settings);
+        self
+    }
+
+    /// Listens only with TLS, as [`Settings::tls_server`] describes. It needs the Cargo feature `tls`.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, config: impl Into<Arc<crate::rustls::ServerConfig>>) -> Self {
+        self.settings = self.settings.tls_server(config);
         self
     }
 
@@ -246,7 +253,7 @@ impl ServerBuilder {
         self
     }
 
-    /// The most clients that may be in the middle of their handshakes. Further ones get
+    /// The most clients that may be in the middle of their handshakes, that of TLS included. Further ones get
     /// [`ServerFull`](ErrorKind::ServerFull). The default is 4,096.
     pub fn max_handshakes(mut self, count: usize) -> Self {
         self.config.max_handshakes = count;
@@ -336,6 +343,7 @@ impl ServerBuilder {
             ("cores", self.cores.is_some()),
             ("on_connect", on_connect.is_some()),
             ("idle_timeout", idle_timeout.is_some()),
+            ("tls", self.settings.has_tls()),
         ];
         if let Some((setting, _)) = misplaced.iter().find(|(_, is_set)| *is_set) {
             return Err(invalid(format!(

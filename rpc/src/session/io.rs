@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use spinrpc_transport::engine::{
-    Connection, Frames, Key, Lane, Payload, Post, ProcessLocal, Time, rarely,
+    Connection, Frames, Key, Lane, Opened, Payload, Post, ProcessLocal, Time, rarely,
 };
 
 use crate::overload::BufferedBytes;
@@ -115,8 +115,11 @@ impl SessionIo {
 
     /// Takes a packet, and returns the frames that are to be delivered.
     #[inline]
-    pub(super) fn receive<'a>(&self, packet: &'a [u8]) -> Frames<'a> {
-        let frames = self.connection.borrow_mut().receive_steadily(packet);
+    pub(super) fn receive<'a>(&self, packet: &'a mut [u8]) -> Frames<'a> {
+        let mut connection = self.connection.borrow_mut();
+        let packet = connection.unseal(packet);
+        let frames = connection.receive_steadily(packet);
+        drop(connection);
         frames.unwrap_or_else(|| self.receive_any(packet))
     }
 
@@ -298,6 +301,12 @@ impl SessionIo {
             self.wake_by(connection.due());
             has_gone_quiet
         })
+    }
+
+    /// Returns the facts of a connection whose TLS handshake has just succeeded.
+    pub fn take_opened(&self) -> Option<Opened> {
+        let opened = self.connection.borrow_mut().take_opened()?;
+        Some(self.with(|_| opened))
     }
 
     /// Returns how the connection has ended, if it has. The session then leaves its loop.

@@ -20,7 +20,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::time::Duration;
 
-use spinrpc_transport::engine::{Adoption, Completion, Frames, Opened, Time};
+use spinrpc_transport::engine::{Adoption, Certificates, Completion, Frames, Opened, Time};
 
 #[cfg(feature = "simulation")]
 pub(crate) use self::bulk::DECODING;
@@ -79,19 +79,24 @@ impl Session {
         (Self { io, bulk, outgoing: Some(outgoing.clone()), incoming, _offer: offer }, outgoing)
     }
 
+    /// The session of a client whose TLS handshake is under way. It takes no frames.
+    pub fn securing(io: Rc<SessionIo>) -> Self {
+        Self { bulk: Bulk::new(&io), io, outgoing: None, incoming: None, _offer: None }
+    }
+
     /// A server's session. Without a worker, it only waits for its connection's end. A rail's has no half.
     pub fn serving(io: Rc<SessionIo>, worker: Option<Rc<ServerWorker>>, opened: Opened) -> Self {
         io.opened(opened.max_message_bytes);
-        let (bulk, hello) = (Bulk::new(&io), Hello::parse(&opened.payload).unwrap_or_default());
-        bulk.peer_has_tables.set(hello.has_tables);
-        let mut this = Self { io, bulk, outgoing: None, incoming: None, _offer: None };
+        let (mut this, hello) =
+            (Self::securing(io), Hello::parse(&opened.payload).unwrap_or_default());
+        this.bulk.peer_has_tables.set(hello.has_tables);
         match (worker, hello.rail) {
             (None, _) => {}
             (Some(worker), Some(rail)) => {
                 worker.add_rail(rail, &this.bulk).unwrap_or_else(|error| this.io.abort(error))
             }
             (Some(worker), None) => {
-                let Opened { peer, connect_timeout, .. } = opened;
+                let Opened { peer, connect_timeout, certificates, .. } = opened;
                 this.outgoing = hello.serves.map(|theirs| {
                     // Each unanswered call takes the server's memory, so its own window bounds the client's.
                     let ours = worker.config.window;
@@ -110,6 +115,7 @@ impl Session {
                     connect_timeout,
                     hello.wants_rails,
                 ));
+                this.show(certificates);
             }
         }
         this
@@ -119,15 +125,26 @@ impl Session {
     pub fn adopt(&self, adoption: Box<Adoption>) {
         let SessionIo { runtime, key, .. } = &*self.io;
         let opened = self.io.with(|connection| runtime.endpoint.adopt(*key, connection, adoption));
-        if let (Some(opened), Some(outgoing)) = (opened, &self.outgoing) {
-            self.io.opened(opened.max_message_bytes);
-            outgoing.opened(&opened);
+        opened.into_iter().for_each(|opened| self.opened(opened));
+    }
+
+    /// Takes the facts of a client's connection.
+    pub fn opened(&self, opened: Opened) {
+        self.io.opened(opened.max_message_bytes);
+        self.outgoing.iter().for_each(|outgoing| outgoing.opened(&opened));
+        self.show(opened.certificates);
+    }
+
+    /// Lets hooks and handlers see the peer's certificates.
+    fn show(&self, certificates: Certificates) {
+        if let Some(incoming) = &self.incoming {
+            incoming.peer.certificates.get_or_init(|| certificates);
         }
     }
 
     /// Takes a packet.
     #[inline(always)]
-    pub fn receive(&self, packet: &[u8], runtime: &Runtime, waiter: &mut Waiter<'_>) {
+    pub fn receive(&self, packet: &mut [u8], runtime: &Runtime, waiter: &mut Waiter<'_>) {
         let frames = self.io.receive(packet);
         // A panic must not unwind through a poller that has lent a slot out.
         let delivered = catch_unwind(AssertUnwindSafe(

@@ -4,7 +4,7 @@ use std::vec;
 
 use super::Address;
 use crate::contain::log;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Settings};
 
 /// Goes through a list such as `rdma://host:7471,tcp://host:7471`.
 pub struct Fallback {
@@ -17,7 +17,22 @@ impl Address {
     #[doc(hidden)]
     pub fn parse_list(text: &str) -> Result<Vec<Address>> {
         let text = text.trim();
-        text.strip_suffix(',').unwrap_or(text).split(',').map(str::parse).collect()
+        let list: Vec<Self> = text
+            .strip_suffix(',')
+            .unwrap_or(text)
+            .split(',')
+            .map(str::parse)
+            .collect::<Result<_>>()?;
+        let has_tls = |address: &&Self| address.apply(&Settings::default()).has_tls();
+        if let Some((with, without)) =
+            list.iter().find(has_tls).zip(list.iter().find(|address| !has_tls(address)))
+        {
+            let message = format!(
+                "{with} asks for TLS and {without} does not; give each address of a list its own `tls_` keys"
+            );
+            return Err(Error::new(ErrorKind::InvalidAddress, message));
+        }
+        Ok(list)
     }
 }
 

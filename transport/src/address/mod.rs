@@ -26,7 +26,8 @@ const MAX_SHM_NAME_BYTES: usize = 96;
 /// | `shm://name` | Shared memory, between the processes of one host. |
 ///
 /// A query, as in `?tos=106&keep_alive=2s`, overrides the [`Settings`] of the same names. A client
-/// may also have `worker`, to choose one of the server's, and `timeout`, for its calls.
+/// may also have `worker`, to choose one of the server's, and `timeout`, for its calls. `tls_cert`, `tls_key`
+/// and `tls_ca` name PEM files, and turn TLS on.
 ///
 /// Where a connection is asked for, a list with commas between the addresses is tried in order.
 ///
@@ -40,7 +41,7 @@ pub struct Address {
     text: String,
     scheme: Scheme,
     place: Place,
-    /// The query, in lower case and without spaces.
+    /// The query, in lower case and without spaces, but for the paths in it.
     query: String,
 }
 
@@ -97,7 +98,13 @@ impl Address {
     /// Returns `settings` with what the query sets put on top.
     #[doc(hidden)]
     pub fn apply(&self, settings: &Settings) -> Settings {
-        self.options(settings.clone()).settings
+        let settings = self.options(settings.clone()).settings;
+        #[cfg(feature = "forced-tls")]
+        let settings = match crate::settings::FORCED_TLS.get() {
+            Some(forced) => Settings { tls: forced.tls.clone(), ..settings },
+            None => settings,
+        };
+        settings
     }
 
     fn options(&self, settings: Settings) -> Options {
@@ -112,6 +119,7 @@ impl Address {
             ("timeout", timeout.is_some()),
             ("source", settings.source.is_some()),
             ("rails", settings.rails > 1),
+            ("tls_name", settings.tls.name.is_some()),
         ];
         let Some((key, _)) = keys.iter().find(|(_, is_set)| *is_set) else { return Ok(()) };
         Err(Error::new(ErrorKind::InvalidAddress, format!("`{key}` is for clients; remove it")))
@@ -143,6 +151,30 @@ impl Address {
         let is_its_wildcard = ours.ip().is_unspecified()
             && (ours.is_ipv4(), ours.port()) == (theirs.is_ipv4(), theirs.port());
         self.scheme == other.scheme && (ours == theirs || is_its_wildcard)
+    }
+
+    /// What a server's certificate must name, unless the settings say otherwise.
+    pub(crate) fn host_for_tls(&self) -> String {
+        match &self.place {
+            Place::Name(_) => "localhost".into(),
+            Place::Socket(socket) => socket.ip().to_string(),
+            Place::Host(host, _) => host.split('%').next().unwrap_or_default().into(),
+        }
+    }
+
+    /// Makes the host's name part of the query, if `settings` have TLS. The addresses that the name stands for are
+    /// then checked against it.
+    #[doc(hidden)]
+    pub fn with_tls_name(&self, settings: &Settings) -> Self {
+        let tls = self.apply(settings).tls;
+        let name = (tls.is_wanted() && tls.name.is_none())
+            .then(|| format!("tls_name={}", self.host_for_tls()));
+        let pairs: Vec<_> = Some(self.query.clone())
+            .filter(|query| !query.is_empty())
+            .into_iter()
+            .chain(name)
+            .collect();
+        Self::new(self.scheme, self.place.clone(), pairs.join("&"))
     }
 
     /// Returns the address of a socket on the same fabric, with the same query.
@@ -208,6 +240,12 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if text.contains("PRIVATE KEY") {
+            return Err(Error::new(
+                ErrorKind::InvalidAddress,
+                "an address has a private key in it; `tls_key` takes the path of a file",
+            ));
+        }
         parse(text.trim()).map_err(|why| {
             Error::new(ErrorKind::InvalidAddress, format_args!("bad address {text:?}: {why}"))
         })

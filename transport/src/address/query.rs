@@ -19,8 +19,10 @@ type Setter = fn(&mut Options, &str) -> Option<()>;
 const DURATION: &str = "a time with its unit, as in 5s or 200ms";
 const SIZE: &str = "a size, as in 4096 or 8KiB";
 
+const PATH: &str = "the path of a PEM file";
+
 /// Each key, what it takes, and where that goes.
-const KEYS: [(&str, &str, Setter); 16] = [
+const KEYS: [(&str, &str, Setter); 21] = [
     ("worker", "an index, as in ?worker=0", |o, v| set(&mut o.worker, v.parse().ok().map(Some))),
     ("timeout", DURATION, |o, v| set(&mut o.timeout, duration(v).map(Some))),
     ("tos", "a number from 0 to 255, as in 106 or 0x6a", |o, v| {
@@ -47,19 +49,31 @@ const KEYS: [(&str, &str, Setter); 16] = [
         set(&mut o.settings.control_core, v.parse().ok().map(Some))
     }),
     ("any_user", "`true` or `false`", |o, v| set(&mut o.settings.any_user, v.parse().ok())),
+    ("tls_cert", PATH, |o, v| set(&mut o.settings.tls.cert, text(v))),
+    ("tls_key", PATH, |o, v| set(&mut o.settings.tls.key, text(v))),
+    ("tls_ca", PATH, |o, v| set(&mut o.settings.tls.ca, text(v))),
+    ("tls_name", "a DNS name or an IP address", |o, v| set(&mut o.settings.tls.name, text(v))),
+    ("unencrypted_transfers", "`true` or `false`", |o, v| {
+        set(&mut o.settings.unencrypted_transfers, v.parse().ok())
+    }),
 ];
 
 fn set<T>(field: &mut T, value: Option<T>) -> Option<()> {
     value.map(|value| *field = value)
 }
 
-/// Checks a query, and returns it in its plain form: lower case, and without spaces.
+/// Checks a query, and returns it in its plain form: lower case, and without spaces, but for paths.
 pub(super) fn normalize(scheme: Scheme, query: &str) -> Result<String, String> {
-    let query = query.to_ascii_lowercase();
     let mut pairs: Vec<(String, String)> = Vec::new();
     for pair in query.split('&').filter(|pair| !pair.trim().is_empty()) {
         let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-        let (key, value) = (key.trim().replace('-', "_"), value.trim().replace(' ', ""));
+        let key = key.trim().to_ascii_lowercase().replace('-', "_");
+        let is_path = KEYS.iter().any(|(known, takes, _)| *known == key && *takes == PATH);
+        let value = if is_path {
+            value.trim().into()
+        } else {
+            value.trim().to_ascii_lowercase().replace(' ', "")
+        };
         if pairs.iter().any(|(known, _)| *known == key) {
             return Err(format!("`{key}` is given twice"));
         }
@@ -88,6 +102,10 @@ pub(super) fn apply(query: &str, settings: Settings) -> Result<Options, String> 
         set(&mut options, value).ok_or_else(|| format!("`{key}` takes {takes}"))?;
     }
     Ok(options)
+}
+
+fn text<T: for<'a> From<&'a str>>(text: &str) -> Option<Option<T>> {
+    (!text.is_empty()).then(|| Some(text.into()))
 }
 
 fn split_unit(text: &str) -> (&str, &str) {

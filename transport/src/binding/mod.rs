@@ -15,6 +15,7 @@ use crate::address::{Address, Place};
 use crate::connect::Protocol;
 use crate::control::{ConnectionId, Control, Gate, Listening, Request};
 use crate::host::Host;
+use crate::tls::Acceptor;
 use crate::{Result, Settings};
 
 /// An address that is listened on, until this is dropped.
@@ -48,7 +49,8 @@ impl Binding {
         let prepare = |address: &Address| {
             let settings = address.apply(settings);
             address.check_for_listening()?;
-            Ok((host.control(address, &settings)?, host.look_up_place(address.place())?))
+            let tls = settings.tls.is_wanted().then(|| Acceptor::new(&settings.tls)).transpose()?;
+            Ok(((host.control(address, &settings)?, tls), host.look_up_place(address.place())?))
         };
         let (mut controls, mut wanted) = (Vec::new(), Vec::new());
         for address in addresses {
@@ -64,8 +66,9 @@ impl Binding {
                 settings: addresses[index].apply(settings),
                 protocol,
                 gate: gate.clone(),
+                tls: controls[index].1.clone(),
             };
-            OpenListener::new(listening, &controls[index], &host)
+            OpenListener::new(listening, &controls[index].0, &host)
         })?;
         let bindings = addresses.iter().zip(shares).map(|(address, share)| Self {
             address: address.at(share.place),

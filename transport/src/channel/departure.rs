@@ -1,4 +1,4 @@
-//! The one place where a packet is sealed: put together with its header, and given to the link.
+//! The one place where a packet is put together with its header, and given to the link.
 
 use super::packet::{Fragment, Header};
 use crate::Result;
@@ -14,7 +14,7 @@ impl<S: Sender + ?Sized> Departure<'_, S> {
     /// Posts the header, the head of the first frame, and the rest. Every packet leaves through
     /// here. One that `is_alone` does not wait for a flush.
     #[inline(always)]
-    pub fn seal(self, frame_head: &[u8], body: &[u8], is_alone: bool) -> Result<()> {
+    pub fn post(self, frame_head: &[u8], body: &[u8], is_alone: bool) -> Result<()> {
         let mut head = [0; Header::BYTES + Fragment::OVERHEAD_BYTES];
         let head = &mut head[..Header::BYTES + frame_head.len()];
         head[..Header::BYTES].copy_from_slice(&self.header.encode());

@@ -30,6 +30,7 @@ use crate::fabric::Sender;
 use crate::hint::rarely;
 use crate::ring::Ring;
 use crate::terms::{Side, Terms};
+use crate::tls::TAG_BYTES;
 use crate::{Error, ErrorKind, Result};
 
 /// How far the sending direction has come.
@@ -53,6 +54,8 @@ pub(crate) struct Channel {
     /// Whether this is a server that has had no packet yet. It is silent until the client's first
     /// packet, as iWARP demands.
     awaits_opening: bool,
+    /// Whether messages and the goodbye wait for a TLS handshake.
+    holds_messages: bool,
 }
 
 /// A channel that is not connected: it holds nothing, and never transmits.
@@ -64,7 +67,8 @@ impl Default for Channel {
 
 impl Channel {
     pub fn new(terms: Terms) -> Self {
-        let mut outbound = Outbound::new(terms.packet_bytes());
+        let mut outbound =
+            Outbound::new(terms.packet_bytes() - if terms.has_tls() { TAG_BYTES } else { 0 });
         if terms.side == Side::Client {
             outbound.push_empty_packet();
         }
@@ -77,6 +81,7 @@ impl Channel {
             expected_stamp: terms.nonce,
             sending: Sending::Open,
             awaits_opening: terms.side == Side::Server,
+            holds_messages: false,
         }
     }
 
@@ -138,7 +143,7 @@ impl Channel {
             return rarely(None);
         }
         let departure = self.depart(sender, |credits| credits.send_granting(is_early))?;
-        Some(departure.seal(&whole_prefix(message.len()), message, true))
+        Some(departure.post(&whole_prefix(message.len()), message, true))
     }
 
     /// Posts the current packet of a steady channel, and rings the doorbell. It returns `None` if that is empty,
@@ -203,6 +208,8 @@ impl Channel {
     pub fn transmit(&mut self, sender: &mut (impl Sender + ?Sized), is_early: bool) -> Result<()> {
         if self.awaits_opening {
             return Ok(());
+        } else if self.holds_messages {
+            return if is_early { Ok(()) } else { self.transmit_control(sender) };
         }
         while self.outbound.has_backlog()
             && let behind = self.outbound.packets_behind_next()
@@ -223,6 +230,29 @@ impl Channel {
         Ok(())
     }
 
+    /// Stops or resumes messages and the goodbye. Credits and a handshake's packets go all the same.
+    pub fn hold_messages(&mut self, hold: bool) {
+        self.holds_messages = hold;
+    }
+
+    /// Whether a data packet could leave now, between polls.
+    pub fn can_send(&self, sender: &impl Sender) -> bool {
+        !self.awaits_opening && self.credits.can_send_data() && sender.has_room()
+    }
+
+    /// The most that [`post_handshake`](Self::post_handshake) takes.
+    pub fn max_handshake_bytes(&self) -> usize {
+        self.outbound.max_frame_bytes() - FRAME_PREFIX_BYTES
+    }
+
+    /// Posts a packet with some bytes of a TLS handshake, or without any frame. One must be [able to](Self::can_send) leave.
+    pub fn post_handshake(&mut self, sender: &mut impl Sender, bytes: &[u8]) -> Result<()> {
+        let departure =
+            self.depart(sender, |credits| credits.send_data(false, 0)).expect("it can leave");
+        let prefix = packet::handshake_prefix(bytes.len());
+        departure.post(if bytes.is_empty() { &[] } else { &prefix }, bytes, false)
+    }
+
     /// Takes a credit and a stamp for a data packet, if one may leave.
     #[inline(always)]
     fn depart<'a, S: Sender + ?Sized>(
@@ -238,7 +268,8 @@ impl Channel {
 
     /// Posts the goodbye or a credit-only packet, if one is due.
     fn transmit_control(&mut self, sender: &mut (impl Sender + ?Sized)) -> Result<()> {
-        let is_last = self.sending == Sending::Closing && self.outbound.bytes() == 0;
+        let is_last =
+            self.sending == Sending::Closing && self.outbound.bytes() == 0 && !self.holds_messages;
         if self.said_goodbye() || !(is_last || self.credits.grant_is_due()) || !sender.has_room() {
             return Ok(());
         }
@@ -247,7 +278,7 @@ impl Channel {
         if is_last {
             self.sending = Sending::SaidGoodbye;
         }
-        Departure { header: self.stamp(kind, credits), sender }.seal(&[], &[], false)?;
+        Departure { header: self.stamp(kind, credits), sender }.post(&[], &[], false)?;
         if is_last {
             sender.confirm();
         }
@@ -262,8 +293,7 @@ impl Channel {
         Header::new(kind, credits, stamp)
     }
 
-    /// Splits a packet, if it is the peer's next. This is the one place where a packet is opened, as
-    /// [`Departure::seal`] is the one where it is sealed.
+    /// Splits a packet, if it is the peer's next.
     #[inline]
     fn open<'a>(&self, packet: &'a [u8]) -> Option<(Header, Frames<'a>)> {
         Header::parse(packet).filter(|(header, _)| header.stamp == self.expected_stamp)

@@ -238,7 +238,7 @@ impl Outbound {
         is_alone: bool,
     ) -> Result<()> {
         debug_assert!(!self.current.is_empty() && self.closed.is_empty());
-        let posted = departure.seal(&[], &self.current, is_alone);
+        let posted = departure.post(&[], &self.current, is_alone);
         self.current.clear();
         posted
     }
@@ -260,7 +260,7 @@ impl Outbound {
         self.backlog_bytes -= packet.bytes();
         let prefix = whole_prefix(packet.body.len());
         let posted =
-            departure.seal(if packet.is_bare { &prefix } else { &[] }, &packet.body, false);
+            departure.post(if packet.is_bare { &prefix } else { &[] }, &packet.body, false);
         if !packet.body.is_empty() && self.spare.len() < MAX_SPARE_PACKETS {
             packet.body.clear();
             self.spare.push(packet.body);
@@ -275,7 +275,7 @@ impl Outbound {
         let rest = &long.messages[0][long.sent_bytes..];
         let bytes = &rest[..rest.len().min(self.max_frame_bytes - Fragment::OVERHEAD_BYTES)];
         let (head, head_bytes) = Fragment { track, total, bytes }.head();
-        let posted = departure.seal(&head[..head_bytes], bytes, false);
+        let posted = departure.post(&head[..head_bytes], bytes, false);
 
         self.backlog_bytes -= bytes.len();
         if bytes.len() < rest.len() {

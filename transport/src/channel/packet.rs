@@ -78,6 +78,8 @@ const FIRST: u8 = 1;
 const NEXT: u8 = 2;
 /// Kinds from here up are optional: a receiver that does not know one skips it.
 const OPTIONAL: u8 = 0x80;
+/// Bytes of a TLS handshake. They mean something only until that has ended.
+const HANDSHAKE: u8 = OPTIONAL;
 
 /// One unit of a packet.
 #[derive(Debug, PartialEq, Eq)]
@@ -111,6 +113,10 @@ pub(crate) fn whole_prefix(message_bytes: usize) -> [u8; FRAME_PREFIX_BYTES] {
     prefix(WHOLE, message_bytes)
 }
 
+pub(crate) fn handshake_prefix(bytes: usize) -> [u8; FRAME_PREFIX_BYTES] {
+    prefix(HANDSHAKE, bytes)
+}
+
 impl Fragment<'_> {
     /// The most that a fragment's frame adds to its bytes.
     pub(crate) const OVERHEAD_BYTES: usize = FRAME_PREFIX_BYTES + 5;
@@ -141,6 +147,12 @@ impl<'a> Frames<'a> {
         let (&[low, high, WHOLE], rest) = self.0.split_first_chunk()? else { return None };
         let (message, rest) = rest.split_at_checked(u16::from_le_bytes([low, high]).into())?;
         Some((message, Self(rest)))
+    }
+
+    /// The body of the only frame, if that is part of a TLS handshake.
+    pub(crate) fn handshake_bytes(self) -> Option<&'a [u8]> {
+        let (found, bytes) = self.0.split_first_chunk()?;
+        (*found == handshake_prefix(bytes.len())).then_some(bytes)
     }
 
     /// Reads the next frame.

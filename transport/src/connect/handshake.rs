@@ -60,6 +60,18 @@ pub(crate) struct Greeting {
     pub max_message_bytes: u32,
     /// Bytes for the protocol above, which the transport does not read.
     pub payload: Vec<u8>,
+    pub as_received: AsReceived,
+}
+
+/// The bytes of a peer's greeting, with those that this version ignores. TLS vouches for all of them. They do not
+/// count when greetings are compared.
+#[derive(Clone, Debug, Default, Eq)]
+pub(crate) struct AsReceived(pub Vec<u8>);
+
+impl PartialEq for AsReceived {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Greeting {
@@ -92,10 +104,12 @@ impl Greeting {
             );
             return Err(Error::new(ErrorKind::VersionMismatch, message));
         }
-        Self::parse_fields(fields).ok_or_else(|| Error::protocol("a malformed handshake"))
+        let as_received = AsReceived(data[..PREAMBLE_BYTES + 2 + fields.len()].into());
+        Self::parse_fields(fields, as_received)
+            .ok_or_else(|| Error::protocol("a malformed handshake"))
     }
 
-    fn parse_fields(mut fields: &[u8]) -> Option<Greeting> {
+    fn parse_fields(mut fields: &[u8], as_received: AsReceived) -> Option<Greeting> {
         let feature_bits = fields.try_get_u32_le().ok()?;
         let nonce = fields.try_get_u32_le().ok()?;
         let max_message_bytes = fields.try_get_u32_le().ok()?;
@@ -105,7 +119,7 @@ impl Greeting {
         let payload_bytes = fields.try_get_u8().ok()?;
         let (payload, fields) = fields.split_at_checked(payload_bytes.into())?;
         let (payload, features) = (payload.to_vec(), Features::parse(feature_bits, fields)?);
-        Some(Greeting { protocol, nonce, ring, features, max_message_bytes, payload })
+        Some(Greeting { protocol, nonce, ring, features, max_message_bytes, payload, as_received })
     }
 
     /// The terms for the side that sent `self`, and heard `peer`.
@@ -121,6 +135,20 @@ impl Greeting {
             peer_features: peer.features,
             max_message_bytes,
         }
+    }
+
+    /// Checks that the side which sent this uses TLS if, and only if, the other side does.
+    pub fn expect_tls(&self, from: Side, other_has_tls: bool) -> Result<(), Refusal> {
+        let reason = match (self.features.has_tls, other_has_tls, from) {
+            (true, true, _) | (false, false, _) => return Ok(()),
+            (false, _, Side::Client) | (true, _, Side::Server) => {
+                "the server requires it; give the client `tls_ca`, or a TLS configuration"
+            }
+            _ => {
+                "the server has none at this address, or is of an older release; give it `tls_cert` and `tls_key`"
+            }
+        };
+        Err(Refusal { code: Refusal::TLS, reason: reason.into() })
     }
 
     /// Checks that this hello asks for what the listener serves.
@@ -145,6 +173,7 @@ impl Refusal {
     const VERSION: u8 = 1;
     const FULL: u8 = 2;
     const STOPPING: u8 = 3;
+    const TLS: u8 = 4;
 
     /// A refusal that trying again will not change.
     pub fn refused(reason: impl Into<String>) -> Self {
@@ -191,6 +220,7 @@ impl From<Refusal> for Error {
         let (kind, what) = match code {
             Refusal::VERSION => (ErrorKind::VersionMismatch, "wrong version"),
             Refusal::FULL => (ErrorKind::ServerFull, "the server is full"),
+            Refusal::TLS => (ErrorKind::Tls, "only one side uses TLS"),
             Refusal::STOPPING => (ErrorKind::ShuttingDown, "the server is shutting down"),
             _ => (ErrorKind::Refused, "the server refused"),
         };

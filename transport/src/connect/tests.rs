@@ -10,6 +10,7 @@ use crate::terms::{Features, ProbeByte};
 fn greeting() -> Greeting {
     let ring = Ring::new(16, 8192).unwrap();
     Greeting {
+        as_received: Default::default(),
         protocol: Protocol::RPC,
         nonce: 0x0403_0201,
         ring,
@@ -55,6 +56,8 @@ fn the_bytes_of_version_1_do_not_change() {
 #[test]
 fn the_feature_bits_do_not_change() {
     let features = Features {
+        has_tls: false,
+        allows_one_sided: false,
         can_grow: true,
         is_lean: false,
         probe_byte: Some(ProbeByte { address: 7 << 40, key: 9 }),

@@ -3,20 +3,23 @@
 //! The worker knows a connect by one connection id, which belongs to the race while that lasts.
 //! Each attempt has an id of its own, and the winner takes the connect's as it is handed over.
 
+use std::sync::Arc;
+
 use super::driver::{Driver, Record};
 use super::{ConnectionId, Dialling, Notice, Request};
-use crate::Result;
 use crate::address::Place;
 use crate::connect::{Dial, Greeting, Input, Machine, Race, RaceAction, Rank};
 use crate::contain::log;
 use crate::fabric::Manager;
 use crate::terms::Features;
 use crate::time::Time;
+use crate::{Result, tls};
 
 /// A connect that no attempt has won yet.
 pub(super) struct Connect {
     race: Race,
     request: Dialling,
+    tls: Option<Arc<tls::Dialler>>,
     deadline: Time,
     due: Time,
     /// The connection ids of the attempts that have been started, by rank.
@@ -35,9 +38,19 @@ pub(super) type Outcome = (Attempt, Result<()>);
 
 impl<M: Manager> Driver<M> {
     pub(super) fn dial(&mut self, connection_id: ConnectionId, request: Dialling, now: Time) {
+        let Dialling { settings, address, .. } = &request;
+        let tls = settings
+            .tls
+            .is_wanted()
+            .then(|| tls::Dialler::new(&settings.tls, &address.host_for_tls()).map(Arc::new));
+        let tls = match tls.transpose() {
+            Ok(tls) => tls,
+            Err(cause) => return request.worker.post(Notice::Ended(connection_id, cause)),
+        };
         let deadline = now + request.settings.connect_timeout;
         let (race, actions) = Race::start(request.address.place().clone(), deadline, now);
-        let connect = Connect { race, request, deadline, due: Time::NEVER, attempts: Vec::new() };
+        let connect =
+            Connect { race, request, tls, deadline, due: Time::NEVER, attempts: Vec::new() };
         self.run_race(connection_id, connect, actions, now);
         self.settle_races(now);
     }
@@ -111,12 +124,14 @@ impl<M: Manager> Driver<M> {
             features: Features::default(),
             max_message_bytes: settings.max_message_size as u32,
             payload: payload.clone(),
+            as_received: Default::default(),
         };
         let dial = Dial::new(place, hello, self.rng.u64(..));
         let (machine, actions) = Machine::dial(dial, connect.deadline);
         let connection_id = ConnectionId::new();
         connect.attempts.push(connection_id);
         let mut connection = Record::new(connection_id, machine, address.clone(), settings.clone());
+        connection.dialler = connect.tls.clone();
         (connection.worker, connection.attempt) = (Some(worker.clone()), Some(attempt));
         self.run(connection, actions, now);
     }

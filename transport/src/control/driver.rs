@@ -1,6 +1,7 @@
 //! Joins the state machines of one fabric's connections to that fabric's manager.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::dialling::{Attempt, Connect, Outcome};
@@ -11,9 +12,9 @@ use crate::connect::{Action, Greeting, Input, Machine, Refusal};
 use crate::contain::log;
 use crate::fabric::{Event, Id, Manager};
 use crate::permit::Permit;
-use crate::terms::Side;
+use crate::terms::{Features, Side};
 use crate::time::{Time, Timers};
-use crate::{Error, Result, Settings};
+use crate::{Error, Result, Settings, tls};
 
 /// Requests, events and timers each get this many steps in a turn, so none starves the others.
 const BATCH: usize = 64;
@@ -63,6 +64,10 @@ pub(super) struct Record {
     permit: Option<Permit>,
     /// Counts a server's connection among the handshakes under way.
     handshake: Option<Permit>,
+    /// What starts a client's TLS handshake.
+    pub dialler: Option<Arc<tls::Dialler>>,
+    /// The TLS handshake, for as long as it can take bytes.
+    tls: Option<Box<tls::Handshake>>,
 }
 
 impl<M: Manager> Driver<M> {
@@ -132,6 +137,16 @@ impl<M: Manager> Driver<M> {
             Request::DeviceAddresses(reply) => _ = reply.send(self.manager.device_addresses()),
             Request::Registrars(reply) => _ = reply.send(self.manager.registrars()),
             Request::Step(input) => self.step(connection_id, input, now),
+            Request::Secured => self
+                .connections
+                .get_mut(&connection_id)
+                .into_iter()
+                .for_each(|connection| connection.tls = None),
+            Request::Handshake(bytes) => self
+                .connections
+                .get_mut(&connection_id)
+                .into_iter()
+                .for_each(|connection| connection.continue_tls(&bytes)),
         }
     }
 
@@ -224,7 +239,7 @@ impl<M: Manager> Driver<M> {
         }
         let deadline = connection.machine.deadline();
         self.timers.reset(connection.connection_id, &mut connection.due, deadline);
-        connection.handshake.take_if(|_| !connection.machine.is_answering());
+        connection.review_handshake();
         if !connection.machine.is_done() {
             self.connections.insert(connection.connection_id, connection);
         }
@@ -241,8 +256,12 @@ impl<M: Manager> Driver<M> {
             Action::Connect(mut hello) => {
                 let worker = connection.worker().worker_id();
                 let may_be_lean = connection.settings.may_be_lean();
-                hello.features =
-                    self.manager.prepare(connection.id(), worker, hello.ring, may_be_lean)?;
+                hello.features = connection.offer(self.manager.prepare(
+                    connection.id(),
+                    worker,
+                    hello.ring,
+                    may_be_lean,
+                )?);
                 self.destroy(connection.retired.take());
                 self.manager.connect(connection.id(), &hello.encode(Side::Client))?;
                 let patience = self.manager.patience(connection.id());
@@ -254,7 +273,14 @@ impl<M: Manager> Driver<M> {
                 }
             }
             Action::HandOver { hello, welcome } => {
+                welcome.expect_tls(Side::Server, hello.features.has_tls)?;
+                connection.tls = connection
+                    .dialler
+                    .take()
+                    .map(|dialler| dialler.start().map(Box::new))
+                    .transpose()?;
                 self.hand_over(connection, &hello, welcome, None)?;
+                connection.continue_tls(&[]);
                 return Ok(Some(Input::HandedOver));
             }
             Action::Admit(hello) => {
@@ -294,15 +320,24 @@ impl<M: Manager> Driver<M> {
         let Listener { listening, .. } =
             listener.ok_or_else(|| Refusal::stopping("it has stopped listening"))?;
         hello.expect(listening.protocol)?;
+        hello.expect_tls(Side::Client, listening.tls.is_some())?;
+        connection.tls =
+            listening.tls.as_ref().map(|acceptor| acceptor.start().map(Box::new)).transpose()?;
         let admission =
             listening.gate.admit(&hello.payload, self.manager.numa_node(connection.id()))?;
         let (ring, worker) = (connection.settings.ring(M::RING), admission.worker.worker_id());
         let may_be_lean = connection.settings.may_be_lean() && hello.features.can_grow;
         let welcome = Greeting {
             ring,
-            features: self.manager.prepare(connection.id(), worker, ring, may_be_lean)?,
+            features: connection.offer(self.manager.prepare(
+                connection.id(),
+                worker,
+                ring,
+                may_be_lean,
+            )?),
             max_message_bytes: connection.settings.max_message_size as u32,
             payload: admission.payload,
+            as_received: Default::default(),
             ..hello
         };
         (connection.worker, connection.permit) = (Some(admission.worker), Some(admission.permit));
@@ -318,7 +353,10 @@ impl<M: Manager> Driver<M> {
         theirs: Greeting,
         tag: Option<u64>,
     ) -> Result<()> {
-        let terms = ours.agree(if tag.is_some() { Side::Server } else { Side::Client }, &theirs);
+        let side = if tag.is_some() { Side::Server } else { Side::Client };
+        let (terms, mut greetings) =
+            (ours.agree(side, &theirs), [ours.encode(side), theirs.as_received.0]);
+        greetings.rotate_left(usize::from(side == Side::Server));
         let link = self.manager.link(connection.id(), &terms)?;
         if let Some(mtu) = terms.narrow_mtu()
             && !std::mem::replace(&mut self.has_warned_of_mtu, true)
@@ -339,9 +377,11 @@ impl<M: Manager> Driver<M> {
             tag,
             max_message_bytes: terms.max_message_bytes,
             connect_timeout: connection.settings.connect_timeout,
+            certificates: Default::default(),
         };
         let settings = connection.settings.clone();
-        let adoption = Adoption { link, claim, terms, settings, opened };
+        let adoption =
+            Adoption { link, claim, terms, settings, opened, greetings: greetings.concat() };
         connection.worker().post(Notice::Adopt(Box::new(adoption)));
         Ok(())
     }
@@ -383,7 +423,39 @@ impl Record {
             worker: None,
             permit: None,
             handshake: None,
+            dialler: None,
+            tls: None,
         }
+    }
+
+    /// Adds what the settings say of TLS to the features of the fabric.
+    fn offer(&self, features: Features) -> Features {
+        let has_tls = self.settings.tls.is_wanted();
+        Features {
+            has_tls,
+            allows_one_sided: has_tls && self.settings.unencrypted_transfers,
+            ..features
+        }
+    }
+
+    /// Gives the TLS handshake the peer's next bytes, and tells the worker what has come of them.
+    fn continue_tls(&mut self, bytes: &[u8]) {
+        let Some(step) = self.tls.as_mut().map(|tls| tls.take(bytes)) else { return };
+        match (&step.outcome, self.listener) {
+            (Some(Err(cause)), Some(_)) => log!(warn, "turned {} away: {cause}", self.peer),
+            (None, _) if step.output.is_empty() => return,
+            _ => {}
+        }
+        // A client that has finished may yet get an alert about its certificate.
+        self.tls.take_if(|_| {
+            step.outcome.as_ref().is_some_and(|outcome| outcome.is_err() || self.listener.is_some())
+        });
+        self.review_handshake();
+        self.worker().post(Notice::Handshake(self.connection_id, Box::new(step)));
+    }
+
+    fn review_handshake(&mut self) {
+        self.handshake.take_if(|_| !self.machine.is_answering() && self.tls.is_none());
     }
 
     fn id(&self) -> Id {

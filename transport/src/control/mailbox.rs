@@ -11,6 +11,7 @@ use crate::fabric::{PendingLink, WorkerId};
 use crate::os::wakeup::Wakeup;
 use crate::sync::{Mutex, MutexGuard, lock};
 use crate::terms::Terms;
+use crate::tls::{Certificates, HandshakeStep};
 use crate::{Address, Error, Settings};
 
 /// What control tells a worker.
@@ -19,6 +20,8 @@ pub enum Notice {
     Adopt(Box<Adoption>),
     /// The connection has failed, or could not be made.
     Ended(ConnectionId, Error),
+    /// The next step of its TLS handshake.
+    Handshake(ConnectionId, Box<HandshakeStep>),
 }
 
 /// A new link on its way to a worker. Dropping it releases the link.
@@ -29,6 +32,8 @@ pub struct Adoption {
     pub(crate) terms: Terms,
     pub(crate) settings: Settings,
     pub(crate) opened: Opened,
+    /// The hello and the welcome, as they were on the wire.
+    pub(crate) greetings: Vec<u8>,
 }
 
 impl Adoption {
@@ -55,6 +60,8 @@ pub struct Opened {
     pub max_message_bytes: usize,
     /// How long the protocol has for any handshake of its own.
     pub connect_timeout: Duration,
+    /// What the peer has proved that it is.
+    pub certificates: Certificates,
 }
 
 /// The notices for one worker. Dropping it releases the connections that are still in it.

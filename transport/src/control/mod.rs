@@ -54,6 +54,10 @@ pub(crate) enum Request {
     Registrars(Sender<Result<Vec<Registrar>>>),
     /// News for a connection's state machine.
     Step(Input),
+    /// The peer's next bytes of a TLS handshake.
+    Handshake(Vec<u8>),
+    /// No more of those will come.
+    Secured,
 }
 
 pub(crate) struct Dialling {
@@ -108,7 +112,11 @@ impl Claim {
     }
 
     pub fn tell(&self, input: Input) {
-        self.control.send(self.id, Request::Step(input));
+        self.send(Request::Step(input));
+    }
+
+    pub fn send(&self, request: Request) {
+        self.control.send(self.id, request);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::liveness::Liveness;
+use super::securing::Securing;
 use crate::channel::packet::{Fragment, Frame, Frames};
 use crate::channel::{Assembled, Channel, Lane, Payload};
 use crate::connect::Input;
@@ -12,7 +13,7 @@ use crate::fabric::{Event, Link, OneSided};
 use crate::memory::copy::SHORT_COPY_BYTES;
 use crate::memory::spares;
 use crate::time::Time;
-use crate::{Address, Error, Result};
+use crate::{Address, Error, Result, tls};
 
 /// A bit of `attention`: something may be ready to post.
 pub(super) const FLUSH: u8 = 1;
@@ -29,6 +30,8 @@ const ONE_LINE_MESSAGE_BYTES: usize = 51;
 pub(super) enum Phase {
     /// Control is making the link.
     Connecting,
+    /// The link carries a TLS handshake.
+    Securing,
     Live,
     /// The link has failed. What arrived before that is still delivered.
     Draining,
@@ -74,6 +77,7 @@ pub struct Connection {
     pub(super) cause: Option<Error>,
     id: ConnectionId,
     pub(super) peer: Box<str>,
+    pub(super) securing: Option<Box<Securing>>,
 }
 
 impl Connection {
@@ -96,6 +100,7 @@ impl Connection {
             cause: None,
             id,
             peer: peer.as_ref().into(),
+            securing: None,
         }
     }
 
@@ -130,7 +135,12 @@ impl Connection {
             self.set_due(Time::default());
         }
         self.liveness.hear();
+        let is_vouched_for = self.link.sealed().is_none_or(|link| link.is_opening());
         match self.channel.receive(packet, &mut *self.link) {
+            Ok(Some(frames)) if self.is_securing() => {
+                self.take_handshake_packet(packet, frames).unwrap_or_else(|cause| self.abort(cause))
+            }
+            Ok(None) if !is_vouched_for => self.abort(tls::failed("the peer has left")),
             Ok(Some(frames)) => {
                 if self.channel.wants_to_transmit() {
                     self.attention |= FLUSH;
@@ -150,7 +160,7 @@ impl Connection {
 
     fn may_be_steady(&self) -> bool {
         let is_blocked = self.channel.unsent_bytes() > 0 && self.attention & FLUSH == 0;
-        self.is_live() && self.due != Time::NEVER && !is_blocked
+        self.is_live() && self.due != Time::NEVER && !is_blocked && !self.is_securing()
     }
 
     #[inline]
@@ -217,8 +227,11 @@ impl Connection {
             Link::Shm(outlet) => channel.post_alone(outlet, message, steady_bytes, is_early),
             #[cfg(rc)]
             Link::Rc(queue) => channel.post_alone(queue, message, steady_bytes, is_early),
+            Link::Sealed(link) if cfg!(feature = "tls") => {
+                channel.post_alone(&mut **link, message, steady_bytes, is_early)
+            }
             // Beside its system call, a copy is not worth saving.
-            Link::Boxed(_) => None,
+            Link::Boxed(_) | Link::Sealed(_) => None,
         };
         self.note_post(posted)
     }
@@ -288,7 +301,8 @@ impl Connection {
 
     /// Passes the messages of a packet to `deliver`. A peer that breaks the rules is dropped.
     #[inline(always)]
-    pub(crate) fn deliver(&mut self, packet: &[u8], deliver: &mut impl FnMut(Cow<'_, [u8]>)) {
+    pub(crate) fn deliver(&mut self, packet: &mut [u8], deliver: &mut impl FnMut(Cow<'_, [u8]>)) {
+        let packet = self.unseal(packet);
         let mut frames = self.receive_steadily(packet).unwrap_or_else(|| self.receive(packet));
         while let Some((message, rest)) = frames.split_whole() {
             deliver(Cow::Borrowed(message));
@@ -331,7 +345,7 @@ impl Connection {
             Link::Shm(outlet) => self.channel.post_current(outlet, is_early),
             #[cfg(rc)]
             Link::Rc(queue) => self.channel.post_current(queue, is_early),
-            Link::Boxed(_) => None,
+            Link::Boxed(_) | Link::Sealed(_) => None,
         };
         // That packet was all that a steady channel had to send, and it has carried the grant.
         if self.note_post(posted) == Post::Done && !self.channel.wants_to_transmit() {
@@ -344,9 +358,12 @@ impl Connection {
     #[cold]
     #[inline(never)]
     fn flush_any(&mut self, is_early: bool) {
-        if self.is_live() {
+        if self.is_sending() {
             // What the link has kept goes first, and may make room for more.
             let room = if self.held_bytes > 0 { self.link.flush() } else { Ok(()) };
+            let room = room.and_then(|()| {
+                if self.is_securing() && !is_early { self.transmit_handshake() } else { Ok(()) }
+            });
             let posted = room.and_then(|()| self.channel.transmit(&mut *self.link, is_early));
             if let Err(cause) = posted.and_then(|()| self.link.flush()) {
                 self.drain(cause);
@@ -403,6 +420,12 @@ impl Connection {
     #[inline]
     pub fn is_live(&self) -> bool {
         self.phase == Phase::Live
+    }
+
+    /// Whether packets may leave, if only those of a handshake.
+    #[inline]
+    pub(super) fn is_sending(&self) -> bool {
+        self.is_live() || (self.is_securing() && self.phase == Phase::Securing)
     }
 
     /// Roughly how much is queued and not yet posted. It is zero only when nothing is.

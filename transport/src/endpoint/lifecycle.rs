@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use super::connection::{CHANGED, Connection, DUE, FLUSH, Phase};
 use super::liveness::Liveness;
+use super::securing::Securing;
 use crate::channel::Channel;
 use crate::connect::Input;
 use crate::contain::log;
 use crate::control::{Adoption, Opened};
+use crate::fabric::sealed::SealedLink;
 use crate::fabric::{Completion, Key, Link, Pollers, Token};
 use crate::host::{name_of, record};
 use crate::time::{Clock, Time};
@@ -19,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 const CAUSE_WAIT: Duration = Duration::from_millis(200);
 
 impl Connection {
-    /// Attaches the link, unless the connect was cancelled.
+    /// Attaches the link, unless the connect was cancelled. Returns the facts, unless TLS has yet to be set up.
     pub(super) fn open(
         &mut self,
         key: Key,
@@ -31,18 +33,35 @@ impl Connection {
         if self.phase != Phase::Connecting {
             return None;
         }
-        let Adoption { link, claim, terms, settings, opened } = *adoption;
+        let Adoption { link, claim, terms, settings, opened, greetings } = *adoption;
         if let Some(mut connect) = self.claim.replace(claim) {
             connect.farewell = None;
         }
         self.link = pollers.attach(key, link);
         self.channel = Channel::new(terms);
         self.liveness = Liveness::new(&settings, now);
+        if cfg!(feature = "tls") && terms.has_tls() {
+            let link =
+                SealedLink::new(mem::take(&mut self.link), &greetings, terms.allows_one_sided());
+            self.link = Link::Sealed(Box::new(link));
+            self.channel.hold_messages(true);
+            // A client's handshake has only what is left of the time for its connect.
+            self.liveness
+                .open_sooner(self.due.since(now).saturating_sub(super::CONTROL_GRACE), now);
+            self.securing = Some(Securing::new(terms.side, opened));
+            self.enter(Phase::Securing);
+            self.schedule(now);
+            return None;
+        }
+        self.go_live(&opened);
+        self.schedule(now);
+        Some(opened)
+    }
+
+    pub(super) fn go_live(&mut self, opened: &Opened) {
         self.enter(Phase::Live);
         self.attention |= FLUSH;
-        self.schedule(now);
         self.trace(if opened.tag.is_some() { "accepted" } else { "connected" });
-        Some(opened)
     }
 
     /// Takes any completion but a packet. Returns the token of a one-sided operation that has
@@ -72,7 +91,7 @@ impl Connection {
             Completion::Failed(cause) => self.drained(Some(cause)),
             Completion::Stopped(symptom) => {
                 self.drained(None);
-                if self.is_live() {
+                if self.is_sending() {
                     self.cause = Some(symptom);
                     self.enter(Phase::Stopped);
                     self.set_due(clock.now() + CAUSE_WAIT);
@@ -96,7 +115,7 @@ impl Connection {
                 let message = "timed out while the connection manager was blocked";
                 self.abort(Error::new(ErrorKind::TimedOut, message));
             }
-            Phase::Live | Phase::Draining => return self.check(now),
+            Phase::Securing | Phase::Live | Phase::Draining => return self.check(now),
             Phase::Stopped => self.end(self.cause.clone()),
             Phase::Ended | Phase::Released => {}
         }
@@ -111,9 +130,12 @@ impl Connection {
             self.channel.trim();
             self.link.trim();
         }
-        if self.is_live() {
+        if self.phase == Phase::Securing && self.liveness.is_late_to_open(now) {
+            let message = "timed out in the TLS handshake; check that the peer's worker is running";
+            self.abort(Error::new(ErrorKind::TimedOut, message));
+        } else if self.is_sending() {
             self.attention |= FLUSH;
-            match self.liveness.check(now, self.channel.awaits_opening(), &mut *self.link) {
+            match self.liveness.check(now, self.awaits_opening(), &mut *self.link) {
                 Ok(()) => self.schedule(now),
                 Err(cause) => self.drain(cause),
             }
@@ -121,8 +143,12 @@ impl Connection {
         went_quiet
     }
 
+    fn awaits_opening(&self) -> bool {
+        self.channel.awaits_opening() || self.is_securing()
+    }
+
     fn schedule(&mut self, now: Time) {
-        self.set_due(self.liveness.next_check(now, self.channel.awaits_opening(), &*self.link));
+        self.set_due(self.liveness.next_check(now, self.awaits_opening(), &*self.link));
     }
 
     pub(super) fn set_due(&mut self, due: Time) {
@@ -138,7 +164,7 @@ impl Connection {
             self.liveness.start_closing(now);
             self.attention |= FLUSH;
             self.schedule(now);
-        } else if self.phase == Phase::Connecting {
+        } else if self.phase <= Phase::Securing {
             self.abort(Error::new(ErrorKind::Closed, "the connect was cancelled"));
         }
     }
@@ -159,7 +185,7 @@ impl Connection {
     #[cold]
     pub fn drain(&mut self, cause: Error) {
         match self.phase {
-            Phase::Connecting | Phase::Stopped => self.abort(cause),
+            Phase::Connecting | Phase::Securing | Phase::Stopped => self.abort(cause),
             Phase::Live => {
                 self.cause = Some(cause);
                 self.enter(Phase::Draining);
@@ -202,7 +228,16 @@ impl Connection {
 
     fn end(&mut self, cause: Option<Error>) {
         if self.phase < Phase::Ended {
-            self.cause = cause;
+            let left = || {
+                (self.phase == Phase::Securing)
+                    .then(|| Error::lost("the peer has left during the TLS handshake"))
+            };
+            self.cause = self
+                .securing
+                .take()
+                .and_then(|securing| securing.failure())
+                .or(cause)
+                .or_else(left);
             self.enter(Phase::Ended);
             self.attention |= CHANGED;
             self.set_due(Time::NEVER);
@@ -224,6 +259,10 @@ impl Connection {
         self.attention &= !CHANGED;
         if self.phase == Phase::Draining {
             pollers.drain(key);
+            return None;
+        }
+        if self.phase == Phase::Stopped {
+            // It has stopped before its owner took the news of its handshake.
             return None;
         }
         debug_assert_eq!(self.phase, Phase::Ended);

@@ -49,6 +49,14 @@ impl Liveness {
         self.heard = true;
     }
 
+    pub fn open_sooner(&mut self, limit: Duration, now: Time) {
+        self.open_by = self.open_by.min(now + limit);
+    }
+
+    pub fn is_late_to_open(&self, now: Time) -> bool {
+        now >= self.open_by
+    }
+
     pub fn start_closing(&mut self, now: Time) {
         self.close_by = self.close_by.min(now + self.close_timeout);
     }

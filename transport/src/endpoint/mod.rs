@@ -10,6 +10,7 @@
 mod connection;
 mod lifecycle;
 mod liveness;
+mod securing;
 mod standalone;
 mod wait;
 
@@ -112,17 +113,18 @@ impl Endpoint {
         self.mailbox.take()
     }
 
-    /// Makes a connection of a link that a gate admitted. Not for use inside a poll.
-    pub fn accept(&self, key: Key, adoption: Box<Adoption>) -> (Connection, Opened) {
+    /// Makes a connection of a link that a gate admitted. With TLS, its facts [come later](Connection::take_opened).
+    /// Not for use inside a poll.
+    pub fn accept(&self, key: Key, adoption: Box<Adoption>) -> (Connection, Option<Opened>) {
         debug_assert!(adoption.tag().is_some());
         let peer = &adoption.opened.peer;
         let mut connection = Connection::connecting(adoption.id(), None, peer, Time::NEVER);
         let opened = self.adopt(key, &mut connection, adoption);
-        (connection, opened.expect("a new connection has not been cancelled"))
+        (connection, opened)
     }
 
     /// Gives a connection the link that it asked for. It returns `None` if the connect was
-    /// cancelled just as it succeeded. Not for use inside a poll.
+    /// cancelled just as it succeeded, or TLS has yet to be set up. Not for use inside a poll.
     pub fn adopt(
         &self,
         key: Key,

@@ -66,6 +66,9 @@ impl Standalone {
         let clock = self.endpoint.host().clock();
         busy |= self.endpoint.poll(BUDGET, &mut Receiver { connection, clock, wants_one, deliver });
         busy |= connection.has_changed();
+        if let Some(opened) = connection.take_opened() {
+            self.opened.set(Some(opened));
+        }
         if connection.has_changed()
             && let Some(outcome) = self.endpoint.settle(KEY, connection)
         {
@@ -87,12 +90,15 @@ impl Standalone {
                     }
                     let (connection, opened) = self.endpoint.accept(KEY, adoption);
                     *earlier = Some(connection);
-                    self.opened.set(Some(opened));
+                    self.opened.set(opened);
                 }
                 (Notice::Adopt(adoption), Some(ours)) => {
                     self.opened.set(self.endpoint.adopt(KEY, ours, adoption));
                 }
                 (Notice::Ended(id, cause), Some(ours)) if id == ours.id() => ours.drain(cause),
+                (Notice::Handshake(id, step), Some(ours)) if id == ours.id() => {
+                    ours.continue_handshake(*step)
+                }
                 _ => {}
             }
         }
@@ -141,7 +147,7 @@ impl<F: FnMut(Cow<'_, [u8]>)> Sink for Receiver<'_, F> {
     }
 
     #[inline(always)]
-    fn take_packet(&mut self, _: Key, packet: &[u8]) {
+    fn take_packet(&mut self, _: Key, packet: &mut [u8]) {
         self.connection.deliver(packet, &mut self.deliver);
     }
 

@@ -6,6 +6,7 @@
 
 use std::ops::{Deref, DerefMut};
 
+use super::sealed::SealedLink;
 use super::shm::{Outlet, RingPoller};
 use super::tcp::StreamPoller;
 use super::{OneSided, Token};
@@ -28,6 +29,17 @@ pub(crate) enum Link {
     #[cfg(rc)]
     Rc(super::rc::SendQueue),
     Boxed(Box<dyn Sender>),
+    Sealed(Box<SealedLink>),
+}
+
+impl Link {
+    #[inline(always)]
+    pub fn sealed(&mut self) -> Option<&mut SealedLink> {
+        match self {
+            Self::Sealed(link) if cfg!(feature = "tls") => Some(link),
+            _ => None,
+        }
+    }
 }
 
 /// The link of a connection that has none yet, or none any more.
@@ -54,6 +66,7 @@ impl Deref for Link {
             #[cfg(rc)]
             Self::Rc(queue) => queue,
             Self::Boxed(sender) => &**sender,
+            Self::Sealed(link) => &**link,
         }
     }
 }
@@ -65,6 +78,7 @@ impl DerefMut for Link {
             #[cfg(rc)]
             Self::Rc(queue) => queue,
             Self::Boxed(sender) => &mut **sender,
+            Self::Sealed(link) => &mut **link,
         }
     }
 }
@@ -160,8 +174,8 @@ pub(crate) trait Sender: Send {
 
 /// What a poller reports about one link.
 pub enum Completion<'a> {
-    /// A packet has arrived. Its slot is lent for as long as the borrow lasts.
-    Received(&'a [u8]),
+    /// A packet has arrived. Its slot is lent for as long as the borrow lasts, and may be decrypted in place.
+    Received(&'a mut [u8]),
     /// The request in this slot of the send queue is complete, and so are those before it. On `tcp`, the
     /// sending half has news of any kind.
     Sent(u16),
@@ -190,7 +204,7 @@ pub trait Sink {
 
     /// Takes a packet, which can then pass in registers.
     #[inline(always)]
-    fn take_packet(&mut self, key: Key, packet: &[u8]) {
+    fn take_packet(&mut self, key: Key, packet: &mut [u8]) {
         self.take(key, Completion::Received(packet));
     }
 }

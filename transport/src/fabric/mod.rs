@@ -15,6 +15,7 @@ mod one_sided;
 #[allow(unsafe_code)]
 pub(crate) mod rc;
 pub(crate) mod report;
+pub(crate) mod sealed;
 pub(crate) mod shm;
 mod socket_manager;
 pub(crate) mod tcp;

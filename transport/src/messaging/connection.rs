@@ -15,6 +15,11 @@ use crate::os::fork::ProcessLocal;
 use crate::time::Time;
 use crate::{Address, Error, ErrorKind, Idle, Result, Settings};
 
+/// A thread that waits for a TLS handshake takes this many idle turns, and then naps between them. A listener may
+/// have many such threads.
+const PATIENT_TURNS: u32 = 200;
+const HANDSHAKE_NAP: Duration = Duration::from_micros(500);
+
 /// An ordered, reliable stream of messages to and from one peer. It is `Send`.
 ///
 /// It has no thread of its own. Its methods poll the fabric, and spin or [sleep](Settings::idle)
@@ -26,6 +31,8 @@ pub struct Connection {
     transport: ProcessLocal<Standalone>,
     inbox: Inbox,
     peer: Address,
+    #[cfg(feature = "tls")]
+    certificates: crate::tls::Certificates,
     skipped: Vec<(Address, Error)>,
     idle: Idle,
     timeout: Option<Duration>,
@@ -73,14 +80,18 @@ impl Connection {
         settings: &Settings,
         failure: impl Fn(&Standalone) -> Option<E>,
     ) -> Result<Self, E> {
-        let mut inbox = Inbox::default();
+        let (mut inbox, mut idle_turns) = (Inbox::default(), 0);
         loop {
-            inbox.turn(&transport, false);
-            if let Some(opened) = transport.opened.take() {
+            idle_turns = if inbox.turn(&transport, false) { 0 } else { idle_turns + 1 };
+            // Until TLS is set up in both directions, the peer depends on this side's polling.
+            let is_securing = transport.with(|connection| connection.is_securing()) == Some(true);
+            if !is_securing && let Some(opened) = transport.opened.take() {
                 return Ok(Self {
                     transport: ProcessLocal::new(transport),
                     inbox,
                     peer: opened.peer,
+                    #[cfg(feature = "tls")]
+                    certificates: opened.certificates,
                     skipped: Vec::new(),
                     idle: settings.idle.unwrap_or_default(),
                     timeout: None,
@@ -91,7 +102,11 @@ impl Connection {
             if let Some(cause) = failure(&transport) {
                 return Err(cause);
             }
-            transport.endpoint.host().give_way();
+            if is_securing && idle_turns > PATIENT_TURNS {
+                transport.endpoint.host().sleep(HANDSHAKE_NAP);
+            } else {
+                transport.endpoint.host().give_way();
+            }
         }
     }
 
@@ -99,6 +114,12 @@ impl Connection {
     /// to.
     pub fn peer(&self) -> &Address {
         &self.peer
+    }
+
+    /// The verified certificates of the other side, its own first. It needs the Cargo feature `tls`.
+    #[cfg(feature = "tls")]
+    pub fn certificates(&self) -> &[rustls::pki_types::CertificateDer<'static>] {
+        self.certificates.chain()
     }
 
     /// The addresses that came before [`peer`](Self::peer) in the list, each with why it failed.

@@ -129,6 +129,13 @@ impl Hub {
         Some(&self.0.owned().ok()?.peers.get(peer)?.address)
     }
 
+    /// The verified certificates of a peer, its own first. It needs the Cargo feature `tls`.
+    #[cfg(feature = "tls")]
+    pub fn certificates(&self, peer: PeerId) -> &[rustls::pki_types::CertificateDer<'static>] {
+        let peer = self.0.owned().ok().and_then(|parts| parts.peers.get(peer));
+        peer.map_or(&[], |peer| peer.certificates.chain())
+    }
+
     /// Bounds each connection's [backlog](Self::backlog). The default is 1 MiB. One message always fits an empty one.
     pub fn set_max_backlog(&mut self, bytes: usize) {
         if let Ok(parts) = self.parts() {

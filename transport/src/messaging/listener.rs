@@ -1,7 +1,7 @@
 //! The listening side of plain messaging.
 
 use std::fmt;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 
 use super::Connection;
@@ -23,7 +23,7 @@ const BACKLOG: usize = 128;
 /// [`accept`](Self::accept), and further clients get [`ServerFull`](crate::ErrorKind::ServerFull).
 pub struct Listener {
     binding: ProcessLocal<Binding>,
-    backlog: ProcessLocal<Mutex<Receiver<Waiting>>>,
+    backlog: ProcessLocal<Mutex<Receiver<(Arrival, Permit)>>>,
     settings: Settings,
     host: Host,
 }
@@ -35,11 +35,24 @@ pub(super) struct Waiting {
     pub permit: Permit,
 }
 
+enum Arrival {
+    Waiting(Waiting),
+    Secured(Box<Connection>),
+}
+
 /// The gate that queues each client for `accept`.
-struct AcceptQueue(SyncSender<Waiting>);
+struct AcceptQueue {
+    backlog: Sender<(Arrival, Permit)>,
+    /// Held by each client until it is accepted.
+    places: Permit,
+    settings: Settings,
+}
 
 impl Gate for AcceptQueue {
     fn admit(&self, _: &[u8], _: Option<usize>) -> Result<Admission, Refusal> {
+        if self.places.holders() > BACKLOG {
+            return Err(Refusal::full(format!("{BACKLOG} clients wait to be accepted")));
+        }
         let (mailbox, permit) = (Mailbox::default(), Permit::default());
         let admission = Admission {
             worker: mailbox.sender(),
@@ -47,10 +60,19 @@ impl Gate for AcceptQueue {
             payload: Vec::new(),
             permit: permit.clone(),
         };
-        let queued = self.0.try_send(Waiting { mailbox, permit });
-        queued
-            .map(|()| admission)
-            .map_err(|_| Refusal::full(format!("{BACKLOG} clients wait to be accepted")))
+        let (waiting, place) = (Waiting { mailbox, permit }, self.places.clone());
+        if !self.settings.has_tls() {
+            let _ = self.backlog.send((Arrival::Waiting(waiting), place));
+            return Ok(admission);
+        }
+        // A TLS handshake needs someone to poll its link, and nobody may be in `accept`.
+        let (backlog, settings) = (self.backlog.clone(), self.settings.clone());
+        Host::current().spawn("spinrpc-accept", move || {
+            if let Some(connection) = Connection::adopt(waiting, &settings) {
+                let _ = backlog.send((Arrival::Secured(Box::new(connection)), place));
+            }
+        })?;
+        Ok(admission)
     }
 }
 
@@ -62,10 +84,13 @@ impl Listener {
 
     /// Listens, and applies `settings` to every connection.
     pub fn bind_with(address: impl AsRef<str>, settings: &Settings) -> Result<Self> {
-        let (sender, backlog) = mpsc::sync_channel(BACKLOG);
-        let address: Address = address.as_ref().parse()?;
-        let binding =
-            Binding::new(&address, settings, Protocol::MESSAGES, Arc::new(AcceptQueue(sender)))?;
+        let ((sender, backlog), address) = (mpsc::channel(), address.as_ref().parse::<Address>()?);
+        let queue = AcceptQueue {
+            backlog: sender,
+            places: Permit::default(),
+            settings: address.apply(settings),
+        };
+        let binding = Binding::new(&address, settings, Protocol::MESSAGES, Arc::new(queue))?;
         Ok(Self {
             binding: ProcessLocal::new(binding),
             backlog: ProcessLocal::new(Mutex::new(backlog)),
@@ -84,8 +109,8 @@ impl Listener {
         let backlog = self.backlog.owned()?;
         let _waiting = Unfinished::hidden(|| format!("waits for a client at {}", self.address()));
         loop {
-            let waiting = self.host.wait_in_turn(backlog).expect("the binding holds the sender");
-            if let Some(connection) = Connection::adopt(waiting, &self.settings) {
+            let arrival = self.host.wait_in_turn(backlog).expect("the binding holds the sender");
+            if let Some(connection) = self.take(arrival) {
                 return Ok(connection);
             }
         }
@@ -96,9 +121,16 @@ impl Listener {
         // A thread that is in `accept` takes the next client itself.
         let backlog = self.backlog.owned()?;
         let accepted = std::iter::from_fn(|| backlog.try_lock().ok()?.try_recv().ok())
-            .find_map(|waiting| Connection::adopt(waiting, &self.settings));
+            .find_map(|arrival| self.take(arrival));
         self.host.end_poll(accepted.is_some());
         Ok(accepted)
+    }
+
+    fn take(&self, (arrival, _place): (Arrival, Permit)) -> Option<Connection> {
+        match arrival {
+            Arrival::Waiting(waiting) => Connection::adopt(waiting, &self.settings),
+            Arrival::Secured(connection) => Some(*connection),
+        }
     }
 }
 

@@ -12,12 +12,13 @@ use super::delivered;
 use super::events::{Entry, Events, PeerId};
 use crate::address::Fallback;
 use crate::connect::Protocol;
-use crate::control::{Adoption, ConnectionId, Notice};
+use crate::control::{Adoption, ConnectionId, Notice, Opened};
 use crate::endpoint::{Connection, Endpoint};
 use crate::fabric::{Completion, Key};
 use crate::host::Host;
 use crate::memory::spares;
 use crate::time::{Time, Timers};
+use crate::tls::Certificates;
 use crate::{Address, Error, ErrorKind, Idle, Result, Settings};
 
 /// How many packets one turn takes from each fabric.
@@ -31,6 +32,9 @@ pub(super) struct Peer {
     pub fallback: Option<Box<Fallback>>,
     /// The length of a message that the backlog has refused.
     pub refused: Option<usize>,
+    pub certificates: Certificates,
+    /// Whether it is a client that the user has not heard of, since its TLS handshake is under way.
+    is_unannounced: bool,
     /// Its timer.
     due: Time,
     /// Whether it is among those to flush.
@@ -127,6 +131,8 @@ impl Peers {
             address,
             fallback,
             refused: None,
+            certificates: Certificates::default(),
+            is_unannounced: false,
             due: Time::NEVER,
             is_listed: false,
         });
@@ -186,8 +192,17 @@ impl Peers {
     fn take_notice(&mut self, endpoint: &Endpoint, notice: Notice, events: &mut Events) {
         match notice {
             Notice::Adopt(adoption) if adoption.tag().is_some() => {
+                let address = adoption.opened.peer.clone();
                 let (connection, opened) = endpoint.accept(self.all.vacant_key(), adoption);
-                events.push(self.add(connection, opened.peer, None), Entry::Accepted);
+                let id = self.add(connection, address, None);
+                self.all[id.key].is_unannounced = true;
+                self.all[id.key].announce(opened, events);
+            }
+            Notice::Handshake(id, step) => {
+                if let Some(peer) = self.keys.get(&id).map(|key| &mut self.all[*key]) {
+                    peer.connection.continue_handshake(*step);
+                    peer.list(&mut self.to_flush);
+                }
             }
             Notice::Adopt(adoption) => self.adopt(endpoint, adoption, events),
             Notice::Ended(id, cause) => {
@@ -204,11 +219,9 @@ impl Peers {
         let Some(peer) = self.keys.get(&adoption.id()).map(|key| &mut self.all[*key]) else {
             return;
         };
-        if endpoint.adopt(peer.id.key, &mut peer.connection, adoption).is_some() {
-            peer.fallback.take().map(|fallback| fallback.finish(&peer.address));
-            peer.list(&mut self.to_flush);
-            events.push(peer.id, Entry::Connected);
-        }
+        let opened = endpoint.adopt(peer.id.key, &mut peer.connection, adoption);
+        peer.announce(opened, events);
+        peer.list(&mut self.to_flush);
     }
 
     /// Posts what is queued, with one doorbell for each connection.
@@ -229,6 +242,11 @@ impl Peers {
     #[cold]
     fn report(&mut self, endpoint: &Endpoint, id: PeerId, events: &mut Events) {
         let Some(peer) = self.all.get_mut(id.key).filter(|peer| peer.id == id) else { return };
+        if let opened @ Some(_) = peer.connection.take_opened() {
+            peer.announce(opened, events);
+            peer.list(&mut self.to_flush);
+            return self.flush();
+        }
         let Some(mut outcome) = endpoint.settle(id.key, &mut peer.connection) else {
             if peer.is_writable(self.max_backlog) {
                 peer.refused = None;
@@ -251,12 +269,21 @@ impl Peers {
                 Err(cause) => outcome = Err(cause),
             }
         }
-        self.all.remove(id.key);
-        events.push(id, Entry::Closed(delivered(outcome)));
+        if !self.all.remove(id.key).is_unannounced {
+            events.push(id, Entry::Closed(delivered(outcome)));
+        }
     }
 }
 
 impl Peer {
+    /// Tells the user of the connection, if it has `opened`.
+    fn announce(&mut self, opened: Option<Opened>, events: &mut Events) {
+        let Some(opened) = opened else { return };
+        self.fallback.take().map(|fallback| fallback.finish(&self.address));
+        (self.certificates, self.is_unannounced) = (opened.certificates, false);
+        events.push(self.id, if opened.tag.is_some() { Entry::Accepted } else { Entry::Connected });
+    }
+
     #[inline]
     fn list(&mut self, to_flush: &mut Vec<Key>) {
         if self.connection.needs_attention() && !mem::replace(&mut self.is_listed, true) {

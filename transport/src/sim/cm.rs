@@ -118,7 +118,8 @@ impl World {
 
     pub fn connect(&mut self, id: Id, data: &[u8]) {
         self.check_ring_is_posted(id);
-        self.send_until_answered(id, State::RequestSent, padded(data, REQUEST_BYTES), MAX_RESENDS);
+        let data = padded(&self.tamper(data.into()).concat(), REQUEST_BYTES);
+        self.send_until_answered(id, State::RequestSent, data, MAX_RESENDS);
     }
 
     /// Accepts a request, or returns `false` if the client has left.
@@ -127,7 +128,8 @@ impl World {
         let is_wanted = self.sockets[&id].state == State::RequestReceived;
         if is_wanted {
             self.start_queue_pair(id, true);
-            self.send_until_answered(id, State::ReplySent, padded(data, REPLY_BYTES), MAX_RESENDS);
+            let data = padded(&self.tamper(data.into()).concat(), REPLY_BYTES);
+            self.send_until_answered(id, State::ReplySent, data, MAX_RESENDS);
         }
         is_wanted
     }

@@ -208,6 +208,12 @@ impl Sim {
         self.0.world.lock().nodes[at.index].last_packet.clone()
     }
 
+    /// Shows `tamperer` each greeting and each packet from now on. What it returns arrives instead. The device's
+    /// rules then count as kept, since the hosts cannot keep them.
+    pub fn tamper(&self, tamperer: impl FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send + 'static) {
+        self.0.world.lock().tamperer = Some(Box::new(tamperer));
+    }
+
     /// Lets a packet land in each queue pair of a host, as if it had long been in the network and
     /// had the right sequence number by chance.
     pub fn inject(&self, at: &Node, packet: &[u8]) {

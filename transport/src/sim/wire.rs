@@ -434,7 +434,10 @@ impl World {
                 (Some(bytes), Some(access)) => {
                     self.serve(handle, (sender, sequence), access, &bytes)
                 }
-                (Some(bytes), None) => self.land(handle, bytes),
+
+                (Some(bytes), None) => {
+                    self.tamper(bytes).into_iter().for_each(|bytes| self.land(handle, bytes))
+                }
                 (None, _) => {}
             }
         }

@@ -23,6 +23,9 @@ const LATENCY: Duration = Duration::from_micros(1);
 
 type Happening = Box<dyn FnOnce(&mut World) + Send>;
 
+/// Is shown a greeting or a packet, and returns what arrives in its place.
+pub(super) type Tamperer = Box<dyn FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send>;
+
 pub(super) struct World {
     clock: Arc<AtomicU64>,
     pub rng: fastrand::Rng,
@@ -42,6 +45,7 @@ pub(super) struct World {
     pub violations: Vec<String>,
     pub history: Vec<(Operation, (Time, u64, u32))>,
     pub bill: Bill,
+    pub tamperer: Option<Tamperer>,
 }
 
 /// What a NIC would have charged for sends, on all hosts.
@@ -119,6 +123,7 @@ impl World {
             violations: Vec::new(),
             history: Vec::new(),
             bill: Bill::default(),
+            tamperer: None,
         }
     }
 
@@ -225,7 +230,17 @@ impl World {
         self.latest.get(&ip).copied().filter(|node| self.is_online(*node))
     }
 
+    pub fn tamper(&mut self, bytes: Vec<u8>) -> Vec<Vec<u8>> {
+        match &mut self.tamperer {
+            Some(tamperer) => tamperer(bytes),
+            None => vec![bytes],
+        }
+    }
+
     pub fn violation(&mut self, what: &str) {
+        if self.tamperer.is_some() {
+            return;
+        }
         self.violations.push(format!("{what} at {:?}", self.now().since(Time::default())));
     }
 

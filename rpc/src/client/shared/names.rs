@@ -7,7 +7,7 @@ use spinrpc_transport::engine::{Host, lock, log};
 
 use super::member::{Dialler, Member};
 use super::status::SharedStatus;
-use crate::{Address, Result, sleep, spawn_blocking};
+use crate::{Address, Result, Settings, sleep, spawn_blocking};
 
 /// How soon a name that has never been found is looked up again, at the latest.
 const RETRY: Duration = Duration::from_secs(1);
@@ -16,7 +16,7 @@ const RETRY: Duration = Duration::from_secs(1);
 pub(super) async fn follow(name: &Member, dialler: &Dialler, interval: Duration) {
     let target = &name.status.target;
     loop {
-        match look_up(target).await {
+        match look_up(target, &dialler.options.settings).await {
             Ok(addresses) => {
                 let mut found = lock(&name.status.found);
                 let known: BTreeMap<_, _> =
@@ -40,7 +40,7 @@ pub(super) async fn follow(name: &Member, dialler: &Dialler, interval: Duration)
     }
 }
 
-async fn look_up(name: &str) -> Result<Vec<Address>> {
-    let name: Address = name.parse()?;
+async fn look_up(name: &str, settings: &Settings) -> Result<Vec<Address>> {
+    let name = name.parse::<Address>()?.with_tls_name(settings);
     spawn_blocking(move || Host::current().look_up(&name)).await?
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use spinrpc_transport::engine::{Clock, Host, Time, contain};
+use spinrpc_transport::engine::{Certificates, Clock, Host, Time, contain};
 
 use super::running::Job;
 use super::{IncomingHalf, WorkerInfo};
@@ -34,6 +34,7 @@ pub struct Peer {
     pub(crate) draining: Cancellation,
     /// What the accept hook returned.
     pub(crate) state: OnceCell<Box<dyn Any>>,
+    pub(in crate::session) certificates: OnceCell<Certificates>,
 }
 
 impl Peer {
@@ -48,12 +49,20 @@ impl Peer {
             is_traced: false,
             draining: Cancellation::default(),
             state: OnceCell::new(),
+            certificates: OnceCell::new(),
         }
     }
 
     /// Where it connects from. On `shm` that is `shm://pid-N`: a label, not a place to connect to.
     pub fn address(&self) -> &Address {
         &self.address
+    }
+
+    /// The certificates that it has shown and that have been verified, its own first. There are none without TLS, or
+    /// if the server asks for none. It needs the Cargo feature `tls`.
+    #[cfg(feature = "tls")]
+    pub fn certificates(&self) -> &[crate::rustls::pki_types::CertificateDer<'static>] {
+        self.certificates.get().map_or(&[], Certificates::chain)
     }
 
     /// The worker that serves it.

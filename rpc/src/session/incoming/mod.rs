@@ -50,7 +50,7 @@ pub(crate) struct IncomingHalf {
     worker: Rc<ServerWorker>,
     /// Its place in the worker's list.
     index: usize,
-    peer: Rc<Peer>,
+    pub(super) peer: Rc<Peer>,
     phase: Cell<Phase>,
     idleness: idle::Idleness,
     /// No later than the deadline of any running call, or of the hello.
@@ -135,6 +135,7 @@ impl IncomingHalf {
                 worker: worker.info,
                 clock: clock.clone(),
                 state: OnceCell::new(),
+                certificates: OnceCell::new(),
             }),
             worker: worker.clone(),
             phase: Cell::new(if has_hook { Phase::Greeting } else { Phase::Serving }),

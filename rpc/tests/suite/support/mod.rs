@@ -9,6 +9,7 @@ pub mod disk;
 pub mod logs;
 pub mod model;
 mod net;
+mod pki;
 pub mod probe;
 pub mod raw;
 mod served;
@@ -20,7 +21,7 @@ use std::time::Duration;
 
 use spinrpc::{Error, ErrorKind, Result};
 
-pub use self::net::{Fabric, Net};
+pub use self::net::{Fabric, Net, force_tls_if_asked};
 pub use self::served::Served;
 
 /// Makes tests of each `fn(&Net)`: on each fabric, with threads that spin and with ones that sleep,

@@ -7,10 +7,11 @@ use std::time::Duration;
 use std::{process, thread};
 
 use spinrpc::{Idle, Server, ServerBuilder, Settings};
-use spinrpc_transport::engine::{Host, Time};
+use spinrpc_transport::engine::{FORCED_TLS, Host, Time};
 use spinrpc_transport::sim::{Node, PoolLimits, Profile, Sim};
 
 use super::Served;
+use super::pki::Ca;
 
 /// Generous, since the guest is emulated.
 const TEST_LIMIT: Duration = Duration::from_secs(180);
@@ -37,8 +38,24 @@ pub enum Fabric {
     },
 }
 
+/// With `SPINRPC_TEST_TLS=1`, gives every connection of the process mutual TLS.
+pub fn force_tls_if_asked() {
+    if std::env::var_os("SPINRPC_TEST_TLS").is_none() {
+        return;
+    }
+    FORCED_TLS.get_or_init(|| {
+        let ca = Ca::new("test");
+        let identity = ca.issue(&["test"]);
+        Settings::new()
+            .tls_client(ca.client(&identity))
+            .tls_server(ca.server(&identity))
+            .tls_name("test")
+    });
+}
+
 impl Net {
     fn new(fabric: Fabric) -> Self {
+        force_tls_if_asked();
         Self { fabric, policy: Idle::Spin, own_bytes: 408 << 10 }
     }
 
@@ -80,6 +97,10 @@ impl Net {
     /// Its threads sleep as soon as they can, which is when a wake-up is most easily lost.
     pub fn asleep(self) -> Self {
         Self { policy: Idle::SleepAfter(Duration::ZERO), ..self }
+    }
+
+    pub fn has_tls(&self) -> bool {
+        FORCED_TLS.get().is_some()
     }
 
     pub fn is_simulated(&self) -> bool {

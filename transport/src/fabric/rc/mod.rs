@@ -251,7 +251,13 @@ impl<Q: QueuePair> Primed<Q> {
     /// allowed to be lean keeps the peer's whole too.
     pub fn features(&self, may_be_lean: bool, mtu: Option<u16>) -> Features {
         let is_lean = self.queue_pair.buffers().is_lean();
-        Features { can_grow: may_be_lean, is_lean, probe_byte: self.queue_pair.probe_byte(), mtu }
+        Features {
+            can_grow: may_be_lean,
+            is_lean,
+            probe_byte: self.queue_pair.probe_byte(),
+            mtu,
+            ..Features::default()
+        }
     }
 
     #[cfg(all(test, rdma))]

@@ -66,7 +66,7 @@ impl Receiver {
         assert!(len as usize <= self.buffers.ring.slot_bytes(), "a slot is shorter than that");
         // SAFETY: the completion gave the slot back, and the sink's borrow ends before the slot goes to the
         // device again or to the pool.
-        sink.take_packet(self.key, unsafe { slice::from_raw_parts(address, len as usize) });
+        sink.take_packet(self.key, unsafe { slice::from_raw_parts_mut(address, len as usize) });
         let is_retiring = self.buffers.is_retiring();
         if is_retiring {
             self.buffers.retire(slot);

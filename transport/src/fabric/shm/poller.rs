@@ -118,8 +118,8 @@ impl Polled {
         if len > FIRST_LINE_BYTES {
             return self.deliver_long(len, buffer, sink);
         }
-        let line = self.inlet.reader.read_line();
-        sink.take_packet(self.key, &line[..len]);
+        let mut line = self.inlet.reader.read_line();
+        sink.take_packet(self.key, &mut line[..len]);
         self.inlet.reader.post_receives(1);
     }
 
@@ -130,7 +130,7 @@ impl Polled {
             return sink.take(self.key, Completion::Failed(offence));
         }
         self.inlet.reader.read(&mut buffer[..len]);
-        sink.take_packet(self.key, &buffer[..len]);
+        sink.take_packet(self.key, &mut buffer[..len]);
         self.inlet.reader.post_receives(1);
     }
 

@@ -57,6 +57,7 @@ fn receive(socket: &UnixSocket) -> rustix::io::Result<(Vec<u8>, Vec<OwnedFd>)> {
 
 fn hello() -> Vec<u8> {
     Greeting {
+        as_received: Default::default(),
         protocol: Protocol::MESSAGES,
         nonce: 0,
         ring: RING,

@@ -36,6 +36,11 @@ struct Reader {
     failure: Option<Error>,
 }
 
+fn last(bytes: &mut [u8], count: usize) -> &mut [u8] {
+    let start = bytes.len() - count;
+    &mut bytes[start..]
+}
+
 impl Reader {
     fn join(&mut self, key: Key, listed: &mut VecDeque<Key>) {
         if !std::mem::replace(&mut self.is_listed, true) {
@@ -67,26 +72,31 @@ impl Reader {
             }
         };
         start.copy_from_slice(&self.held);
-        let (mut rest, mut delivered) = (&buffer[..self.held.len() + count], 0);
+        let (mut rest, mut delivered) = (&mut buffer[..self.held.len() + count], 0);
         self.holds_packet = false;
         if self.is_landing {
             (rest, delivered) = (self.land(key, rest, sink)?, 1);
         }
-        while let Some((&len, after)) = rest.split_first_chunk::<LENGTH_BYTES>() {
+        while let Some(&len) = rest.first_chunk::<LENGTH_BYTES>() {
             if len == ESCAPE {
-                let Some(after) = lock(&self.stream.transfers).take_head(after)? else { break };
-                (rest, delivered) = (self.land(key, after, sink)?, delivered + 1);
+                let Some(after) = lock(&self.stream.transfers).take_head(&rest[LENGTH_BYTES..])?
+                else {
+                    break;
+                };
+                let after = after.len();
+                (rest, delivered) = (self.land(key, last(rest, after), sink)?, delivered + 1);
                 continue;
             }
             let len = usize::from(u16::from_le_bytes(len));
             if len > self.ring.slot_bytes() {
                 return Err(Error::protocol("it sent a packet longer than a slot"));
-            }
-            let Some((packet, after)) = after.split_at_checked(len) else { break };
-            if delivered >= limit {
+            } else if rest.len() < LENGTH_BYTES + len {
+                break;
+            } else if delivered >= limit {
                 self.holds_packet = true;
                 break;
             }
+            let (packet, after) = rest[LENGTH_BYTES..].split_at_mut(len);
             sink.take_packet(key, packet);
             (rest, delivered) = (after, delivered + 1);
         }
@@ -114,17 +124,18 @@ impl Reader {
     fn land<'a>(
         &mut self,
         key: Key,
-        mut bytes: &'a [u8],
+        bytes: &'a mut [u8],
         sink: &mut impl Sink,
-    ) -> Result<&'a [u8]> {
-        let mut transfers = lock(&self.stream.transfers);
-        transfers.land(&mut bytes)?;
+    ) -> Result<&'a mut [u8]> {
+        let (mut transfers, mut rest) = (lock(&self.stream.transfers), &*bytes);
+        transfers.land(&mut rest)?;
+        let rest = rest.len();
         self.is_landing = transfers.is_landing();
         drop(transfers);
         if !self.is_landing {
             sink.take(key, Completion::Sent(0));
         }
-        Ok(bytes)
+        Ok(last(bytes, rest))
     }
 
     /// Reads and reports. Returns how many completions it gave, and whether more may wait.

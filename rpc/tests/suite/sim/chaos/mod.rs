@@ -56,6 +56,7 @@ struct Run {
 
 impl Run {
     fn new(rng: &mut Rng) -> Rc<Self> {
+        crate::support::force_tls_if_asked();
         let sim = Sim::with_devices(rng.u64(..), profile(rng));
         // An assertion that fails inside a task would otherwise end only that task.
         sim.fail_on_panics(true);

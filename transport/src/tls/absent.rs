@@ -1,0 +1,54 @@
+//! The types of a build without TLS. None has a value.
+
+use super::{HandshakeStep, TlsSettings};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone)]
+pub(crate) enum Acceptor {}
+
+pub(crate) enum Dialler {}
+
+pub(crate) enum Handshake {}
+
+/// Its field is private, so that its users are not told that their code cannot be reached.
+pub(crate) struct PacketKey(std::convert::Infallible);
+
+fn unsupported() -> Error {
+    Error::new(ErrorKind::Unsupported, "this build has no TLS; rebuild with `--features tls`")
+}
+
+impl Acceptor {
+    pub fn new(_: &TlsSettings) -> Result<Self> {
+        Err(unsupported())
+    }
+
+    pub fn start(&self) -> Result<Handshake> {
+        match *self {}
+    }
+}
+
+impl Dialler {
+    pub fn new(_: &TlsSettings, _host: &str) -> Result<Self> {
+        Err(unsupported())
+    }
+
+    pub fn start(&self) -> Result<Handshake> {
+        match *self {}
+    }
+}
+
+impl Handshake {
+    pub fn take(&mut self, _: &[u8]) -> HandshakeStep {
+        match *self {}
+    }
+}
+
+impl PacketKey {
+    pub fn seal(&mut self, _: &[u8], _: &mut [u8]) -> Result<[u8; super::TAG_BYTES]> {
+        match self.0 {}
+    }
+
+    pub fn open(&mut self, _: &[u8], _: &mut [u8]) -> Result<()> {
+        match self.0 {}
+    }
+}

@@ -1,0 +1,143 @@
+//! From the settings to the start of a handshake.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+
+use rustls::pki_types::ServerName;
+use rustls::quic::{ClientConnection, ServerConnection, Version};
+use rustls::{ClientConfig, ServerConfig};
+
+use super::files::Files;
+use super::{Handshake, TlsSettings};
+use crate::contain::log;
+use crate::os::lock::lock;
+use crate::{Error, ErrorKind, Result};
+
+/// It keeps a certificate that also serves another protocol from being used to confuse the two.
+const ALPN: &[u8] = b"spinrpc/1";
+
+pub(super) fn invalid(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidSettings, message)
+}
+
+fn unusable(error: rustls::Error) -> Error {
+    invalid(format_args!(
+        "the TLS configuration cannot be used ({error}); it needs TLS 1.3, and ciphers that work with QUIC"
+    ))
+}
+
+/// Sessions are never resumed, so each connection's certificates are verified afresh, and there is no early data.
+fn adapt_client(mut config: ClientConfig) -> Arc<ClientConfig> {
+    config.alpn_protocols = vec![ALPN.into()];
+    config.resumption = rustls::client::Resumption::disabled();
+    config.enable_early_data = false;
+    Arc::new(config)
+}
+
+fn adapt_server(mut config: ServerConfig) -> Arc<ServerConfig> {
+    config.alpn_protocols = vec![ALPN.into()];
+    config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+    (config.send_tls13_tickets, config.max_early_data_size) = (0, 0);
+    Arc::new(config)
+}
+
+impl TlsSettings {
+    pub fn set_client(&mut self, config: Arc<ClientConfig>) {
+        self.client = Some(Arc::new(AssertUnwindSafe(adapt_client(Arc::unwrap_or_clone(config)))));
+    }
+
+    pub fn set_server(&mut self, config: Arc<ServerConfig>) {
+        self.server = Some(Arc::new(AssertUnwindSafe(adapt_server(Arc::unwrap_or_clone(config)))));
+    }
+}
+
+/// Starts the handshakes of one connect.
+pub(crate) struct Dialler {
+    config: Arc<ClientConfig>,
+    name: ServerName<'static>,
+}
+
+impl Dialler {
+    /// Reads the files, if there are any. The server's certificate must be for `host`, unless the settings
+    /// have a name.
+    pub fn new(settings: &TlsSettings, host: &str) -> Result<Self> {
+        let config = match &settings.client {
+            _ if settings.has_files() => adapt_client(Files::read(settings)?.client()?),
+            Some(config) => config.0.clone(),
+            None => {
+                return Err(invalid(
+                    "the settings ask for TLS, but have nothing to check a server with; add `tls_ca`, or a client's configuration",
+                ));
+            }
+        };
+        let name = settings.name.as_deref().unwrap_or(host).trim().trim_matches(['[', ']']);
+        let not_a_name = |_| {
+            invalid(format_args!(
+                "{name:?} cannot be in a certificate; set `tls_name` to a DNS name or an IP address"
+            ))
+        };
+        Ok(Self { config, name: name.to_owned().try_into().map_err(not_a_name)? })
+    }
+
+    pub fn start(&self) -> Result<Handshake> {
+        let started =
+            ClientConnection::new(self.config.clone(), Version::V1, self.name.clone(), Vec::new());
+        Ok(Handshake::new(started.map_err(unusable)?.into()))
+    }
+}
+
+/// Starts the handshakes of one listener.
+#[derive(Clone)]
+pub(crate) struct Acceptor(Arc<Mutex<Source>>);
+
+struct Source {
+    config: Arc<ServerConfig>,
+    /// Where the files are, and what they held when they were last read.
+    files: Option<(TlsSettings, Option<Files>)>,
+}
+
+impl Acceptor {
+    /// Reads the files, if there are any.
+    pub fn new(settings: &TlsSettings) -> Result<Self> {
+        let source = match &settings.server {
+            _ if settings.has_files() => {
+                let files = Files::read(settings)?;
+                Source {
+                    config: adapt_server(files.server()?),
+                    files: Some((settings.clone(), Some(files))),
+                }
+            }
+            Some(config) => Source { config: config.0.clone(), files: None },
+            None => {
+                return Err(invalid(
+                    "the settings ask for TLS, but have no certificate to serve with; add `tls_cert` and `tls_key`, or a server's configuration",
+                ));
+            }
+        };
+        let this = Self(Arc::new(Mutex::new(source)));
+        this.start().map(|_| this)
+    }
+
+    pub fn start(&self) -> Result<Handshake> {
+        let mut source = lock(&self.0);
+        if let Err(error) = source.refresh() {
+            log!(warn, "keeping the earlier TLS certificate: {error}");
+        }
+        let started = ServerConnection::new(source.config.clone(), Version::V1, Vec::new());
+        Ok(Handshake::new(started.map_err(unusable)?.into()))
+    }
+}
+
+impl Source {
+    /// Takes up files that have been renewed. It fails once for each change that it cannot use, as when only one
+    /// of a certificate and its key has been replaced so far.
+    fn refresh(&mut self) -> Result<()> {
+        let Some((settings, known)) = &mut self.files else { return Ok(()) };
+        let read = Files::read(settings);
+        if read.as_ref().ok() != known.as_ref() {
+            *known = None;
+            self.config = adapt_server(known.insert(read?).server()?);
+        }
+        Ok(())
+    }
+}

@@ -169,6 +169,7 @@ pub use self::threads::{BlockingHandle, spawn_blocking};
 #[doc = include_str!("../../docs/bulk.md")]
 #[doc = include_str!("../../docs/observing.md")]
 #[doc = include_str!("../../docs/simulation.md")]
+#[doc = include_str!("../../docs/security.md")]
 struct Manual;
 
 /// What generated code and the `spinrpc` command need. It may change in any release.

@@ -115,7 +115,11 @@ impl EventLoop {
     /// Acts on the connections that have begun to drain, or have ended.
     #[cold]
     pub(super) fn settle(&self) -> bool {
-        for key in self.runtime.changed.take() {
+        // A connection's end ends its rails. They must let go of its loans even if the thread now goes away.
+        let batches = std::iter::from_fn(|| {
+            Some(self.runtime.changed.take()).filter(|keys| !keys.is_empty())
+        });
+        for key in batches.flatten() {
             let Some(session) = self.sessions.borrow().get(key).cloned() else { continue };
             if let Some(opened) = session.io.take_opened() {
                 self.secured(&session, opened);

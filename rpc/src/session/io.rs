@@ -277,6 +277,10 @@ impl SessionIo {
     #[cold]
     pub fn abort(&self, cause: Error) {
         self.with(|connection| connection.abort(cause));
+        // It is settled in this turn, even if its flush is still to come.
+        if self.connection.borrow().has_changed() {
+            self.list_as_changed();
+        }
     }
 
     /// Says goodbye after all that is queued, or cancels a connect.

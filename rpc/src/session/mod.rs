@@ -107,13 +107,15 @@ impl Session {
                     OutgoingHalf::calling_back(&this.bulk, peer.clone(), window)
                 });
                 let streams = Pipes::new(&this.bulk, Some(worker.in_flight.clone()));
+                let wants_rails =
+                    hello.wants_rails && this.io.with(|connection| connection.allows_one_sided());
                 this.incoming = Some(IncomingHalf::open(
                     worker,
                     streams,
                     this.outgoing.as_ref(),
                     peer,
                     connect_timeout,
-                    hello.wants_rails,
+                    wants_rails,
                 ));
                 this.show(certificates);
             }

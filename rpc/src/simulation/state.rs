@@ -89,7 +89,7 @@ impl State {
         assert!(hosts.len() < MAX_HOSTS, "a simulation has at most {MAX_HOSTS} hosts");
         let is_free = |ip: &IpAddr| hosts.iter().all(|host| host.ip != *ip);
         let mut usual =
-            (hosts.len() as u32..).map(|n| Ipv4Addr::from_bits(10 << 24 | n + 1).into());
+            (hosts.len() as u32..).map(|n| Ipv4Addr::from_bits((10 << 24) | (n + 1)).into());
         let ip = name
             .parse()
             .ok()

@@ -127,11 +127,36 @@ fn the_check_of_determinism_shows_where_two_runs_part() {
 
 #[test]
 fn misuse_fails_with_its_cause() {
-    has_all(&failure(|cluster| Ok(cluster.host("test").crash())), &["cannot crash"]);
+    has_all(
+        &failure(|cluster| {
+            cluster.host("test").crash();
+            Ok(())
+        }),
+        &["cannot crash"],
+    );
     has_all(&failure(|cluster| Ok(_ = cluster.host("a:1"))), &["cannot name a host"]);
-    has_all(&failure(|cluster| Ok(cluster.random_faults([], millis(1)))), &["at least one host"]);
+    has_all(
+        &failure(|cluster| {
+            cluster.random_faults([], millis(1));
+            Ok(())
+        }),
+        &["at least one host"],
+    );
     has_all(&failure(|_| Ok(_ = run(2, |_| Ok(())))), &["inside another"]);
     let mut escaped = None;
-    assert_eq!(run(1, |cluster| Ok(escaped = Some(cluster.host("old")))).failure(), None);
-    has_all(&failure(|_| Ok(escaped.unwrap().crash())), &["after its run"]);
+    assert_eq!(
+        run(1, |cluster| {
+            escaped = Some(cluster.host("old"));
+            Ok(())
+        })
+        .failure(),
+        None
+    );
+    has_all(
+        &failure(|_| {
+            escaped.unwrap().crash();
+            Ok(())
+        }),
+        &["after its run"],
+    );
 }

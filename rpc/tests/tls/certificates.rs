@@ -174,6 +174,18 @@ fn a_side_that_asks_for_tls_never_goes_without() {
         spinrpc::ErrorKind::NotListening,
         "only one side",
     );
+    let (ours, query) = (files.ca.server(&files.client), files.query(["server", "server.key", ""]));
+    fails(
+        vault().tls(ours).listen(format!("tcp://127.0.0.1:0?{query}")).start(),
+        InvalidSettings,
+        "only one of them",
+    );
+    let builder = Connection::builder().tls(files.ca.client(&files.client));
+    fails(
+        builder.connect(format!("{}?{}", secure.addresses()[0], files.query(ANONYMOUS))),
+        InvalidSettings,
+        "only one of them",
+    );
     let clients_only = spinrpc::Settings::new().tls_client(files.ca.client(&files.client));
     fails(
         vault().settings(clients_only).listen("tcp://127.0.0.1:0").start(),

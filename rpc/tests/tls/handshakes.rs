@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use spinrpc::rustls::ClientConfig;
 use spinrpc::rustls::server::{ClientHello, ResolvesServerCert};
 use spinrpc::rustls::sign::CertifiedKey;
-use spinrpc::simulation::check;
+use spinrpc::simulation::{Cluster, check};
 use spinrpc::{Connection, ErrorKind, Settings, now, sleep};
 use spinrpc_transport::{Event, Events, Hub, Listener};
 
@@ -67,6 +68,82 @@ fn a_handshake_that_stalls_holds_a_place_until_the_connect_timeout() {
         sleep(Duration::from_millis(600)).wait();
         Ok(VaultClient::new(options.connect("rdma://test:1")?).whoami().wait().map(drop)?)
     });
+}
+
+/// Starts a client of `rdma://test:1` that is frozen `after` that long. Each of its packets takes 10 ms.
+fn stall(cluster: &Cluster, config: ClientConfig, after: Duration) {
+    let (slow, settings) = (cluster.host("slow"), Settings::new().tls_client(config));
+    cluster.delay(&slow, &cluster.host("test"), Duration::from_millis(10));
+    slow.spawn(move || {
+        Ok(spinrpc_transport::Connection::connect_with("rdma://test:1", &settings).is_ok())
+    });
+    cluster.host("test").spawn(move || {
+        sleep(after).wait();
+        slow.freeze();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_client_that_stalls_at_any_step_neither_keeps_a_hub_from_ending_nor_is_accepted_dead() {
+    let ca = Ca::new("ca");
+    let identity = ca.issue(&["test"]);
+    let settings = Settings::new().tls_server(ca.server(&identity));
+    for after in (5..120).step_by(10).map(Duration::from_millis) {
+        check(0..1, |cluster| {
+            let mut hub = Hub::with_settings(&settings)?;
+            hub.listen("rdma://0.0.0.0:1")?;
+            stall(cluster, ca.client(&identity), after);
+            Ok(hub.wait(&mut Events::new(), Some(Duration::from_millis(200)))?)
+        });
+        check(0..1, |cluster| {
+            let listener = Listener::bind_with(
+                "rdma://0.0.0.0:1?connect_timeout=1s&keep_alive=60s",
+                &settings,
+            )?;
+            stall(cluster, ca.client(&identity), after);
+            sleep(Duration::from_secs(2)).wait();
+            if let Some(Err(error)) = listener.try_accept()?.map(|mut ours| ours.try_recv()) {
+                assert_eq!(error.kind(), ErrorKind::Closed);
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_client_that_has_failed_and_stays_keeps_its_place_among_the_handshakes() {
+    let ca = Ca::new("ca");
+    let (identity, stranger) = (ca.issue(&["test"]), Ca::new("other").issue(&["test"]));
+    let was_full = Mutex::new(Vec::new());
+    for after in (25..120).step_by(10).map(Duration::from_millis) {
+        check(0..1, |cluster| {
+            let _server = vault()
+                .tls(ca.server(&identity))
+                .max_handshakes(1)
+                .listen("rdma://0.0.0.0:1")
+                .start()?;
+            let (options, slow) =
+                (Connection::builder().tls(ca.client(&stranger)), cluster.host("slow"));
+            cluster.delay(&slow, &cluster.host("test"), Duration::from_millis(10));
+            let (stays, gone) = std::sync::mpsc::channel::<()>();
+            slow.spawn(move || {
+                fails(options.connect("rdma://test:1"), ErrorKind::Tls, "unknown CA");
+                Ok(stays.send(())?)
+            });
+            sleep(after).wait();
+            slow.freeze();
+            sleep(Duration::from_millis(200)).wait();
+            let second = Connection::builder().tls(ca.client(&identity)).connect("rdma://test:1");
+            was_full.lock().unwrap().push((
+                gone.try_recv().is_ok(),
+                second.is_err_and(|error| error.kind() == ErrorKind::ServerFull),
+            ));
+            Ok(())
+        });
+    }
+    let was_full = was_full.into_inner().unwrap();
+    assert!(was_full.iter().all(|(has_left, was_full)| has_left != was_full), "{was_full:?}");
 }
 
 #[test]

@@ -159,12 +159,13 @@ fn every_flipped_bit_of_a_conversation_is_refused() {
 }
 
 #[test]
-fn a_sealed_packet_that_is_changed_replayed_dropped_or_reordered_has_an_error_of_its_own() {
+fn a_sealed_packet_that_is_changed_cut_replayed_or_replaced_by_a_goodbye_has_an_error_of_its_own() {
     let settings = mutual();
     let recording = record(&settings);
     // The client's first message: a header, a frame's prefix, eight bytes and a tag.
     let victim = recording.iter().position(|packet| packet.len() == 6 + 3 + 8 + 16).unwrap();
-    let attacks: [fn(Vec<u8>) -> Vec<Vec<u8>>; 4] = [
+    type Attack = fn(Vec<u8>) -> Vec<Vec<u8>>;
+    let attacks: [Attack; 4] = [
         |bytes| vec![[&bytes[..10], &[!bytes[10]], &bytes[11..]].concat()],
         |bytes| vec![bytes[..bytes.len() - 1].into()],
         |bytes| vec![bytes.clone(), bytes],
@@ -178,20 +179,27 @@ fn a_sealed_packet_that_is_changed_replayed_dropped_or_reordered_has_an_error_of
             );
         assert!(errors.contains(&ErrorKind::Tampered), "{errors:?}");
     }
-    // The client's opening packet is sealed too, and its first message follows at once.
-    let opening = recording[..victim]
-        .iter()
-        .rposition(|packet| packet.len() == 6 + 16 && packet[1] < 0x40)
-        .unwrap();
+}
+
+#[test]
+fn a_sealed_packet_that_is_dropped_or_overtaken_has_that_error_too() {
+    let settings = mutual();
     for is_reordered in [false, true] {
-        let mut held = None;
-        let errors = errors_under(&settings, move |number, bytes| match number {
-            _ if number == opening => Vec::from_iter(held.replace(bytes)),
-            _ if number == victim => {
-                [bytes].into_iter().chain(held.take().filter(|_| is_reordered)).collect()
-            }
-            _ => vec![bytes],
+        simulation::check(0..1, |cluster| {
+            let listener = Listener::bind_with("rdma://0.0.0.0:1", &settings)?;
+            let mut client = spinrpc_transport::Connection::connect_with(
+                "rdma://test:1?tls_name=server",
+                &settings,
+            )?;
+            let (mut server, mut held) = (listener.accept()?, None);
+            let tamperer = move |bytes| match held.take() {
+                None => Vec::from_iter(held.replace(bytes)),
+                Some(first) => [bytes].into_iter().chain(is_reordered.then_some(first)).collect(),
+            };
+            cluster.with_simulator(|sim| sim.tamper(tamperer));
+            client.send(b"first").and_then(|()| client.send(b"second"))?;
+            crate::fails(server.recv(), ErrorKind::Tampered, "dropped or reordered");
+            Ok(())
         });
-        assert!(errors.contains(&ErrorKind::Tampered), "{errors:?}");
     }
 }

@@ -69,7 +69,8 @@ impl Channel {
     pub fn new(terms: Terms) -> Self {
         let mut outbound =
             Outbound::new(terms.packet_bytes() - if terms.has_tls() { TAG_BYTES } else { 0 });
-        if terms.side == Side::Client {
+        // With TLS, the handshake opens the connection.
+        if terms.side == Side::Client && !terms.has_tls() {
             outbound.push_empty_packet();
         }
         Self {
@@ -233,6 +234,10 @@ impl Channel {
     /// Stops or resumes messages and the goodbye. Credits and a handshake's packets go all the same.
     pub fn hold_messages(&mut self, hold: bool) {
         self.holds_messages = hold;
+    }
+
+    pub fn holds_messages(&self) -> bool {
+        self.holds_messages
     }
 
     /// Whether a data packet could leave now, between polls.

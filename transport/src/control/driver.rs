@@ -68,6 +68,8 @@ pub(super) struct Record {
     pub dialler: Option<Arc<tls::Dialler>>,
     /// The TLS handshake, for as long as it can take bytes.
     tls: Option<Box<tls::Handshake>>,
+    /// Whether a server's connection has TLS and no sealed packets yet. That lasts if its handshake fails.
+    is_securing: bool,
 }
 
 impl<M: Manager> Driver<M> {
@@ -137,11 +139,9 @@ impl<M: Manager> Driver<M> {
             Request::DeviceAddresses(reply) => _ = reply.send(self.manager.device_addresses()),
             Request::Registrars(reply) => _ = reply.send(self.manager.registrars()),
             Request::Step(input) => self.step(connection_id, input, now),
-            Request::Secured => self
-                .connections
-                .get_mut(&connection_id)
-                .into_iter()
-                .for_each(|connection| connection.tls = None),
+            Request::Secured => {
+                self.connections.get_mut(&connection_id).into_iter().for_each(Record::finish_tls)
+            }
             Request::Handshake(bytes) => self
                 .connections
                 .get_mut(&connection_id)
@@ -321,10 +321,12 @@ impl<M: Manager> Driver<M> {
             listener.ok_or_else(|| Refusal::stopping("it has stopped listening"))?;
         hello.expect(listening.protocol)?;
         hello.expect_tls(Side::Client, listening.tls.is_some())?;
-        connection.tls =
-            listening.tls.as_ref().map(|acceptor| acceptor.start().map(Box::new)).transpose()?;
         let admission =
             listening.gate.admit(&hello.payload, self.manager.numa_node(connection.id()))?;
+        connection.tls =
+            listening.tls.as_ref().map(|acceptor| acceptor.start().map(Box::new)).transpose()?;
+        connection.is_securing = connection.tls.is_some();
+
         let (ring, worker) = (connection.settings.ring(M::RING), admission.worker.worker_id());
         let may_be_lean = connection.settings.may_be_lean() && hello.features.can_grow;
         let welcome = Greeting {
@@ -425,6 +427,7 @@ impl Record {
             handshake: None,
             dialler: None,
             tls: None,
+            is_securing: false,
         }
     }
 
@@ -450,12 +453,16 @@ impl Record {
         self.tls.take_if(|_| {
             step.outcome.as_ref().is_some_and(|outcome| outcome.is_err() || self.listener.is_some())
         });
-        self.review_handshake();
         self.worker().post(Notice::Handshake(self.connection_id, Box::new(step)));
     }
 
+    fn finish_tls(&mut self) {
+        (self.tls, self.is_securing) = (None, false);
+        self.review_handshake();
+    }
+
     fn review_handshake(&mut self) {
-        self.handshake.take_if(|_| !self.machine.is_answering() && self.tls.is_none());
+        self.handshake.take_if(|_| !self.machine.is_answering() && !self.is_securing);
     }
 
     fn id(&self) -> Id {

@@ -364,7 +364,11 @@ impl Connection {
             let room = room.and_then(|()| {
                 if self.is_securing() && !is_early { self.transmit_handshake() } else { Ok(()) }
             });
-            let posted = room.and_then(|()| self.channel.transmit(&mut *self.link, is_early));
+            // After a handshake that has just ended, the switch is about to carry the credits.
+            let may_wait = self.is_securing() && self.has_changed();
+            let posted = room.and_then(|()| {
+                if may_wait { Ok(()) } else { self.channel.transmit(&mut *self.link, is_early) }
+            });
             if let Err(cause) = posted.and_then(|()| self.link.flush()) {
                 self.drain(cause);
             }

@@ -101,6 +101,11 @@ impl Connection {
         cfg!(feature = "tls") && self.securing.is_some()
     }
 
+    /// Whether the connection is securing, or has ended while it was and is not yet settled.
+    pub(crate) fn lacks_its_tls(&self) -> bool {
+        self.channel.holds_messages()
+    }
+
     /// Whether loans may be reached by one-sided transfers, which no cipher covers.
     pub fn allows_one_sided(&mut self) -> bool {
         self.link.sealed().is_none_or(|link| link.allows_one_sided())

@@ -69,13 +69,21 @@ impl Standalone {
         if let Some(opened) = connection.take_opened() {
             self.opened.set(Some(opened));
         }
-        if connection.has_changed()
-            && let Some(outcome) = self.endpoint.settle(KEY, connection)
-        {
-            self.outcome.replace(Some(outcome));
-            spares::trim();
+        if connection.has_changed() {
+            self.settle(connection);
         }
         busy
+    }
+
+    #[cold]
+    fn settle(&self, connection: &mut Connection) {
+        let lacks_its_tls = connection.lacks_its_tls();
+        let Some(outcome) = self.endpoint.settle(KEY, connection) else { return };
+        if lacks_its_tls {
+            self.opened.take();
+        }
+        self.outcome.replace(Some(outcome));
+        spares::trim();
     }
 
     #[cold]

@@ -84,7 +84,7 @@ impl Connection {
         loop {
             idle_turns = if inbox.turn(&transport, false) { 0 } else { idle_turns + 1 };
             // Until TLS is set up in both directions, the peer depends on this side's polling.
-            let is_securing = transport.with(|connection| connection.is_securing()) == Some(true);
+            let is_securing = transport.with(|connection| connection.lacks_its_tls()) == Some(true);
             if !is_securing && let Some(opened) = transport.opened.take() {
                 return Ok(Self {
                     transport: ProcessLocal::new(transport),

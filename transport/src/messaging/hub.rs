@@ -228,7 +228,7 @@ impl Hub {
         events.clear();
         let deadline =
             limit.map_or(Time::NEVER, |limit| parts.endpoint.host().clock().deadline(limit.into()));
-        parts.wait(events, deadline);
+        parts.wait(events, deadline, |_| false);
         Ok(())
     }
 
@@ -240,7 +240,8 @@ impl Hub {
         let Parts { endpoint, peers, .. } = self.parts()?;
         events.clear();
         let armed_until = endpoint.arm();
-        let until = Waiting { endpoint, peers, events, deadline: armed_until }.last_turn();
+        let until = Waiting { endpoint, peers, events, deadline: armed_until, is_over: |_| false }
+            .last_turn();
         Ok(until.since(endpoint.host().clock().now()).min(LONGEST_SLEEP))
     }
 }
@@ -255,9 +256,12 @@ impl Parts {
         self.peers.flush();
     }
 
-    fn wait(&mut self, events: &mut Events, deadline: Time) {
+    fn wait(&mut self, events: &mut Events, deadline: Time, is_over: fn(&Peers) -> bool) {
         let (endpoint, idle) = (&self.endpoint, self.peers.idle.unwrap_or_default());
-        endpoint.wait(idle, &mut Waiting { endpoint, peers: &mut self.peers, events, deadline });
+        endpoint.wait(
+            idle,
+            &mut Waiting { endpoint, peers: &mut self.peers, events, deadline, is_over },
+        );
     }
 }
 
@@ -267,12 +271,16 @@ struct Waiting<'a> {
     peers: &'a mut Peers,
     events: &'a mut Events,
     deadline: Time,
+    /// Ends the wait without an event.
+    is_over: fn(&Peers) -> bool,
 }
 
 impl Turns for Waiting<'_> {
     fn is_done(&mut self) -> bool {
         let has_passed = |deadline| self.endpoint.host().clock().now_for(deadline) >= deadline;
-        !self.events.is_empty() || (self.deadline != Time::NEVER && has_passed(self.deadline))
+        !self.events.is_empty()
+            || (self.is_over)(self.peers)
+            || (self.deadline != Time::NEVER && has_passed(self.deadline))
     }
 
     fn turn(&mut self) -> bool {
@@ -301,7 +309,9 @@ impl Drop for Hub {
         parts.peers.ids().into_iter().for_each(|peer| parts.close(peer));
         while !parts.peers.is_empty() {
             events.clear();
-            parts.wait(&mut events, Time::NEVER);
+            // A client that is still in its TLS handshake ends without an event.
+            parts.wait(&mut events, Time::NEVER, Peers::is_empty);
+
             for event in events.iter() {
                 if let super::Event::Accepted(late) = event {
                     parts.close(late);

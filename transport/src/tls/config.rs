@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use rustls::pki_types::ServerName;
 use rustls::quic::{ClientConnection, ServerConnection, Version};
+use rustls::server::ProducesTickets;
 use rustls::{ClientConfig, ServerConfig};
 
 use super::files::Files;
@@ -37,8 +38,39 @@ fn adapt_client(mut config: ClientConfig) -> Arc<ClientConfig> {
 fn adapt_server(mut config: ServerConfig) -> Arc<ServerConfig> {
     config.alpn_protocols = vec![ALPN.into()];
     config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
+    config.ticketer = Arc::new(NoTickets);
+
     (config.send_tls13_tickets, config.max_early_data_size) = (0, 0);
     Arc::new(config)
+}
+
+/// A ticketer of the user's would let a ticket from another service, which may verify no client, resume here.
+#[derive(Debug)]
+struct NoTickets;
+
+impl ProducesTickets for NoTickets {
+    fn enabled(&self) -> bool {
+        false
+    }
+
+    fn lifetime(&self) -> u32 {
+        0
+    }
+
+    fn encrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn decrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+}
+
+/// If the files won, they would silently drop the configuration's verifier.
+fn both_given() -> Error {
+    invalid(
+        "the address has TLS files, and the program has its own TLS configuration; use only one of them",
+    )
 }
 
 impl TlsSettings {
@@ -62,7 +94,8 @@ impl Dialler {
     /// have a name.
     pub fn new(settings: &TlsSettings, host: &str) -> Result<Self> {
         let config = match &settings.client {
-            _ if settings.has_files() => adapt_client(Files::read(settings)?.client()?),
+            Some(_) if settings.has_files() => return Err(both_given()),
+            None if settings.has_files() => adapt_client(Files::read(settings)?.client()?),
             Some(config) => config.0.clone(),
             None => {
                 return Err(invalid(
@@ -100,7 +133,8 @@ impl Acceptor {
     /// Reads the files, if there are any.
     pub fn new(settings: &TlsSettings) -> Result<Self> {
         let source = match &settings.server {
-            _ if settings.has_files() => {
+            Some(_) if settings.has_files() => return Err(both_given()),
+            None if settings.has_files() => {
                 let files = Files::read(settings)?;
                 Source {
                     config: adapt_server(files.server()?),

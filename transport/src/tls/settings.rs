@@ -28,7 +28,6 @@ impl TlsSettings {
         self.has_files() || self.name.is_some()
     }
 
-    /// Files take the place of a configuration.
     pub fn has_files(&self) -> bool {
         self.cert.is_some() || self.key.is_some() || self.ca.is_some()
     }

@@ -59,7 +59,7 @@ fn serve(host: &Host) -> simulation::Result<Server> {
     if rng.bool() {
         builder = builder.idle_timeout(millis(rng.u64(1..20)));
     }
-    let builder = builder.call_window(rng.usize(1..12), 4000).interceptor(|_| Tracing::default());
+    let builder = builder.call_window(rng.usize(1..12), 4000).interceptor(|_| Tracing);
     Ok(builder.service(move |_| ShardServer::new(host.clone())).start()?)
 }
 
@@ -144,10 +144,8 @@ pub fn scenario(cluster: &Cluster) -> simulation::Result {
         (0..rng.u8(2..=3)).map(|number| cluster.host(&format!("shard-{number}"))).collect();
     servers.iter().for_each(|server| server.start(serve));
     let is_calm = rng.u8(..4) == 0;
-    let options = Connection::builder()
-        .settings(settings())
-        .timeout(timeout(is_calm))
-        .interceptor(Tracing::default());
+    let options =
+        Connection::builder().settings(settings()).timeout(timeout(is_calm)).interceptor(Tracing);
     let follows = rng.bool();
     let pool = options
         .max_queued(rng.usize(1..20), 4000)

@@ -278,8 +278,12 @@ fn a_peer_that_cannot_take_part_gives_a_clear_error(net: &Net) {
         "offers no services",
     );
     let (options, _) = offering(net, Server::builder());
-    let (_released, binding) = RawPeer::listen(net);
-    fails(options.connect(binding.address()), Unsupported, "cannot call the services of a client");
+    let (released, binding) = RawPeer::listen(net);
+    fails(
+        released.admit(net, &options, &binding),
+        Unsupported,
+        "cannot call the services of a client",
+    );
     let (listening, _) = offering(net, Server::builder().listen("shm://x"));
     fails(listening.connect(hosting.served.address()), InvalidSettings, "remove `listen`");
     fails(

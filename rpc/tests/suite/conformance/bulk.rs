@@ -225,8 +225,7 @@ fn a_server_that_reaches_beyond_its_loan_is_dropped(net: &Net) {
         part(18, 0, 0, &[]),
     ] {
         let ((liar, binding), mut memory) = (RawPeer::listen(net), Memory::new(8).unwrap());
-        let call = DiskClient::connect(binding.address())
-            .unwrap()
+        let call = DiskClient::new(liar.client(net, &binding))
             .keep(memory.writable(2..6).unwrap())
             .start();
         net.until(|| !liar.turn().received.borrow().is_empty());

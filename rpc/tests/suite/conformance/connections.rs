@@ -88,10 +88,11 @@ fn an_address_is_free_as_soon_as_its_server_stops(net: &Net) {
 fn an_embedded_worker_does_only_what_it_is_turned_for(net: &Net) {
     let (builder, tally) = probe::add_to(Server::builder().listen(net.address()));
     let (server, mut seats) = net.at_server(|| builder.embed()).unwrap();
-    // The connection waits for the seat to be taken.
+    // The connection waits for the seat to be taken, unless it needs the worker for a TLS handshake.
+    let early = net.has_tls().then(|| seats.remove(0).occupy().unwrap());
     let probe = ProbeClient::connect(&server.addresses()[0]).unwrap();
     let calls = [1, 2, 3].map(|id| probe.record(id, vec![]).start());
-    let mut worker = seats.remove(0).occupy().unwrap();
+    let mut worker = early.unwrap_or_else(|| seats.remove(0).occupy().unwrap());
 
     let ran = || tally.ran.lock().unwrap().len();
     for expected in 1..=3 {

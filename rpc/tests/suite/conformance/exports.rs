@@ -194,7 +194,7 @@ fn a_thread_that_panics_gives_back_its_exports_and_its_loans() {
 fn a_server_that_answers_a_read_is_dropped() {
     Net::sim().run(|net| {
         let ((liar, binding), mut ours) = (RawPeer::listen(net), Memory::new(1).unwrap());
-        let connection = spinrpc::Connection::connect(binding.address()).unwrap();
+        let connection = liar.client(net, &binding);
         let table: Export = serde_json::from_str(r#"{"name": 5, "len": 1}"#).unwrap();
         // An export named 5, of one byte that has no route.
         let loan = [&1u64.to_le_bytes()[..], &[0; 6]].concat();

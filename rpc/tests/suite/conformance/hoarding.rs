@@ -83,7 +83,7 @@ fn a_client_bounds_its_answers_to_pulls_whatever_window_the_server_states() {
     Net::sim().run(|net| {
         let (liar, binding) = RawPeer::listen_stating(net, false, u32::MAX);
         let options = Connection::builder().settings(Settings::new().max_message_size(1 << 20));
-        let disk = DiskClient::new(options.connect(binding.address()).unwrap());
+        let disk = DiskClient::new(liar.admit(net, &options, &binding).unwrap());
         let (from, mut to) = (Memory::new(128 << 10).unwrap(), Memory::new(1).unwrap());
         let mut call = disk.copy(0, from.readable(..).unwrap(), to.writable(..).unwrap()).start();
         net.until(|| !liar.turn().received.borrow().is_empty());

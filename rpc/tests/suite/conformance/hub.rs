@@ -75,9 +75,16 @@ impl Station {
         self.heard.values().map(Vec::len).sum()
     }
 
+    fn connect(&mut self, net: &Net, address: &str) -> Connection {
+        net.connect_to_hub(address, || {
+            self.hub.poll(&mut self.events).unwrap();
+            self.keep();
+        })
+    }
+
     /// Connects a plain connection, and returns it with the hub's name for it.
-    fn admit(&mut self, address: &str) -> (Connection, PeerId) {
-        let (known, connection) = (self.heard.len(), Connection::connect(address).unwrap());
+    fn admit(&mut self, net: &Net, address: &str) -> (Connection, PeerId) {
+        let (known, connection) = (self.heard.len(), self.connect(net, address));
         while self.heard.len() == known {
             self.hub.wait(&mut self.events, None).unwrap();
             self.keep();
@@ -135,7 +142,7 @@ fn a_slow_peer_fills_only_its_own_backlog_and_loses_nothing(net: &Net) {
     let (mut station, address) = Station::listening(net, &Settings::new());
     station.hub.set_max_backlog(50_000);
     let ((mut slow, to_slow), (mut quick, to_quick)) =
-        (station.admit(&address), station.admit(&address));
+        (station.admit(net, &address), station.admit(net, &address));
     let message = |number: usize| pattern(1000 + number % 100);
     let mut sent = 0;
     while station.hub.try_send(to_slow, &message(sent)).unwrap() {
@@ -186,8 +193,8 @@ fn each_source_of_events_makes_the_descriptor_readable(net: &Net) {
         });
     };
     settle(&mut station, 0);
-    let mut client = Connection::connect(address).unwrap();
-    net.until(|| is_readable(&station.hub));
+    let mut client = station.connect(net, &address);
+    net.until(|| net.has_tls() || is_readable(&station.hub));
     settle(&mut station, 1);
     client.send(b"wake up").unwrap();
     net.until(|| is_readable(&station.hub));
@@ -199,7 +206,7 @@ fn each_source_of_events_makes_the_descriptor_readable(net: &Net) {
 
 fn dropping_a_hub_delivers_what_was_queued(net: &Net) {
     let (mut station, address) = Station::listening(net, &Settings::new());
-    let (mut client, peer) = station.admit(&address);
+    let (mut client, peer) = station.admit(net, &address);
     assert!(station.hub.try_queue_with(peer, 4, |room| room.copy_from_slice(b"last")).unwrap());
     drop(station);
     assert_eq!(client.recv().unwrap(), "last");

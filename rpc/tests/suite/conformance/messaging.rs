@@ -80,7 +80,7 @@ fn an_oversized_message_is_refused_and_the_connection_goes_on(net: &Net) {
 }
 
 fn graceful_close_delivers_what_was_sent(net: &Net) {
-    let (mut client, mut server) = pair(net, Settings::new().window(64).slot_size(64));
+    let (mut client, mut server) = pair(net, Settings::new().window(64).slot_size(80));
     // The server polls only after the client has gone.
     (0..60).for_each(|number| client.send(&[number; 50]).unwrap());
     client.queue(b"last").unwrap();
@@ -184,7 +184,9 @@ fn a_bounded_backlog_refuses_or_waits_and_loses_nothing(net: &Net) {
 #[test]
 fn messages_in_place_allocate_nothing_on_a_connection_or_a_hub() {
     let (mut hub, mut events) = (Hub::new().unwrap(), Events::new());
-    let mut client = Connection::connect(hub.listen(Net::shm().address()).unwrap()).unwrap();
+    let net = Net::shm();
+    let address = hub.listen(net.address()).unwrap();
+    let mut client = net.connect_to_hub(address.as_ref(), || hub.poll(&mut events).unwrap());
     let mut echo = |len: usize| {
         client.queue_with(len, |room| room.fill(7)).unwrap();
         while client.try_recv_with(|reply| assert_eq!(reply.len(), len)).unwrap().is_none() {

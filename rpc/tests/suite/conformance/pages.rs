@@ -152,6 +152,8 @@ fn a_client_that_stops_polling_keeps_none_of_the_servers_pages(net: &Net) {
     let served = net.serve().with_arena(theirs.clone());
     let (cache, mut memory) = (served.cache(), Memory::new(12 << 20).unwrap());
     for name in ["Cache.store", "Cache.load"] {
+        // Each has a connection with all of its credits.
+        let cache = served.cache();
         let call: Box<dyn std::any::Any> = match name {
             "Cache.store" => {
                 Box::new(cache.store(memory.readable(..).unwrap()).timeout(millis(300)).start())
@@ -258,7 +260,10 @@ fn lists_move_with_no_message_and_are_counted() {
                 moved.written_bytes,
                 moved.message_bytes,
             ];
-            assert_eq!(counts, [2, 2 * len, len, len, 0], "on {}", net.name());
+            // With TLS both ends of the process count the bytes of each direction, which move in messages.
+            let expected =
+                if net.has_tls() { [2, 2 * len, 0, 0, 4 * len] } else { [2, 2 * len, len, len, 0] };
+            assert_eq!(counts, expected, "on {}", net.name());
         });
     }
 }

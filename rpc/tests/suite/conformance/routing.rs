@@ -136,7 +136,7 @@ fn a_ping_finds_a_server_that_hangs(net: &Net) {
     let pool = Pool::new([served.address(), binding.address()]).unwrap();
     let health = || pool.members().iter().map(|member| member.is_healthy()).collect::<Vec<_>>();
     pool.ready().wait().unwrap();
-    net.until(|| health() == [true, true]);
+    net.until(|| (hung.turn(), health()).1 == [true, true]);
     pool.ping().member(served.address()).wait().unwrap();
     fails(pool.ping().member(binding.address()).timeout(millis(50)).wait(), TimedOut, "its reply");
     assert_eq!((health(), served.stats().rejected), (vec![true, false], 0));

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use spinrpc::{Server, Settings, Worker};
+use spinrpc::{Connection, Server, Settings, Worker};
 
 use crate::support::model::ModelClient;
 use crate::support::probe;
-use crate::support::{Net, millis};
+use crate::support::{Net, millis, poll_once};
 
 on_every_fabric![each_source_of_work_makes_the_descriptor_readable];
 
@@ -35,7 +35,22 @@ fn each_source_of_work_makes_the_descriptor_readable(net: &Net) {
     let on_worker = net.other_thread(move || seat.occupy().unwrap());
 
     on_worker(settle);
-    let model = ModelClient::connect(address).unwrap();
+    let options = Connection::builder();
+    let mut connecting = Box::pin(options.connect_async(address));
+    // A TLS handshake wakes the worker several times.
+    let model = ModelClient::new(
+        net.until_some(|| {
+            if net.has_tls() {
+                on_worker(|net, worker| {
+                    if is_readable(worker) {
+                        settle(net, worker)
+                    }
+                });
+            }
+            poll_once(&mut connecting)
+        })
+        .unwrap(),
+    );
     on_worker(wakes);
     let call = model.park(1).timeout(millis(600_000)).start();
     on_worker(wakes);

@@ -68,7 +68,7 @@ fn a_server_that_lies_fails_its_calls(net: &Net) {
     ];
     for (lie, cause) in lies {
         let (liar, binding) = RawPeer::listen(net);
-        let call = ProbeClient::connect(binding.address()).unwrap().add(1, 2).start();
+        let call = ProbeClient::new(liar.client(net, &binding)).add(1, 2).start();
         net.until(|| !liar.turn().received.borrow().is_empty());
         assert_eq!(*liar.received.borrow(), [request(0, "add", &[2, 4])]);
         liar.send(lie);

@@ -59,7 +59,7 @@ fn a_total_timeout_is_the_handlers_deadline(net: &Net) {
 
 fn a_total_timeout_holds_against_a_server_that_ignores_it(net: &Net) {
     let (server, binding) = RawPeer::listen(net);
-    let model = ModelClient::connect(binding.address()).unwrap();
+    let model = ModelClient::new(server.client(net, &binding));
     let opening = model.words("a").total_timeout(millis(1000)).start();
     let request = net.until_some(|| server.turn().received.borrow_mut().pop());
     server.send(&[&[2, 0], &request[2..6]].concat());

@@ -112,9 +112,8 @@ fn a_stream_is_idle_only_while_it_has_no_loans_out(net: &Net) {
 }
 
 fn a_server_of_the_first_release_is_sent_no_stream_loans(net: &Net) {
-    let ((_server, binding), mut memory) = (RawPeer::listen(net), Memory::new(8).unwrap());
-    let opening = CacheClient::connect(binding.address())
-        .unwrap()
+    let ((server, binding), mut memory) = (RawPeer::listen(net), Memory::new(8).unwrap());
+    let opening = CacheClient::new(server.client(net, &binding))
         .load_layers(vec![memory.writable(..).unwrap()]);
     fails(opening.wait(), Unsupported, "only in unary calls");
     memory.get_mut(..).unwrap();

@@ -243,6 +243,19 @@ impl Net {
         self.until_some(|| output.try_recv().ok())
     }
 
+    /// Makes a plain connection to a hub of this thread's. That takes part in a TLS handshake only while it is `poll`ed.
+    pub fn connect_to_hub(
+        &self,
+        address: &str,
+        mut poll: impl FnMut(),
+    ) -> spinrpc_transport::Connection {
+        let (address, (sender, connected)) = (address.to_owned(), mpsc::channel());
+        let connect =
+            move || sender.send(spinrpc_transport::Connection::connect(address).unwrap()).unwrap();
+        Host::current().spawn("connect", connect).unwrap();
+        self.until_some(|| (self.has_tls().then(&mut poll), connected.try_recv().ok()).1)
+    }
+
     /// Waits for something that another thread brings about.
     #[track_caller]
     pub fn until(&self, mut condition: impl FnMut() -> bool) {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use spinrpc::{Address, Settings};
+use spinrpc::{Address, Connection, ConnectionBuilder, Settings};
 use spinrpc_transport::engine::{
     Admission, Binding, Gate, Mailbox, MailboxSender, Permit, Protocol, Refusal, Standalone,
 };
@@ -82,6 +82,24 @@ impl RawPeer {
                 .unwrap(),
             )
         })
+    }
+
+    /// Connects to this peer, which takes part in a TLS handshake only while it is turned.
+    pub fn admit(
+        &self,
+        net: &Net,
+        options: &ConnectionBuilder,
+        binding: &Binding,
+    ) -> spinrpc::Result<Connection> {
+        let mut connecting = Box::pin(options.connect_async(binding.address()));
+        let connection = net.until_some(|| (self.turn(), super::poll_once(&mut connecting)).1)?;
+        net.until(|| self.turn().transport.with(|ours| ours.is_securing()) == Some(false));
+        Ok(connection)
+    }
+
+    /// As [`admit`](Self::admit), with the default options.
+    pub fn client(&self, net: &Net, binding: &Binding) -> Connection {
+        self.admit(net, &Connection::builder(), binding).unwrap()
     }
 
     pub fn turn(&self) -> &Self {

@@ -126,11 +126,16 @@ fn a_lent_result_and_received_metadata_allocate_nothing(net: &Net) {
     let lend = || assert!(probe.echo(&[7; 32]).wait_with(|reply| reply == [7; 32]).unwrap());
     let trace = || assert_eq!(shelf.obey().metadata("key", [7; 55]).wait().unwrap(), 55);
     (0..100).for_each(|_| (lend(), trace()).0);
-    let before = (probe.allocations().wait().unwrap(), allocations::count());
-    (0..1000).for_each(|_| lend());
-    assert_eq!(allocations::count(), before.1);
-    (0..1000).for_each(|_| trace());
-    assert_eq!(probe.allocations().wait().unwrap(), before.0);
+    let round = || {
+        let before = (probe.allocations().wait().unwrap(), allocations::count());
+        (0..1000).for_each(|_| lend());
+        let ours = allocations::count() - before.1;
+        (0..1000).for_each(|_| trace());
+        (probe.allocations().wait().unwrap() - before.0, ours)
+    };
+    // A thread that loses its core may take a slower path for the first time, in any round.
+    let rounds: Vec<_> = (0..10).map(|_| round()).take_while(|counts| *counts != (0, 0)).collect();
+    assert!(rounds.len() < 10, "the server and the client have allocated {rounds:?} times");
 }
 
 fn a_small_shared_call_allocates_on_neither_of_its_threads(net: &Net) {

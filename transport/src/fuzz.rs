@@ -19,7 +19,8 @@ fn parse_handshake(data: &[u8]) {
     for side in [Side::Client, Side::Server] {
         if let Ok(greeting) = Greeting::parse(side, data) {
             let greeting = Greeting {
-                payload: greeting.payload.iter().copied().take(28).collect(),
+                // This much fits beside the address of a probe byte.
+                payload: greeting.payload.iter().copied().take(18).collect(),
                 ..greeting
             };
             assert_eq!(Greeting::parse(side, &greeting.encode(side)).unwrap(), greeting);

@@ -157,3 +157,25 @@ fn a_connect_does_not_fail_for_a_rail_that_cannot_be_had() {
         assert_eq!(Connection::connect("rdma://10.0.0.1:1").unwrap().rails(), 1);
     });
 }
+
+#[test]
+fn a_failed_calls_memory_returns_from_every_rail_without_a_further_turn() {
+    use Trouble::*;
+    for (trouble, side) in
+        [Cut, PortDown, DeviceRemoval, QueuePairFatal].into_iter().flat_map(|it| [(it, 0), (it, 1)])
+    {
+        scene(|scene| {
+            add_devices(&scene);
+            let _served = serve(&scene, Server::builder());
+            let (cache, memory) = (connect(), Memory::new(PAGES * PAGE_BYTES).unwrap());
+            let mut call = cache.store(memory.readable(..).unwrap()).start();
+            while scene.at_server(moved).iter().sum::<u64>() == 0 {
+                assert!(poll_once(&mut call).is_none());
+            }
+            [scene.server, scene.client][side].suffer(trouble);
+            call.wait().unwrap_err();
+            scene.idle(millis(2000));
+            assert!(!memory.is_lent(..).unwrap(), "after {trouble:?} on side {side}");
+        });
+    }
+}

@@ -68,12 +68,14 @@ fn the_feature_bits_do_not_change() {
     assert_eq!(hello.encode(Side::Client)[HELLO.len()..], [0, 0, 0, 0, 0, 7, 0, 0, 9, 0, 0, 0]);
     assert_eq!(Greeting::parse(Side::Client, &hello.encode(Side::Client)).unwrap(), hello);
     assert_eq!(Features { is_lean: true, ..Features::default() }.bits(), 0b10);
+    assert_eq!(Features { has_tls: true, ..Features::default() }.bits(), 0b1000);
+    assert_eq!(Features { allows_one_sided: true, ..Features::default() }.bits(), 0b1_0000);
 }
 
 #[test]
 fn padding_unknown_features_and_later_fields_are_ignored() {
     let mut later = [HELLO, &[1, 2, 3], &[0; 26]].concat();
-    (later[5], later[7], later[8]) = (later[5] + 3, 9, 0xf8);
+    (later[5], later[7], later[8]) = (later[5] + 3, 9, 0xe0);
     assert_eq!(Greeting::parse(Side::Client, &later).unwrap(), greeting());
 }
 

@@ -24,7 +24,7 @@ pub type Disk = Mutex<Entries>;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct View {
-    /// It goes up whenever the backup may have missed a write.
+    /// The number of the view, which goes up whenever the backup may have missed a write.
     epoch: u64,
     /// The index of the primary: 0 or 1.
     pub primary: usize,

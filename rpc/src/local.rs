@@ -14,7 +14,6 @@ use spinrpc_transport::engine::{Host, Unfinished, shielded};
 use crate::event_loop::EventLoop;
 use crate::guard::{Guarded, guard};
 use crate::runtime::{Alarm, DetachedTask};
-
 use crate::{Error, ErrorKind, Idle, Result};
 
 /// Runs `future` as a task of this thread's worker, until it ends or the worker does.

@@ -223,8 +223,8 @@ impl Settings {
 
     /// Lets the bytes of loans and exports bypass TLS, in one-sided transfers, if the peer allows that too.
     ///
-    /// Those bytes are then neither encrypted nor checked, and their keys travel in clear. It is for NICs that encrypt
-    /// by themselves. By default a connection with TLS moves them in its sealed packets.
+    /// Lent bytes are then neither encrypted nor checked, and their remote keys travel in clear. This setting is for NICs
+    /// that encrypt by themselves. By default a connection with TLS moves lent bytes in its sealed packets.
     #[cfg(feature = "tls")]
     pub fn unencrypted_transfers(mut self, allow: bool) -> Self {
         self.unencrypted_transfers = allow;

@@ -1,7 +1,6 @@
 //! Memory that a server lets its clients read, with no handler.
 
 use std::fmt;
-
 use std::iter::once;
 use std::sync::{Arc, Mutex};
 

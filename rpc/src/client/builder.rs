@@ -71,7 +71,7 @@ impl ConnectionBuilder {
     }
 
     /// What the server's [accept hook](crate::ServerBuilder::on_connect) is shown, such as a token.
-    /// It is encrypted only with TLS.
+    /// The hello is encrypted only with TLS.
     pub fn hello(mut self, hello: impl AsRef<[u8]>) -> Self {
         self.hello = hello.as_ref().into();
         self

@@ -2,7 +2,6 @@
 
 use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-
 use std::time::Duration;
 
 use spinrpc_transport::engine::{Host, Thread, log};

@@ -44,12 +44,12 @@ impl Host {
         self.run.state().host(&self.name)
     }
 
-    /// Its name, in lower case.
+    /// The host's name, in lower case.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Its IPv4 address.
+    /// The host's IPv4 address.
     pub fn ip(&self) -> IpAddr {
         self.ip
     }

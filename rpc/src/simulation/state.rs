@@ -40,7 +40,7 @@ pub(super) struct RunId(u64);
 pub(super) struct HostState {
     pub name: Arc<str>,
     pub ip: IpAddr,
-    /// Its process, or the last one that it had.
+    /// The process that runs on the host, or that ran there until it crashed.
     pub node: RefCell<Node>,
     pub programs: RefCell<Vec<Program>>,
     pub stored: RefCell<BTreeMap<TypeId, Arc<dyn Any + Send + Sync>>>,

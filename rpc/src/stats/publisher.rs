@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-
 use std::time::Duration;
 
 use metrics::{Label, counter, gauge, histogram};

@@ -196,7 +196,7 @@ impl Sender for SealedLink {
     }
 }
 
-/// It gives out no key and uses none, so lent bytes move in messages.
+/// Stands in for a link's one-sided transfers. It gives out no remote key and uses none, so lent bytes move in messages.
 struct MessagesOnly(Arc<DeviceMeter>);
 
 #[allow(unsafe_code)]

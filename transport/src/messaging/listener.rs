@@ -10,7 +10,6 @@ use crate::connect::{Protocol, Refusal};
 use crate::control::{Admission, Gate, Mailbox};
 use crate::host::{Host, Unfinished};
 use crate::os::fork::ProcessLocal;
-
 use crate::permit::Permit;
 use crate::{Address, Result, Settings};
 

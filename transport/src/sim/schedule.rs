@@ -66,7 +66,7 @@ type PauseHook = fn() -> Option<Box<dyn Any>>;
 pub(super) struct Actor {
     kind: Kind,
     thread: Arc<Thread>,
-    /// Its code, and its host while that is not installed.
+    /// The thread's code, and the `Host` that is made the current one for each of its turns.
     turn: RefCell<Option<(Box<Turn>, Option<Host>)>>,
     /// When its last turn has asked for the next, and how much news its host had had before that turn.
     due: Cell<(Time, u64)>,

@@ -41,7 +41,7 @@ pub(super) struct QueuePair {
     /// iWARP lets a server send only after the client has.
     may_send: bool,
     receives: VecDeque<WorkId>,
-    /// It starts once the terms are known.
+    /// The check of this queue pair's credits, which starts once the connection's terms are known.
     pub audit: Option<CreditAudit>,
     expected_sequence: u64,
     /// The requests that are posted and not yet acknowledged, oldest first.

@@ -10,7 +10,7 @@ pub(crate) enum Dialler {}
 
 pub(crate) enum Handshake {}
 
-/// Its field is private, so that its users are not told that their code cannot be reached.
+/// A key that cannot exist. Were it an empty enum, the compiler would warn that the code which uses one is unreachable.
 pub(crate) struct PacketKey(std::convert::Infallible);
 
 fn unsupported() -> Error {

@@ -292,6 +292,11 @@ impl Settings {
         self.shared_receives.unwrap_or(self.window.is_none())
     }
 
+    /// Whether lent bytes must go in sealed packets, whatever the peer allows.
+    pub(crate) fn seals_loans(&self) -> bool {
+        cfg!(feature = "tls") && self.tls.is_wanted() && !self.unencrypted_transfers
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let day = Duration::from_secs(24 * 60 * 60);
         if let Some(window) = self.window {

@@ -434,11 +434,7 @@ impl Record {
     /// Adds what the settings say of TLS to the features of the fabric.
     fn offer(&self, features: Features) -> Features {
         let has_tls = self.settings.tls.is_wanted();
-        Features {
-            has_tls,
-            allows_one_sided: has_tls && self.settings.unencrypted_transfers,
-            ..features
-        }
+        Features { has_tls, allows_one_sided: has_tls && !self.settings.seals_loans(), ..features }
     }
 
     /// Gives the TLS handshake the peer's next bytes, and tells the worker what has come of them.

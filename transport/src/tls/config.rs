@@ -39,7 +39,6 @@ fn adapt_server(mut config: ServerConfig) -> Arc<ServerConfig> {
     config.alpn_protocols = vec![ALPN.into()];
     config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
     config.ticketer = Arc::new(NoTickets);
-
     (config.send_tls13_tickets, config.max_early_data_size) = (0, 0);
     Arc::new(config)
 }

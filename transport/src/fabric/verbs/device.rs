@@ -1,23 +1,21 @@
-//! A device's protection domain, and its asynchronous events.
+//! A device's protection domains, and its asynchronous events.
 
 use std::mem::{self, MaybeUninit};
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::cm::CmId;
-use super::region::ProbeTarget;
+use super::protection::{DomainKind, ProtectionDomain, RawDomain};
 use super::registry::Registry;
-use super::sys::{self, check, created, ibv_event_type::*};
+use super::sys::{self, check, ibv_event_type::*};
 use super::traits::Traits;
-use super::workers::Workers;
 use crate::fabric::DeviceMeter;
 use crate::fabric::meter::Meters;
 use crate::fabric::rc::MemoryKeys;
 use crate::memory::region::Region;
 use crate::os::epoll::Readiness;
-use crate::os::lock::lock;
 use crate::{Error, Result};
 
 /// What the connections on one device share.
@@ -26,14 +24,14 @@ use crate::{Error, Result};
 /// device without an anchor is held only by what drops it before such an id, as a queue pair does.
 pub(super) struct Device {
     context: NonNull<sys::ibv_context>,
-    domain: NonNull<sys::ibv_pd>,
+    lending: ProtectionDomain,
+    /// There is none without the feature `tls`.
+    sealed: Option<ProtectionDomain>,
     pub traits: Traits,
     /// The most inline data that a queue pair here has been given. Asking for more would fail again.
     pub known_inline_bytes: AtomicU32,
-    pub probe_target: Option<ProbeTarget>,
     pub meter: Arc<DeviceMeter>,
     pub registry: Registry,
-    workers: Mutex<Workers>,
     readiness: Arc<Readiness>,
     /// An id that is bound to the device, and does nothing else. It keeps the context open, and hears of the
     /// device's removal.
@@ -72,29 +70,25 @@ impl Device {
         anchor: Option<CmId>,
         readiness: &Arc<Readiness>,
     ) -> Result<Self> {
-        // SAFETY: the context is open, and nothing else has the domain if the probe fails.
-        let (domain, traits) = unsafe {
-            let domain = created(sys::ibv_alloc_pd(context.as_ptr()))
-                .map_err(|error| Error::os("ibv_alloc_pd", error))?;
-            let traits = Traits::probe(context, domain.as_ptr());
-            (domain, traits.inspect_err(|_| _ = sys::ibv_dealloc_pd(domain.as_ptr()))?)
-        };
-        let mut device = Self {
+        // SAFETY: the caller vouches for the context, and the domains are dropped before the anchor.
+        let new_domain = || unsafe { RawDomain::new(context) };
+        let first = new_domain()?;
+        // SAFETY: the context is open, and the domain is its own.
+        let traits = unsafe { Traits::probe(context, first.as_ptr()) }?;
+        let lending = ProtectionDomain::new(first, &traits)?;
+        let sealed = cfg!(feature = "tls").then(|| ProtectionDomain::new(new_domain()?, &traits));
+        let sealed = sealed.transpose()?;
+        let device = Self {
             context,
-            domain,
-            workers: Mutex::new(Workers::new(traits.needs_reaping)),
+            lending,
+            sealed,
             meter: Meters::of_process().get(&traits.name),
             traits,
             known_inline_bytes: AtomicU32::new(u32::MAX),
-            probe_target: None,
             registry: Registry::new(anchor.is_some()),
             readiness: readiness.clone(),
             anchor: anchor.map(Arc::new),
         };
-        if device.traits.is_iwarp {
-            // SAFETY: `drop` takes it before it frees the domain.
-            device.probe_target = Some(unsafe { ProbeTarget::new(device.domain()) }?);
-        }
         rustix::io::ioctl_fionbio(device.events_fd(), true)
             .map_err(|error| Error::os("ioctl", error))?;
         // What happened while we had no connection here is no news for the next one.
@@ -107,8 +101,15 @@ impl Device {
         self.context
     }
 
-    pub fn domain(&self) -> *mut sys::ibv_pd {
-        self.domain.as_ptr()
+    pub fn domain(&self, kind: DomainKind) -> &ProtectionDomain {
+        match kind {
+            DomainKind::Lending => &self.lending,
+            DomainKind::Sealed => self.sealed.as_ref().expect("only a build with TLS seals"),
+        }
+    }
+
+    pub fn domains(&self) -> impl Iterator<Item = &ProtectionDomain> {
+        [&self.lending].into_iter().chain(&self.sealed)
     }
 
     pub fn port(&self, port: u8) -> Result<Port> {
@@ -133,10 +134,6 @@ impl Device {
     pub fn register(self: &Arc<Self>, memory: &Region) -> Result<(*mut sys::ibv_mr, MemoryKeys)> {
         // SAFETY: it is our registry, and `drop` clears it first.
         unsafe { self.registry.get(self, memory) }
-    }
-
-    pub fn workers(&self) -> MutexGuard<'_, Workers> {
-        lock(&self.workers)
     }
 
     fn events_fd(&self) -> BorrowedFd<'_> {
@@ -182,10 +179,6 @@ impl Drop for Device {
     fn drop(&mut self) {
         self.readiness.unwatch(self.events_fd());
         self.registry.clear();
-        self.probe_target = None;
-        // SAFETY: all that was made in the domain holds the device. After a removal this may fail,
-        // and then the kernel has already freed it.
-        unsafe { sys::ibv_dealloc_pd(self.domain()) };
     }
 }
 

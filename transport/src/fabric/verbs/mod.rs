@@ -7,10 +7,10 @@ mod cm;
 mod device;
 mod devices;
 mod diagnose;
-mod domain;
 #[cfg(feature = "verbs-dlopen")]
 mod loaded;
 mod mlx5;
+mod protection;
 mod queue;
 mod queue_pair;
 mod region;
@@ -19,6 +19,7 @@ mod requests;
 mod sys;
 #[cfg(test)]
 mod tests;
+mod thread_domain;
 mod traits;
 mod workers;
 
@@ -32,6 +33,7 @@ use std::time::Duration;
 use self::cm::{CmEvent, CmId, EventChannel, PeerReads};
 use self::device::{Device, DeviceEvent};
 use self::devices::Devices;
+use self::protection::DomainKind;
 use self::queue_pair::QueuePair;
 use self::sys::rdma_cm_event_type::*;
 use super::rc::{Primed, QueuePair as _};
@@ -214,7 +216,9 @@ impl Verbs {
     fn on_device_event(&mut self, device: &Device, event: &DeviceEvent) {
         match *event {
             DeviceEvent::QueueFailed { queue } => {
-                device.workers().queues.retain(|candidate| candidate.as_ptr().addr() != queue);
+                for domain in device.domains() {
+                    domain.workers().queues.retain(|candidate| candidate.as_ptr().addr() != queue);
+                }
             }
             DeviceEvent::DeviceFailed => device.registry.release_device(),
             _ => {}
@@ -331,8 +335,18 @@ impl Manager for Verbs {
         let (cm_id, read_depth) = (self.socket(id).id.clone(), self.socket(id).reads.served);
         // SAFETY: the device goes to a queue pair, which drops it before its id.
         let device = unsafe { self.devices.of(&cm_id) }?;
-        let (link, queue_pair) =
-            Primed::new(QueuePair::new(&cm_id, &device, worker, (ring, may_be_lean), read_depth)?)?;
+        let kind = if self.socket(id).settings.seals_loans() {
+            DomainKind::Sealed
+        } else {
+            DomainKind::Lending
+        };
+        let (link, queue_pair) = Primed::new(QueuePair::new(
+            &cm_id,
+            (&device, kind),
+            worker,
+            (ring, may_be_lean),
+            read_depth,
+        )?)?;
         let (features, socket) = (link.features(may_be_lean, queue_pair.roce_mtu), self.socket(id));
         (socket.link, socket.queue_pair) = (Some(link), Some(queue_pair));
         Ok(features)
@@ -341,9 +355,9 @@ impl Manager for Verbs {
     fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>> {
         let socket = self.socket(id);
         let link = socket.link.take().expect("a link is taken once, after prepare");
-        let device = &socket.queue_pair().device;
+        let QueuePair { device, domain, .. } = socket.queue_pair();
         note_terms(device, terms);
-        link.agree(terms, &|memory| workers::register_chunk(device, memory))
+        link.agree(terms, &|memory| workers::register_chunk(device, *domain, memory))
     }
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::cm::CmId;
 use super::device::Device;
 use super::diagnose::locking_failed;
+use super::protection::DomainKind;
 use super::queue::CompletionQueue;
 use super::region::{ProbeTarget, Windows};
 use super::requests;
@@ -46,6 +47,7 @@ pub(super) struct QueuePair {
     pub buffers: Arc<Buffers>,
     reservation: Reservation<CompletionQueue>,
     _place: Arc<WorkerPlace>,
+    pub domain: DomainKind,
     pub device: Arc<Device>,
     id: Arc<CmId>,
 }
@@ -133,14 +135,14 @@ impl QueuePair {
     /// READs the peer will serve.
     pub fn new(
         id: &Arc<CmId>,
-        device: &Arc<Device>,
+        (device, kind): (&Arc<Device>, DomainKind),
         worker: WorkerId,
         (ring, may_be_lean): (Ring, bool),
         read_depth: u8,
     ) -> Result<Self> {
         let port = device.port(id.device().map_or(1, |(_, port)| port))?;
         let Admitted { place, reservation, pool, operation_slots } =
-            device.workers().admit(device, worker, (ring, may_be_lean))?;
+            device.domain(kind).workers().admit((device, kind), worker, (ring, may_be_lean))?;
         let limits = Limits {
             operation_slots,
             max_transfer_bytes: port.max_message_bytes.min(MAX_TRANSFER_BYTES),
@@ -148,13 +150,14 @@ impl QueuePair {
             has_windows: device.traits.has_windows,
             is_iwarp: device.traits.is_iwarp,
         };
-        let domain = place.domain.as_ref().map_or(device.domain(), |domain| domain.as_ptr());
+        let domain =
+            place.domain.as_ref().map_or(device.domain(kind).as_ptr(), |domain| domain.as_ptr());
         // SAFETY: the result holds all three.
         let (raw, max_inline_bytes) = unsafe {
             create(id, device, domain, reservation.queue(), rc::queue_depths(ring, operation_slots))
         }
         .map_err(|error| locking_failed("rdma_create_qp", error))?;
-        let register = |memory: &_| register_chunk(device, memory);
+        let register = |memory: &_| register_chunk(device, kind, memory);
         let buffers = Buffers::new(pool, ring, may_be_lean, max_inline_bytes, &register)
             // SAFETY: it has just been made, and has done nothing.
             .inspect_err(|_| _ = unsafe { destroy(id, raw) })?;
@@ -167,6 +170,7 @@ impl QueuePair {
             buffers: Arc::new(buffers),
             reservation,
             _place: place,
+            domain: kind,
             device: device.clone(),
             id: id.clone(),
         })
@@ -177,6 +181,10 @@ impl QueuePair {
     pub fn read_depths(&self, wanted: u8) -> (u8, u8) {
         let served = wanted.min(self.device.traits.read_depths.1);
         (self.limits.read_depth, served.max(self.limits.is_iwarp.into()))
+    }
+
+    pub fn probe_target(&self) -> Option<&ProbeTarget> {
+        self.device.domain(self.domain).probe_target.as_ref()
     }
 
     pub fn as_ptr(&self) -> *mut sys::ibv_qp {
@@ -228,7 +236,7 @@ impl rc::QueuePair for QueuePair {
     }
 
     fn probe_byte(&self) -> Option<ProbeByte> {
-        self.device.probe_target.as_ref().map(ProbeTarget::for_peer)
+        self.probe_target().map(ProbeTarget::for_peer)
     }
 
     fn register(&self, loan: &Loan) -> Result<MemoryKeys> {

@@ -10,6 +10,7 @@ use slab::Slab;
 
 use super::device::Device;
 use super::diagnose::locking_failed;
+use super::protection::DomainKind;
 use super::sys::{self, created, ibv_access_flags as access};
 use crate::contain::contain;
 use crate::fabric::DeviceMeter;
@@ -56,16 +57,17 @@ impl MemoryRegion {
     ) -> Result<Self> {
         let (base, len, mut dma_buf) = (memory.at(&range), range.len(), None);
         contain(|| dma_buf = memory.device().and_then(|owner| owner.dma_buf()));
+        let domain = device.domain(DomainKind::Lending).as_ptr();
         let mut region = match dma_buf {
             // SAFETY: the caller vouches for both.
-            None => unsafe { Self::new(device.domain(), (base, len), rights) }?,
+            None => unsafe { Self::new(domain, (base, len), rights) }?,
             Some((fd, offset)) => {
                 let (offset, address) =
                     (offset.wrapping_add(range.start as u64), base.addr() as u64);
                 // SAFETY: as above. The kernel checks the range against the dma-buf.
                 let raw = created(unsafe {
                     sys::ibv_reg_dmabuf_mr(
-                        device.domain(),
+                        domain,
                         offset,
                         len,
                         address,
@@ -120,7 +122,7 @@ impl Drop for MemoryRegion {
     }
 }
 
-/// The byte that all probes on an iWARP device read, and land in. Its value means nothing.
+/// The byte that all probes in one domain of an iWARP device read, and land in. Its value means nothing.
 pub(super) struct ProbeTarget {
     region: MemoryRegion,
     page: Mapping,
@@ -205,11 +207,8 @@ impl Windows {
         if self.unbound.is_empty() {
             // SAFETY: the domain is live, and so is what it returns.
             let window = unsafe {
-                sys::alloc_window(device.domain()).map(|raw| MemoryWindow {
-                    raw,
-                    key: raw.as_ref().rkey,
-                    fence: None,
-                })
+                sys::alloc_window(device.domain(DomainKind::Lending).as_ptr())
+                    .map(|raw| MemoryWindow { raw, key: raw.as_ref().rkey, fence: None })
             };
             self.windows.push(window.map_err(|error| Error::os("ibv_alloc_mw", error))?);
             self.unbound.push_back(self.windows.len() - 1);

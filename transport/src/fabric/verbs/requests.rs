@@ -231,7 +231,7 @@ fn describe(
         Operation::Probe(ProbeByte { address, key }) => {
             request.opcode = opcode::IBV_WR_RDMA_READ;
             request.wr.rdma = sys::rdma_t { remote_addr: address, rkey: key };
-            queue_pair.device.probe_target.as_ref().map(ProbeTarget::segment)
+            queue_pair.probe_target().map(ProbeTarget::segment)
         }
     })
 }

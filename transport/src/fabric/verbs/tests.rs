@@ -41,10 +41,14 @@ impl Pair {
 
     /// Without windows, loans get regions.
     fn with_windows(has_windows: bool) -> Self {
+        Self::with(has_windows, &Settings::new())
+    }
+
+    fn with(has_windows: bool, client_settings: &Settings) -> Self {
         let (mut verbs, settings) = (Verbs::new().expect("this is not the guest"), Settings::new());
         let (_, place) =
             verbs.listen(&Place::Socket("192.0.2.1:0".parse().unwrap()), &settings).unwrap();
-        let (client, mut server) = (verbs.resolve(&place, &settings).unwrap(), None);
+        let (client, mut server) = (verbs.resolve(&place, client_settings).unwrap(), None);
         let server = eventually(|| {
             match verbs.next_event()? {
                 (id, Event::Resolved) => verbs
@@ -185,6 +189,27 @@ fn a_windows_key_is_useless_on_another_connection() {
     pair.server.confirm();
     complete(&mut *pair.server, &mut pair.server_pollers).unwrap();
     is_refused(pair.reach(&access, 0, false));
+}
+
+#[cfg(feature = "tls")]
+#[test]
+fn no_key_works_against_a_queue_pair_that_seals_its_loans() {
+    for is_unencrypted in [true, false] {
+        let settings = Settings::new().tls_name("server").unencrypted_transfers(is_unencrypted);
+        let (mut pair, mut memory) = (Pair::with(true, &settings), Span::allocate(8).unwrap());
+        memory.allow_lasting_key();
+        // The server's own queue pair gives the key out. It is then used against the client's.
+        let loan = memory.lend_mut(once(0..8)).unwrap();
+        let (access, lease) = pair.server.one_sided().unwrap().lend(&loan).unwrap().unwrap();
+        let reached = pair.reach(&access, 0, false);
+        if is_unencrypted {
+            reached.unwrap()
+        } else {
+            is_refused(reached)
+        }
+        drop((pair, lease, loan));
+        assert_eq!(memory.get(0..8).unwrap(), [if is_unencrypted { 7 } else { 0 }; 8]);
+    }
 }
 
 fn counter(name: &str) -> u64 {

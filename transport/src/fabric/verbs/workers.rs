@@ -1,4 +1,4 @@
-//! What a device keeps for each worker: its completion queues, its pools and its thread domain.
+//! What a protection domain keeps for each worker: its completion queues, its pools and its thread domain.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,10 +6,11 @@ use std::sync::{Arc, Weak};
 
 use super::device::Device;
 use super::diagnose::memlock_limit;
-use super::domain::ThreadDomain;
+use super::protection::DomainKind;
 use super::queue::CompletionQueue;
 use super::region::MemoryRegion;
 use super::sys::ibv_access_flags as access;
+use super::thread_domain::ThreadDomain;
 use crate::Result;
 use crate::fabric::WorkerId;
 use crate::fabric::rc::{
@@ -24,7 +25,7 @@ pub(super) struct Workers {
     places: BTreeMap<WorkerId, Weak<WorkerPlace>>,
 }
 
-/// One worker's place on a device. It lasts as long as a queue pair of that worker.
+/// One worker's place in a domain. It lasts as long as a queue pair of that worker.
 pub(super) struct WorkerPlace {
     /// The lowest number that no other worker had when this one came.
     number: u32,
@@ -51,12 +52,12 @@ impl Workers {
     /// Finds what a new queue pair of `worker` needs, and makes what is missing.
     pub fn admit(
         &mut self,
-        device: &Arc<Device>,
+        (device, kind): (&Arc<Device>, DomainKind),
         worker: WorkerId,
         (ring, may_be_lean): (Ring, bool),
     ) -> Result<Admitted> {
         let known = self.places.get(&worker).and_then(Weak::upgrade);
-        let place = known.unwrap_or_else(|| self.new_place(device, worker));
+        let place = known.unwrap_or_else(|| self.new_place(device, kind, worker));
         let memlock = memlock_limit();
         let (spare_bytes, rounds_up) = (Ring::spare_bytes(memlock), memlock.is_none());
         let pool = self.pools.get(
@@ -73,7 +74,12 @@ impl Workers {
         Ok(Admitted { place, reservation, pool, operation_slots })
     }
 
-    fn new_place(&mut self, device: &Arc<Device>, worker: WorkerId) -> Arc<WorkerPlace> {
+    fn new_place(
+        &mut self,
+        device: &Arc<Device>,
+        kind: DomainKind,
+        worker: WorkerId,
+    ) -> Arc<WorkerPlace> {
         self.places.retain(|_, place| place.strong_count() > 0);
         let mut taken: Vec<_> =
             self.places.values().filter_map(|place| Some(place.upgrade()?.number)).collect();
@@ -83,7 +89,7 @@ impl Workers {
         let domain = if device.traits.needs_reaping {
             Err("closing needs to post from another thread".into())
         } else {
-            ThreadDomain::new(device).map_err(|error| error.to_string())
+            ThreadDomain::new(device, kind).map_err(|error| error.to_string())
         };
         device.traits.note(
             "thread domains",
@@ -99,7 +105,11 @@ impl Workers {
 }
 
 /// Places a chunk of a pool on the device's NUMA node, and registers it.
-pub(super) fn register_chunk(device: &Arc<Device>, memory: &Mapping) -> Result<Registration> {
+pub(super) fn register_chunk(
+    device: &Arc<Device>,
+    kind: DomainKind,
+    memory: &Mapping,
+) -> Result<Registration> {
     let placed = match device.traits.numa_node.map(|node| (node, memory.prefer_node(node))) {
         Some((node, Ok(()))) => Ok(format!("rings are on node {node}")),
         Some((_, Err(error))) => Err(format!("mbind failed: {error}; the kernel places the rings")),
@@ -118,7 +128,11 @@ pub(super) fn register_chunk(device: &Arc<Device>, memory: &Mapping) -> Result<R
     // No remote rights: a peer can reach this memory only through a receive that we posted.
     // SAFETY: the guard drops the region before the device, and the pool drops it before the memory.
     let region = unsafe {
-        MemoryRegion::new(device.domain(), memory.whole(), access::IBV_ACCESS_LOCAL_WRITE)
+        MemoryRegion::new(
+            device.domain(kind).as_ptr(),
+            memory.whole(),
+            access::IBV_ACCESS_LOCAL_WRITE,
+        )
     }?;
     Ok(Registration { key: region.keys().local, guard: Box::new((region, device.clone())) })
 }

@@ -9,9 +9,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::device::Device;
+use super::protection::DomainKind;
 use super::sys::{self, created};
 
-/// A parent domain: the device's protection domain, joined with a thread domain.
+/// A parent domain: one of the device's protection domains, joined with a thread domain.
 pub(super) struct ThreadDomain {
     parent: NonNull<sys::ibv_pd>,
     _thread: RawDomain,
@@ -49,7 +50,7 @@ unsafe fn extended_verbs(context: *mut sys::ibv_context) -> Option<*const sys::v
 }
 
 impl ThreadDomain {
-    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+    pub fn new(device: &Arc<Device>, kind: DomainKind) -> io::Result<Self> {
         let context = device.context().as_ptr();
         // SAFETY: the context is open, and its table has these fields.
         let verbs = unsafe { extended_verbs(context) }.and_then(|table| unsafe {
@@ -62,12 +63,12 @@ impl ThreadDomain {
             let raw = created(alloc(context, &mut mem::zeroed()))?;
             let thread = RawDomain { raw, dealloc, _device: device.clone() };
             let mut attributes = mem::zeroed::<sys::ibv_parent_domain_init_attr>();
-            (attributes.pd, attributes.td) = (device.domain(), raw.as_ptr());
+            (attributes.pd, attributes.td) = (device.domain(kind).as_ptr(), raw.as_ptr());
             Ok(Self { parent: created(alloc_parent(context, &mut attributes))?, _thread: thread })
         }
     }
 
-    /// What to create queue pairs in. Regions and windows of the device's own domain work on them.
+    /// What to create queue pairs in. Regions and windows of the protection domain work on them.
     pub fn as_ptr(&self) -> *mut sys::ibv_pd {
         self.parent.as_ptr()
     }

@@ -61,6 +61,12 @@ pub(crate) fn lane(id: LendingId) -> Lane {
     if id & DETACHED == 0 { id } else { 3 << 30 | id & Lane::MAX >> 3 }
 }
 
+/// The lane of a lender's answers to pulls and pushes. They may still be queued when a unary call has ended, and in
+/// the call's own lane they would hold up the next request that has its id.
+pub(crate) fn moved_lane(id: LendingId) -> Lane {
+    if id & DETACHED == 0 { 7 << 29 | id & Lane::MAX >> 4 } else { lane(id) }
+}
+
 pub(crate) fn entries_bytes(loans: &[Loan]) -> usize {
     loans.len() * ENTRY_BYTES + 2
 }

@@ -117,7 +117,7 @@ impl Bulk {
             }
             Err(error) => return Err(error),
         }
-        if self.send(loans::lane(part.lending), answer)
+        if self.send(loans::moved_lane(part.lending), answer)
             > allowance.saturating_add(64 * MAX_PART_BYTES)
         {
             return Err(offence("it asked for more lent bytes at once than it takes"));

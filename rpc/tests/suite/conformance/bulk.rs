@@ -19,6 +19,7 @@ on_every_fabric![
     memory_returns_only_after_a_late_write_has_landed,
     a_call_that_is_dropped_or_forgotten_frees_nothing_early,
     an_answer_waits_for_transfers_that_the_handler_did_not,
+    small_calls_keep_their_order_behind_a_pull_that_was_given_up,
     memory_returns_when_the_server_is_gone,
     a_server_that_reaches_beyond_its_loan_is_dropped,
 ];
@@ -188,6 +189,16 @@ fn an_answer_waits_for_transfers_that_the_handler_did_not(net: &Net) {
     net.idle(millis(50));
     assert_eq!(probe.add(1, 2).wait().unwrap(), 3);
     assert!(memory.get(..).unwrap().iter().all(|byte| *byte == 0));
+}
+
+/// Where loans move in messages, the pulled bytes are still queued when the next call takes over the id.
+fn small_calls_keep_their_order_behind_a_pull_that_was_given_up(net: &Net) {
+    let served = net.serve();
+    let ((disk, probe), memory) = (disk(&served), Memory::new(1 << 20).unwrap());
+    disk.skim(memory.readable(..).unwrap()).wait().unwrap();
+    let calls = [1, 2, 3].map(|id| probe.record(id, vec![]).start());
+    assert!(calls.into_iter().all(|call| call.wait().is_ok()));
+    assert_eq!(*served.tally.ran.lock().unwrap(), [1, 2, 3]);
 }
 
 fn memory_returns_when_the_server_is_gone(net: &Net) {

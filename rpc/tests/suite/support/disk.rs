@@ -24,6 +24,8 @@ pub trait Disk {
     async fn poke(&self, to: Writable, offset: usize, len: usize) -> Result<(), String>;
     /// Starts to push sevens, and answers without waiting for that.
     async fn hurry(&self, to: Writable);
+    /// Starts to pull, and answers without waiting for that.
+    async fn skim(&self, from: Readable);
     /// Notes `id`, waits for its release, and only then pushes sevens. It logs the outcome.
     #[run_to_completion]
     async fn dawdle(&self, id: u64, to: Writable);
@@ -81,6 +83,11 @@ impl Disk for Platter {
         let mut push = Box::pin(to.push(0, filled(7, to.len())));
         poll_once(&mut push);
         std::mem::forget(push);
+    }
+
+    async fn skim(&self, from: Readable) {
+        let mut memory = Memory::new(from.len()).unwrap();
+        poll_once(&mut Box::pin(from.pull(0, memory.writable(..).unwrap())));
     }
 
     async fn dawdle(&self, id: u64, to: Writable) {

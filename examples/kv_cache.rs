@@ -37,7 +37,7 @@ impl Engine {
         let mut cache = Vec::new();
         while let Some(layer) = layers.recv().await.transpose()? {
             let mut pages = self.arena.take(layer.len() / PAGE_BYTES).await?;
-            layer.pull(0, Writable::pages(&mut pages)?).await?;
+            layer.pull(0, Writable::from_pages(&mut pages)?).await?;
             cache.append(&mut pages);
         }
         let checksum = sum(&cache)?;
@@ -90,7 +90,7 @@ fn main() -> Result<()> {
             let pages = compute_layer(&ours, layer)?;
             checksum += sum(&pages)?;
             // The pages are dropped here, and become free when the decoder has pulled them.
-            layers.send(Readable::pages(&pages)?).wait()?;
+            layers.send(Readable::from_pages(&pages)?).wait()?;
         }
         if let Some(layer) = cancel_at {
             drop((layers, admitted));

@@ -70,13 +70,13 @@ fn send_or_receive(mut socket: TcpStream, pages: &mut [Page], sends: bool) {
 impl Pages for Store {
     async fn store(&self, from: Readable) -> u8 {
         let mut pages = self.0.take(from.len() / PAGE_BYTES).await.unwrap();
-        from.pull(0, Writable::pages(&mut pages).unwrap()).await.unwrap();
+        from.pull(0, Writable::from_pages(&mut pages).unwrap()).await.unwrap();
         pages.last().unwrap().get().unwrap()[PAGE_BYTES - 1]
     }
 
     async fn load(&self, into: Writable) {
         let pages = self.0.take(into.len() / PAGE_BYTES).await.unwrap();
-        into.push(0, Readable::pages(&pages).unwrap()).await.unwrap();
+        into.push(0, Readable::from_pages(&pages).unwrap()).await.unwrap();
     }
 
     fn copy(&self, client: u32, theirs: Vec<usize>, is_store: bool) {
@@ -147,9 +147,9 @@ impl Client {
         let mark = fastrand::u8(8..);
         pages[self.count - 1].get_mut().unwrap()[PAGE_BYTES - 1] = mark;
         if self.is_store {
-            assert_eq!(client.store(Readable::pages(&*pages).unwrap()).wait().unwrap(), mark);
+            assert_eq!(client.store(Readable::from_pages(&*pages).unwrap()).wait().unwrap(), mark);
         } else {
-            client.load(Writable::pages(pages).unwrap()).wait().unwrap();
+            client.load(Writable::from_pages(pages).unwrap()).wait().unwrap();
         }
     }
 

@@ -141,7 +141,9 @@ pub use spinrpc_codegen::service;
 pub use spinrpc_transport::rustls;
 pub use spinrpc_transport::{Address, DeviceMemory, Error, ErrorKind, Idle, Result, Settings};
 
-pub use self::bulk::{Arena, Export, Exported, Memory, Page, Readable, Reclaim, Taking, Writable};
+pub use self::bulk::{
+    Arena, Export, ExportedMemory, Memory, Page, Readable, Reclaim, Taking, Writable,
+};
 #[cfg(feature = "tower")]
 pub use self::client::CallService;
 pub use self::client::{

@@ -55,10 +55,10 @@ impl Slot {
         self.tail()?.fill(serial);
         Ok(match direction {
             Direction::Read => Reply::Read(
-                self.client.read(Writable::pages(&mut self.pages)?.truncated(len)).start(),
+                self.client.read(Writable::from_pages(&mut self.pages)?.truncated(len)).start(),
             ),
             Direction::Write => Reply::Write(
-                self.client.write(Readable::pages(&self.pages)?.truncated(len)).start(),
+                self.client.write(Readable::from_pages(&self.pages)?.truncated(len)).start(),
             ),
         })
     }

@@ -88,14 +88,14 @@ impl Page {
 
 impl Readable {
     /// Lends pages of one arena for reading, as one loan that has their bytes in that order.
-    pub fn pages<'a>(pages: impl IntoIterator<Item = &'a Page>) -> Result<Self> {
+    pub fn from_pages<'a>(pages: impl IntoIterator<Item = &'a Page>) -> Result<Self> {
         engine::Page::lend(pages.into_iter().map(|page| &page.0)).map(Self::own)
     }
 }
 
 impl Writable {
     /// Lends pages of one arena for writing, as one loan that has their bytes in that order.
-    pub fn pages<'a>(pages: impl IntoIterator<Item = &'a mut Page>) -> Result<Self> {
+    pub fn from_pages<'a>(pages: impl IntoIterator<Item = &'a mut Page>) -> Result<Self> {
         engine::Page::lend_mut(pages.into_iter().map(|page| &mut page.0)).map(Self::own)
     }
 }

@@ -22,7 +22,7 @@ use crate::{Context, Result};
 /// A read that overlaps a [`write`](Self::write) in time may see any mix of the old and the new bytes. Put a
 /// checksum in each record, and read again when it does not match.
 #[derive(Clone)]
-pub struct Exported(Arc<Shared>);
+pub struct ExportedMemory(Arc<Shared>);
 
 struct Shared {
     export: Export,
@@ -32,7 +32,7 @@ struct Shared {
     process: Process,
 }
 
-/// What a client names an [`Exported`] memory by, in [`Connection::read`](crate::Connection::read).
+/// What a client names an [`ExportedMemory`] by, in [`Connection::read`](crate::Connection::read).
 ///
 /// An `Export` is plain data, for a result or an item. It holds no key, and works only on the connections that
 /// the memory was exported to.
@@ -42,7 +42,7 @@ pub struct Export {
     len: usize,
 }
 
-impl Exported {
+impl ExportedMemory {
     /// Takes over `memory`, and drops it if it has [loans](Memory::is_lent).
     pub fn new(mut memory: Memory) -> Result<Self> {
         let (process, len) = (Process::current(), memory.len());
@@ -132,8 +132,8 @@ impl Export {
     }
 }
 
-impl fmt::Debug for Exported {
+impl fmt::Debug for ExportedMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Exported({} bytes)", self.len())
+        write!(f, "ExportedMemory({} bytes)", self.len())
     }
 }

@@ -29,7 +29,7 @@ impl Cluster {
     /// Makes `name` stand for these hosts from now on, as a DNS record would. A [`Pool`](crate::Pool) can
     /// [follow](crate::Pool::follow) it.
     #[track_caller]
-    pub fn set_name<'a>(&self, name: &str, hosts: impl IntoIterator<Item = &'a Host>) {
+    pub fn set_dns_name<'a>(&self, name: &str, hosts: impl IntoIterator<Item = &'a Host>) {
         let (ips, names): (_, Vec<_>) =
             hosts.into_iter().map(|host| (host.ip(), host.name())).unzip();
         note(format_args!("makes {name} stand for [{}]", names.join(", ")));

@@ -163,11 +163,11 @@ fn a_pool_follows_a_simulated_name() {
     check(0..5, |cluster| {
         let [a, b] = ["a", "b"].map(|name| cluster.host(name));
         [&a, &b].into_iter().for_each(|host| serve_at(host, "rdma://0.0.0.0:1"));
-        cluster.set_name("Notes.example", [&a]);
+        cluster.set_dns_name("Notes.example", [&a]);
         let pool = Pool::new([""; 0])?;
         pool.follow("rdma://notes.example:1", millis(100))?;
         NotesClient::new(pool.clone()).add(1).wait()?;
-        cluster.set_name("notes.example", [&b]);
+        cluster.set_dns_name("notes.example", [&b]);
         sleep(millis(101)).wait();
         NotesClient::new(pool).add(2).wait()?;
         assert_eq!([logged(&a), logged(&b)], [[1], [2]]);

@@ -50,7 +50,7 @@ fn survive(loss: &[&str]) {
         while cache.as_ref().rails() == 2 || loser.is_none() {
             to.iter_mut().for_each(|page| page.get_mut().unwrap().fill(0));
             let mut call = cache
-                .relay(Readable::pages(&from).unwrap(), Writable::pages(&mut to).unwrap())
+                .relay(Readable::from_pages(&from).unwrap(), Writable::from_pages(&mut to).unwrap())
                 .start();
             loser.get_or_insert_with(|| {
                 net.until(|| poll_once(&mut call).is_none() && moved()[1] > before[1]);
@@ -66,7 +66,7 @@ fn survive(loss: &[&str]) {
         });
         assert!(status.success());
         cache
-            .relay(Readable::pages(&from).unwrap(), Writable::pages(&mut to).unwrap())
+            .relay(Readable::from_pages(&from).unwrap(), Writable::from_pages(&mut to).unwrap())
             .wait()
             .unwrap()
             .unwrap();

@@ -168,7 +168,7 @@ fn a_pool_checks_the_members_of_a_name_against_that_name() {
     let identity = ca.issue(&["vaults.example"]);
     check(0..3, |cluster| {
         let _server = vault().tls(ca.server(&identity)).listen("rdma://0.0.0.0:1").start()?;
-        cluster.set_name("vaults.example", [&cluster.host("test")]);
+        cluster.set_dns_name("vaults.example", [&cluster.host("test")]);
         let pool = Connection::builder().tls(ca.client(&identity)).pool([""; 0])?;
         pool.follow("rdma://vaults.example:1", Duration::from_secs(1))?;
         Ok(VaultClient::new(pool).whoami().wait().map(drop)?)

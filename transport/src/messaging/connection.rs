@@ -139,8 +139,8 @@ impl Connection {
     ///
     /// [`queue`](Self::queue) then waits for room, and [`try_send`](Self::try_send) refuses a message that has none. By
     /// default `queue` never waits, and `try_send` allows 1 MiB.
-    pub fn set_max_backlog(&mut self, bytes: Option<usize>) {
-        self.max_backlog = bytes;
+    pub fn set_max_backlog(&mut self, bytes: usize) {
+        self.max_backlog = Some(bytes);
     }
 
     /// The bytes that are queued and that the fabric has not taken, with a few for each message. It grows while

@@ -26,7 +26,7 @@ const MAX_EXPORT_FRAME_BYTES: usize = 2048;
 /// How long a client has to release an export, before a fabric that can revokes the keys without it.
 const RECALL_GRACE: Duration = Duration::from_secs(1);
 
-/// What a connection needs of an [`Exported`](crate::Exported).
+/// What a connection needs of an [`ExportedMemory`](crate::ExportedMemory).
 pub(crate) struct ExportSource {
     /// It is random, so that a client never takes one server's export for another's.
     pub name: u64,

@@ -151,7 +151,7 @@ pub fn scenario(cluster: &Cluster) -> simulation::Result {
         .max_queued(rng.usize(1..20), 4000)
         .pool(servers.iter().filter(|_| !follows).map(|host| format!("rdma://{host}:1")))?;
     if follows {
-        cluster.set_name("shards", &servers);
+        cluster.set_dns_name("shards", &servers);
         pool.follow("rdma://shards:1", millis(rng.u64(50..2000)))?;
     }
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use spinrpc::ErrorKind::*;
 use spinrpc::testing::block_on;
 use spinrpc::{
-    Connection, ConnectionBuilder, Context, Exported, Memory, Peer, Result, Server, ServerBuilder,
-    Settings, SharedConnection,
+    Connection, ConnectionBuilder, Context, ExportedMemory, Memory, Peer, Result, Server,
+    ServerBuilder, Settings, SharedConnection,
 };
 
 use crate::support::cache::CacheClient;
@@ -177,7 +177,11 @@ fn loans_and_exports_work_towards_a_client(net: &Net) {
         1
     );
     assert!(there.get(..5000).unwrap() == pattern(5000));
-    tally.exported.lock().unwrap().push(Exported::new(Memory::from_owner(pattern(700))).unwrap());
+    tally
+        .exported
+        .lock()
+        .unwrap()
+        .push(ExportedMemory::new(Memory::from_owner(pattern(700))).unwrap());
     let export = cache.tables().wait().unwrap().unwrap().remove(0);
     back.read(&export, 0, there.writable(..700).unwrap()).wait().unwrap();
     assert!(there.get(..700).unwrap() == pattern(700));

@@ -1,7 +1,7 @@
 //! Memory that the CPU must not touch. A touch would end the test with a fault.
 
 use spinrpc::ErrorKind::*;
-use spinrpc::{Exported, Memory, device_stats};
+use spinrpc::{ExportedMemory, Memory, device_stats};
 
 use crate::support::cache::{PAGE_BYTES, arena, scattered};
 use crate::support::device::Gpu;
@@ -62,7 +62,7 @@ fn a_copy_that_fails_fails_only_its_transfer(net: &Net) {
 fn a_long_write_or_read_of_an_export_reaches_the_device_in_short_copies() {
     let bytes = pattern((2 << 20) + 5);
     let (gpu, memory) = Gpu::with(&vec![0; 3 + bytes.len()], false);
-    let exported = Exported::new(memory).unwrap();
+    let exported = ExportedMemory::new(memory).unwrap();
     exported.write(3, &bytes).unwrap();
     assert!(gpu.bytes()[3..] == bytes && exported.read(3, bytes.len()).unwrap() == bytes);
 }

@@ -32,7 +32,7 @@ fn a_client_reads_what_the_owner_has_last_written(net: &Net) {
     for update in [&[][..], b"news"] {
         exported.write(77, update).unwrap();
         expected[77..77 + update.len()].copy_from_slice(update);
-        connection.read(&table, 0, Writable::pages(&mut pages).unwrap()).wait().unwrap();
+        connection.read(&table, 0, Writable::from_pages(&mut pages).unwrap()).wait().unwrap();
         assert!(
             contents(&pages) == expected && exported.read(0, expected.len()).unwrap() == expected
         );

@@ -164,7 +164,7 @@ fn messages_are_encoded_in_place_and_lent_whatever_their_size(net: &Net) {
 
 fn a_bounded_backlog_refuses_or_waits_and_loses_nothing(net: &Net) {
     let (mut client, mut server) = pair(net, Settings::new());
-    client.set_max_backlog(Some(20_000));
+    client.set_max_backlog(20_000);
     client.set_timeout(Some(millis(20)));
     let (message, mut sent) = (|number: usize| pattern(1000 + number % 100), 0);
     while client.queue(&message(sent)).map_err(|error| assert_eq!(error.kind(), TimedOut)).is_ok() {

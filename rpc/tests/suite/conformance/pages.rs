@@ -33,8 +33,8 @@ fn lists_of_pages_arrive_whole_and_in_order(net: &Net) {
             let (from, mut to) = (filled(&ours, count), ours.try_take(count).unwrap());
             to.iter_mut().for_each(|page| page.get_mut().unwrap().fill(0));
             let len = count * PAGE_BYTES - cut;
-            let lend = || Readable::pages(&from).unwrap().truncated(len);
-            cache.relay(lend(), Writable::pages(&mut to).unwrap()).wait().unwrap().unwrap();
+            let lend = || Readable::from_pages(&from).unwrap().truncated(len);
+            cache.relay(lend(), Writable::from_pages(&mut to).unwrap()).wait().unwrap().unwrap();
             assert!(
                 contents(&to) == [&contents(&from)[..len], &vec![0; cut]].concat(),
                 "{count} pages"
@@ -116,7 +116,7 @@ fn handlers_wait_for_pages_and_cancelled_ones_lose_none(net: &Net) {
     let served = net.serve().with_arena(theirs.clone());
     let (cache, pages) = (served.cache(), filled(&ours, 20));
     let mut calls: Vec<_> =
-        (0..12).map(|_| cache.store(Readable::pages(&pages).unwrap()).start()).collect();
+        (0..12).map(|_| cache.store(Readable::from_pages(&pages).unwrap()).start()).collect();
     calls
         .drain(..)
         .step_by(3)
@@ -136,8 +136,11 @@ fn an_idempotent_call_with_loans_fails_over(net: &Net) {
     )));
     let ours = arena(18);
     let (from, mut to) = (filled(&ours, 9), ours.try_take(9).unwrap());
-    let call =
-        cache.relay_later(1, Readable::pages(&from).unwrap(), Writable::pages(&mut to).unwrap());
+    let call = cache.relay_later(
+        1,
+        Readable::from_pages(&from).unwrap(),
+        Writable::from_pages(&mut to).unwrap(),
+    );
     let call = call.timeout(millis(60_000)).start();
     net.until(|| first.tally.holding.get() == 1);
     first.begin_shutdown(net, millis(0));
@@ -175,13 +178,15 @@ fn a_client_that_stops_polling_keeps_none_of_the_servers_pages(net: &Net) {
 fn pages_are_lent_and_returned_independently() {
     let arena = Arena::new(Memory::new(4 * 100 + 99).unwrap(), 100).unwrap();
     let mut pages = arena.try_take(4).unwrap();
-    let (read, written) =
-        (Readable::pages(&pages[..2]).unwrap(), Writable::pages(&mut pages[2..3]).unwrap());
+    let (read, written) = (
+        Readable::from_pages(&pages[..2]).unwrap(),
+        Writable::from_pages(&mut pages[2..3]).unwrap(),
+    );
     assert_eq!((read.len(), written.len(), arena.pages()), (200, 100, 4));
     assert!(pages[0].get().is_ok() && pages[3].get_mut().is_ok());
     fails(pages[0].get_mut(), Lent, "still lent");
     fails(pages[2].get(), Lent, "still lent");
-    fails(Writable::pages(pages.iter_mut().rev()), Lent, "still lent");
+    fails(Writable::from_pages(pages.iter_mut().rev()), Lent, "still lent");
     assert!(!pages[3].is_lent(), "a list that was refused keeps no page");
 
     let mut waiting = arena.take(3);
@@ -194,7 +199,7 @@ fn pages_are_lent_and_returned_independently() {
     fails(Arena::new(Memory::new(10).unwrap(), 0), InvalidSettings, "pages of 0 bytes");
     let both =
         [arena.try_take(1).unwrap().remove(0), self::arena(1).try_take(1).unwrap().remove(0)];
-    fails(Readable::pages(&both), OutOfRange, "of one arena");
+    fails(Readable::from_pages(&both), OutOfRange, "of one arena");
 }
 
 #[test]
@@ -228,7 +233,7 @@ fn threads_share_an_arena() {
                 for _ in 0..2000 {
                     let mut pages = arena.take(4).wait().unwrap();
                     pages.iter_mut().for_each(|page| page.get_mut().unwrap().fill(number));
-                    let _loan = Readable::pages(&pages).unwrap();
+                    let _loan = Readable::from_pages(&pages).unwrap();
                     assert_eq!(contents(&pages), [number; 32]);
                     drop(pages);
                 }
@@ -250,7 +255,8 @@ fn lists_move_with_no_message_and_are_counted() {
             };
             let (served, arena, before) = (net.serve().with_arena(arena(50)), arena(100), ours());
             let (from, mut to) = (filled(&arena, 50), arena.try_take(50).unwrap());
-            let loans = (Readable::pages(&from).unwrap(), Writable::pages(&mut to).unwrap());
+            let loans =
+                (Readable::from_pages(&from).unwrap(), Writable::from_pages(&mut to).unwrap());
             served.cache().relay(loans.0, loans.1).wait().unwrap().unwrap();
             let (moved, len) = (ours().since(&before), 50 * PAGE_BYTES as u64);
             let counts = [

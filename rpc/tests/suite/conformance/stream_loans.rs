@@ -26,12 +26,12 @@ fn layers_go_as_they_are_ready_and_return_one_by_one(net: &Net) {
         for count in [1, 70, 0, 9] {
             let pages = filled(&ours, count);
             expected.push(Ok(checksum(&contents(&pages))));
-            layers.send(Readable::pages(&pages).unwrap()).wait().unwrap();
+            layers.send(Readable::from_pages(&pages).unwrap()).wait().unwrap();
             net.until(|| probe.add(0, 0).wait().is_ok() && !pages.iter().any(Page::is_lent));
         }
         let last = filled(&ours, 70);
         expected.push(Ok(checksum(&contents(&last))));
-        layers.send(Readable::pages(&last).unwrap()).wait().unwrap();
+        layers.send(Readable::from_pages(&last).unwrap()).wait().unwrap();
         layers.finish().wait().unwrap();
         assert_eq!(stored.wait().unwrap(), expected);
         assert!(!last.iter().any(Page::is_lent), "the end comes after the memory");
@@ -45,7 +45,7 @@ fn an_opening_lends_until_its_stream_ends(net: &Net) {
     let (served, ours) = (net.serve(), arena(60));
     let (cache, mut pages) = (served.cache(), ours.try_take(60).unwrap());
     let lend = |pages: &mut [Page]| {
-        pages.chunks_mut(20).map(|layer| Writable::pages(layer).unwrap()).collect()
+        pages.chunks_mut(20).map(|layer| Writable::from_pages(layer).unwrap()).collect()
     };
     let mut loaded = cache.load_layers(lend(&mut pages)).wait().unwrap();
     assert_eq!(

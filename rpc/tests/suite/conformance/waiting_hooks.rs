@@ -91,7 +91,7 @@ fn a_servers_interceptor_waits_before_a_call_of_any_shape(net: &Net) {
     assert_eq!(layers.into_iter().map(Result::unwrap).count(), 1);
     assert!(to.get(..5000).unwrap() == pattern(5000));
     let pages = filled(&arena(2), 2);
-    cache.store(Readable::pages(&pages).unwrap()).wait().unwrap().unwrap();
+    cache.store(Readable::from_pages(&pages).unwrap()).wait().unwrap().unwrap();
 }
 
 /// Waits, and then does what the metadata says.

@@ -34,7 +34,11 @@ fn with_a_lasting_key_32_pages_cost_32_requests_one_doorbell_and_one_completion(
                 // Sends ask for a completion now and then, so the least of some calls is taken.
                 let least = |count| {
                     let bills = [(); 4].map(|()| {
-                        bill_of(&scene, &cache, Readable::pages(&filled(&ours, count)).unwrap())
+                        bill_of(
+                            &scene,
+                            &cache,
+                            Readable::from_pages(&filled(&ours, count)).unwrap(),
+                        )
                     });
                     assert!(
                         bills.iter().all(|bill| bill.window_requests + bill.registrations == 0),
@@ -67,10 +71,10 @@ fn neighbouring_pages_are_one_range_and_a_strict_list_is_bound_in_chains() {
         );
         let pages = filled(&ours, 128);
         assert_eq!(
-            bill_of(&scene, &cache, Readable::pages(&pages[..64]).unwrap()).window_requests,
+            bill_of(&scene, &cache, Readable::from_pages(&pages[..64]).unwrap()).window_requests,
             2
         );
-        let apart = bill_of(&scene, &cache, Readable::pages(pages.iter().step_by(2)).unwrap());
+        let apart = bill_of(&scene, &cache, Readable::from_pages(pages.iter().step_by(2)).unwrap());
         assert!(
             apart.window_requests == 128 && apart.doorbells <= 5 && apart.registrations == 0,
             "{apart:?}"
@@ -84,7 +88,8 @@ fn memory_stays_registered_between_connections_and_until_it_is_dropped() {
         let (served, ours) = (scene.serve().with_arena(arena(3)), arena(3));
         let pages = filled(&ours, 3);
         for _ in 0..3 {
-            let stored = served.cache().store(Readable::pages(&pages).unwrap()).wait().unwrap();
+            let stored =
+                served.cache().store(Readable::from_pages(&pages).unwrap()).wait().unwrap();
             assert_eq!(stored, Ok(checksum(&contents(&pages))));
             scene.until_objects(1);
         }
@@ -109,7 +114,7 @@ fn a_read_of_an_export_costs_the_server_nothing() {
         let table = cache.tables().wait().unwrap().unwrap()[0];
         scene.idle(millis(1));
         let (_, busy_turns) = (scene.sim.take_bill(), served.stats().busy_turns);
-        cache.as_ref().read(&table, 0, Writable::pages(&mut pages).unwrap()).wait().unwrap();
+        cache.as_ref().read(&table, 0, Writable::from_pages(&mut pages).unwrap()).wait().unwrap();
         let bill = scene.sim.take_bill();
         assert!(bill.requests <= 32 && (bill.doorbells, bill.signalled) == (1, 1), "{bill:?}");
         assert_eq!(served.stats().busy_turns, busy_turns);

@@ -33,7 +33,8 @@ fn moved() -> Vec<u64> {
 fn relay<C: spinrpc::Caller>(cache: &CacheClient<C>, meanwhile: impl FnOnce(&mut dyn FnMut())) {
     let ours = arena(2 * PAGES);
     let (from, mut to) = (filled(&ours, PAGES), ours.try_take(PAGES).unwrap());
-    let call = cache.relay(Readable::pages(&from).unwrap(), Writable::pages(&mut to).unwrap());
+    let call =
+        cache.relay(Readable::from_pages(&from).unwrap(), Writable::from_pages(&mut to).unwrap());
     let mut call = call.timeout(millis(60_000)).start();
     meanwhile(&mut || assert!(poll_once(&mut call).is_none(), "it ended too soon"));
     call.wait().unwrap().unwrap();

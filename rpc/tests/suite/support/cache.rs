@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use spinrpc::{
-    Arena, Context, Export, Exported, Incoming, Memory, Page, Readable, Stream, Writable,
+    Arena, Context, Export, ExportedMemory, Incoming, Memory, Page, Readable, Stream, Writable,
 };
 
 use super::probe::Tally;
@@ -97,8 +97,8 @@ impl Served {
     }
 
     /// Adds to what the cache service exports.
-    pub fn export(&self, memory: Memory) -> Exported {
-        let exported = Exported::new(memory).unwrap();
+    pub fn export(&self, memory: Memory) -> ExportedMemory {
+        let exported = ExportedMemory::new(memory).unwrap();
         self.tally.exported.lock().unwrap().push(exported.clone());
         exported
     }
@@ -116,7 +116,7 @@ impl Cacher {
 
     async fn pull(&self, from: &Readable) -> spinrpc::Result<Vec<Page>> {
         let mut pages = self.take(from.len()).await?;
-        from.pull(0, Writable::pages(&mut pages)?.truncated(from.len())).await?;
+        from.pull(0, Writable::from_pages(&mut pages)?.truncated(from.len())).await?;
         assert!(
             !pages.iter().any(Page::is_lent),
             "a transfer that has ended still holds its pages"
@@ -128,7 +128,9 @@ impl Cacher {
 impl Cache for Cacher {
     async fn relay(&self, from: Readable, to: Writable) -> Result<(), String> {
         let pages = self.pull(&from).await.map_err(describe)?;
-        to.push(0, Readable::pages(&pages).unwrap().truncated(from.len())).await.map_err(describe)
+        to.push(0, Readable::from_pages(&pages).unwrap().truncated(from.len()))
+            .await
+            .map_err(describe)
     }
 
     async fn relay_later(&self, id: u64, from: Readable, to: Writable) -> Result<(), String> {
@@ -148,17 +150,17 @@ impl Cache for Cacher {
         len: usize,
     ) -> Result<(), String> {
         let mut pages = self.take(len).await.map_err(describe)?;
-        from.pull_ranges(ranges.clone(), Writable::pages(&mut pages).unwrap().truncated(len))
+        from.pull_ranges(ranges.clone(), Writable::from_pages(&mut pages).unwrap().truncated(len))
             .await
             .map_err(describe)?;
-        to.push_ranges(ranges, Readable::pages(&pages).unwrap().truncated(len))
+        to.push_ranges(ranges, Readable::from_pages(&pages).unwrap().truncated(len))
             .await
             .map_err(describe)
     }
 
     async fn load(&self, into: Writable) {
         let pages = self.take(into.len()).await.unwrap();
-        let _ = into.push(0, Readable::pages(&pages).unwrap()).await;
+        let _ = into.push(0, Readable::from_pages(&pages).unwrap()).await;
     }
 
     async fn drain(&self, from: Readable) {

@@ -90,7 +90,7 @@ pub struct Tally {
     pub kept: Mutex<Vec<spinrpc::Writable>>,
     /// The pages of the cache service, and what it exports.
     pub arena: OnceLock<spinrpc::Arena>,
-    pub exported: Mutex<Vec<spinrpc::Exported>>,
+    pub exported: Mutex<Vec<spinrpc::ExportedMemory>>,
     held: Mutex<BTreeMap<u64, oneshot::Sender<()>>>,
 }
 

@@ -48,13 +48,13 @@ async fn transfer<C: Caller>(
     to.iter_mut().for_each(|page| page.get_mut().unwrap().fill(0));
     let expected = match rng.u8(..3) {
         0 => {
-            let call = cache.relay(Readable::pages(&from)?, Writable::pages(&mut to)?);
+            let call = cache.relay(Readable::from_pages(&from)?, Writable::from_pages(&mut to)?);
             call.timeout(patience).await?.ok().map(|()| contents(&from))
         }
         1 => {
             let (mut layers, stored) = cache.store_layers(usize::MAX).timeout(patience).await?;
             for layer in from.chunks(10) {
-                layers.send(Readable::pages(layer)?).await?;
+                layers.send(Readable::from_pages(layer)?).await?;
             }
             layers.finish().await?;
             let stored: Result<Vec<_>, _> = stored.await?.into_iter().collect();
@@ -67,7 +67,9 @@ async fn transfer<C: Caller>(
         }
         _ => {
             let Ok(tables) = cache.tables().timeout(patience).await? else { return Ok(false) };
-            read(connection, &tables[0], 0, Writable::pages(&mut to)?).timeout(patience).await?;
+            read(connection, &tables[0], 0, Writable::from_pages(&mut to)?)
+                .timeout(patience)
+                .await?;
             Some(pattern(TABLE_BYTES)[..count * PAGE_BYTES].to_vec())
         }
     };

@@ -56,7 +56,7 @@ pub(crate) struct Route {
     pub access: Access,
 }
 
-/// The lane of the frames about a lending.
+/// The lane of the frames about a lending, except those of [`moved_lane`].
 pub(crate) fn lane(id: LendingId) -> Lane {
     if id & DETACHED == 0 { id } else { 3 << 30 | id & Lane::MAX >> 3 }
 }

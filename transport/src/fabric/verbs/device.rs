@@ -34,7 +34,7 @@ pub(super) struct Device {
     pub registry: Registry,
     readiness: Arc<Readiness>,
     /// An id that is bound to the device, and does nothing else. It keeps the context open, and hears of the
-    /// device's removal.
+    /// device's removal. It must be the last field, so that it is dropped after the domains.
     pub anchor: Option<Arc<CmId>>,
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A queue pair is connected before its peer has shown a certificate, and its device serves READs and WRITEs
 //! from then on. So the queue pairs that carry only sealed packets have a domain of their own, in which no
-//! user's memory is registered. No key opens anything there, whoever has learnt or guessed it.
+//! user's memory is registered. No key to such memory works there, whoever has learnt or guessed it.
 
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard};
@@ -23,7 +23,7 @@ pub(super) enum DomainKind {
     Sealed,
 }
 
-/// A domain, and what its queue pairs share.
+/// A domain, and what its queue pairs share. The fields are dropped in order, so `raw` must be last.
 pub(super) struct ProtectionDomain {
     pub probe_target: Option<ProbeTarget>,
     workers: Mutex<Workers>,

@@ -197,8 +197,9 @@ impl Settings {
 
     /// Connects only with TLS, and checks servers as `config` says. It needs the Cargo feature `tls`.
     ///
-    /// The configuration's ALPN, resumption and early data are not used. Its verifier and its resolver run on the
-    /// fabric's control thread, so they hold up other connects while they block.
+    /// The configuration must allow TLS 1.3 and `TLS13_AES_128_GCM_SHA256`, though it may prefer another cipher. Its
+    /// ALPN, resumption and early data are not used. Its verifier and its resolver run on the fabric's control thread,
+    /// so they hold up other connects while they block.
     #[cfg(feature = "tls")]
     pub fn tls_client(mut self, config: impl Into<std::sync::Arc<rustls::ClientConfig>>) -> Self {
         self.tls.set_client(config.into());

@@ -56,8 +56,9 @@ impl Memory {
     ///
     /// Loans still end with their calls, and spinrpc's own code keeps to them. But the device no longer does: a
     /// peer that has had one loan can read and write the whole allocation, with all that was
-    /// [split off](Self::split_off) it, over any connection to that device, until it is dropped. **Use this only
-    /// among peers that you would let write to this process's memory.**
+    /// [split off](Self::split_off) it, over any connection to that device that may make one-sided
+    /// transfers, until it is dropped. **Use this only among peers that you would let write to this
+    /// process's memory.**
     pub fn with_lasting_key(self) -> Self {
         self.0.allow_lasting_key();
         self

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::{fs, process};
 
 use spinrpc::ErrorKind::{InvalidAddress, InvalidSettings, Tls};
-use spinrpc::{Connection, Result, Server, SharedConnection};
+use spinrpc::{Connection, Pool, Result, Server, SharedConnection};
 
 use crate::pki::{Ca, Identity};
 use crate::{VaultClient, fails, vault};
@@ -95,6 +95,16 @@ fn files_work_as_people_save_them_and_a_ca_makes_a_server_require_certificates()
 }
 
 #[test]
+fn a_long_list_of_cas_works_even_without_line_breaks_between_them() {
+    let files = Files::new("many");
+    let others = (0..400).map(|index| Ca::new(&format!("{index:0200}")).0.pem());
+    let all: Vec<_> = others.chain([files.ca.0.pem()]).collect();
+    files.write("ca", &all.iter().map(|pem| pem.trim_end()).collect::<String>());
+    assert!(files.whoami(&files.serve(SERVER).unwrap(), CLIENT, "").unwrap().is_some());
+    fails(files.serve(["ca", "server.key", ""]), InvalidSettings, "over 64 KiB");
+}
+
+#[test]
 fn a_certificate_that_is_refused_gives_its_cause_whichever_side_has_it() {
     let files = Files::new("refused");
     let expire =
@@ -115,6 +125,12 @@ fn a_certificate_that_is_refused_gives_its_cause_whichever_side_has_it() {
             fails(files.whoami(&good, bad, ""), Tls, cause).contains("this side's certificate")
         );
     }
+    let as_ca = |params: &mut rcgen::CertificateParams| {
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained)
+    };
+    files.store("issuer", &files.ca.issue_with(&["127.0.0.1"], as_ca));
+    let issuer = files.serve(["issuer", "issuer.key", "ca"]).unwrap();
+    fails(files.whoami(&issuer, CLIENT, ""), Tls, "CA:FALSE");
     fails(files.whoami(&good, CLIENT, "tls_name=other.example"), Tls, "the wrong name");
     assert!(files.whoami(&good, CLIENT, "").is_ok());
 }
@@ -125,6 +141,7 @@ fn a_bad_file_is_named_and_never_quoted() {
     let key = files.client.key.serialize_pem();
     files.write("one line", &key.replace('\n', " "));
     files.write("cut", &key[..60]);
+    files.write("locked", &key.replace("PRIVATE", "ENCRYPTED PRIVATE"));
     let (good, secret) = (files.serve(SERVER).unwrap(), key.lines().nth(1).unwrap());
     for (bad, cause) in [
         (["server", "client.key", "ca"], "does not match"),
@@ -133,6 +150,7 @@ fn a_bad_file_is_named_and_never_quoted() {
         (["server", "server.key", "."], "not an ordinary file"),
         (["client", "one line", "ca"], "no private key"),
         (["client", "cut", "ca"], "no private key"),
+        (["client", "locked", "ca"], "passphrase"),
         (["one line", "client.key", "ca"], "no certificate"),
         (["server", "", "ca"], "go together"),
     ] {
@@ -149,12 +167,10 @@ fn a_bad_file_is_named_and_never_quoted() {
         InvalidSettings,
         "a client needs `tls_ca`",
     );
-    let pasted = fails(
-        Connection::connect(format!("tcp://a:1?tls_key={key}")),
-        InvalidAddress,
-        "the path of a file",
-    );
-    assert!(!pasted.contains(secret));
+    for pasted in [&key, secret, &format!("LS0tLS1CRUdJTi{secret}==")] {
+        let connected = Connection::connect(format!("tcp://127.0.0.1:1?tls_key={pasted}"));
+        assert!(!fails(connected, InvalidAddress, "the path of a file").contains(secret));
+    }
 }
 
 #[test]
@@ -167,6 +183,12 @@ fn a_side_that_asks_for_tls_never_goes_without() {
 
     let list = format!("shm://absent?{}, {}", files.query(CLIENT), plain.addresses()[0]);
     fails(Connection::connect(list), InvalidAddress, "give each address");
+    let members = [
+        format!("{}?{}", secure.addresses()[0], files.query(CLIENT)),
+        plain.addresses()[0].to_string(),
+    ];
+    fails(Pool::new(&members), InvalidAddress, "give each member");
+    fails(Pool::new(&members[..1]).unwrap().add(&members[1]), InvalidAddress, "give each member");
     let builder =
         Connection::builder().tls(files.ca.client(&files.client)).settings(Default::default());
     fails(
@@ -208,4 +230,17 @@ fn a_server_takes_up_renewed_files_and_keeps_the_old_ones_until_both_are_there()
         files.whoami(&server, CLIENT, "tls_name=renewed.example").is_ok()
             && old.whoami().wait().is_ok()
     );
+}
+
+#[test]
+fn a_ca_that_is_removed_is_trusted_no_longer_while_the_servers_own_files_are_unusable() {
+    let files = Files::new("removed");
+    files.write("clients", &files.ca.0.pem());
+    let (server, successor) =
+        (files.serve(["server", "server.key", "clients"]).unwrap(), Ca::new("next"));
+    files.store("newcomer", &successor.issue(&["client"]));
+    files.write("clients", &successor.0.pem());
+    fs::remove_file(files.folder.join("server.key")).unwrap();
+    fails(files.whoami(&server, CLIENT, ""), Tls, "unknown CA");
+    assert!(files.whoami(&server, ["newcomer", "newcomer.key", "ca"], "").is_ok());
 }

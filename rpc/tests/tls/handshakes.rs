@@ -13,13 +13,16 @@ use spinrpc_transport::{Event, Events, Hub, Listener};
 use crate::pki::Ca;
 use crate::{VaultClient, fails, vault};
 
-/// Notes the threads that it is asked on, and panics for the name `panic`.
+/// Notes the threads that it is asked on, panics for the name `panic`, and has nothing for `absent`.
 #[derive(Debug)]
 struct Watcher(Arc<dyn ResolvesServerCert>, Mutex<Vec<String>>);
 
 impl ResolvesServerCert for Watcher {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         assert_ne!(hello.server_name(), Some("panic"));
+        if hello.server_name() == Some("absent") {
+            return None;
+        }
         self.1.lock().unwrap().push(std::thread::current().name().unwrap().into());
         self.0.resolve(hello)
     }
@@ -43,6 +46,7 @@ fn signatures_run_on_the_control_thread_and_the_hook_sees_the_certificate() {
             .connect(format!("{}{query}", server.addresses()[0]))
     };
     fails(connect(&ours, "?tls_name=panic"), ErrorKind::Tls, "InternalError");
+    fails(connect(&ours, "?tls_name=absent"), ErrorKind::Tls, "no certificate for this name");
     connect(&ours, "").unwrap();
     fails(connect(&ca.issue(&["other"]), ""), ErrorKind::Refused, "who?");
     assert_eq!(*watcher.1.lock().unwrap(), ["spinrpc-control"; 2]);

@@ -236,14 +236,26 @@ pub(crate) fn unknown_host(host: &str, why: &dyn fmt::Display) -> Error {
     Error::new(ErrorKind::Unreachable, message)
 }
 
+/// Whether a key stands in place of its path, as PEM or as bare base64. No error may quote such an address.
+fn has_private_key(text: &str) -> bool {
+    // In base64 a PEM header starts with `LS0t`, and DER with `M`. The shortest key takes 64 letters.
+    let is_key = |value: &str| {
+        let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/= \r\n".contains(c);
+        let is_blob = value.len() >= 64 && value.chars().all(is_base64);
+        is_blob && (value.starts_with("LS0t") || value.starts_with('M'))
+    };
+    let mut values = text.split(['?', '&']).filter_map(|pair| pair.split_once('='));
+    text.contains("PRIVATE KEY") || values.any(|(_, value)| is_key(value.trim()))
+}
+
 impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        if text.contains("PRIVATE KEY") {
+        if has_private_key(text) {
             return Err(Error::new(
                 ErrorKind::InvalidAddress,
-                "an address has a private key in it; `tls_key` takes the path of a file",
+                "an address has a key or a certificate in it; each `tls_` key takes the path of a file",
             ));
         }
         parse(text.trim()).map_err(|why| {

@@ -27,6 +27,7 @@ pub(super) fn of_certificate(cause: &CertificateError) -> String {
         UnknownIssuer | BadSignature => "it is from an unknown CA; check `tls_ca`, and that the certificate comes with its intermediates".into(),
         NotValidForName | NotValidForNameContext { .. } => format!("it has the wrong name; set `tls_name` to one of its subject alternative names ({detail})"),
         Other(other) if other.to_string().contains("UnsupportedCertVersion") => "it is of X.509 version 1; issue it again with a subject alternative name".into(),
+        Other(other) if other.to_string().contains("CaUsedAsEndEntity") => "it is a CA's certificate; issue it again with `basicConstraints=CA:FALSE`".into(),
         _ => detail,
     }
 }
@@ -45,10 +46,11 @@ pub(super) fn alert_for(
     }
 }
 
-/// The peer's own account. Nothing vouches for it.
-pub(super) fn of_alert(alert: AlertDescription, peer: &str) -> Error {
+/// The peer's own account. Nothing vouches for it. `is_answer_to_hello` tells whether this side has sent only its ClientHello.
+pub(super) fn of_alert(alert: AlertDescription, peer: &str, is_answer_to_hello: bool) -> Error {
     use AlertDescription::*;
     let why = match alert {
+        AccessDenied if is_answer_to_hello => "has no certificate for this name; check `tls_name`",
         CertificateRequired => "requires a certificate; add `tls_cert` and `tls_key`",
         CertificateExpired => "says that this side's certificate has expired, or is not valid yet",
         UnknownCA => "says that this side's certificate is from an unknown CA",

@@ -9,8 +9,8 @@ use rustls::server::ProducesTickets;
 use rustls::{ClientConfig, ServerConfig};
 
 use super::files::Files;
+use super::renewal::ServerFiles;
 use super::{Handshake, TlsSettings};
-use crate::contain::log;
 use crate::os::lock::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -22,9 +22,7 @@ pub(super) fn invalid(message: impl std::fmt::Display) -> Error {
 }
 
 fn unusable(error: rustls::Error) -> Error {
-    invalid(format_args!(
-        "the TLS configuration cannot be used ({error}); it needs TLS 1.3, and ciphers that work with QUIC"
-    ))
+    invalid(format_args!("the TLS configuration cannot be used: {error}"))
 }
 
 /// Sessions are never resumed, so each connection's certificates are verified afresh, and there is no early data.
@@ -122,10 +120,9 @@ impl Dialler {
 #[derive(Clone)]
 pub(crate) struct Acceptor(Arc<Mutex<Source>>);
 
-struct Source {
-    config: Arc<ServerConfig>,
-    /// Where the files are, and what they held when they were last read.
-    files: Option<(TlsSettings, Option<Files>)>,
+enum Source {
+    Config(Arc<ServerConfig>),
+    Files(Box<ServerFiles>),
 }
 
 impl Acceptor {
@@ -133,44 +130,26 @@ impl Acceptor {
     pub fn new(settings: &TlsSettings) -> Result<Self> {
         let source = match &settings.server {
             Some(_) if settings.has_files() => return Err(both_given()),
-            None if settings.has_files() => {
-                let files = Files::read(settings)?;
-                Source {
-                    config: adapt_server(files.server()?),
-                    files: Some((settings.clone(), Some(files))),
-                }
-            }
-            Some(config) => Source { config: config.0.clone(), files: None },
+            None if settings.has_files() => Source::Files(Box::new(ServerFiles::new(settings)?)),
+            Some(config) => accept(config.0.clone()).map(|_| Source::Config(config.0.clone()))?,
             None => {
                 return Err(invalid(
                     "the settings ask for TLS, but have no certificate to serve with; add `tls_cert` and `tls_key`, or a server's configuration",
                 ));
             }
         };
-        let this = Self(Arc::new(Mutex::new(source)));
-        this.start().map(|_| this)
+        Ok(Self(Arc::new(Mutex::new(source))))
     }
 
     pub fn start(&self) -> Result<Handshake> {
-        let mut source = lock(&self.0);
-        if let Err(error) = source.refresh() {
-            log!(warn, "keeping the earlier TLS certificate: {error}");
-        }
-        let started = ServerConnection::new(source.config.clone(), Version::V1, Vec::new());
-        Ok(Handshake::new(started.map_err(unusable)?.into()))
+        accept(match &mut *lock(&self.0) {
+            Source::Config(config) => config.clone(),
+            Source::Files(files) => adapt_server(files.config()),
+        })
     }
 }
 
-impl Source {
-    /// Takes up files that have been renewed. It fails once for each change that it cannot use, as when only one
-    /// of a certificate and its key has been replaced so far.
-    fn refresh(&mut self) -> Result<()> {
-        let Some((settings, known)) = &mut self.files else { return Ok(()) };
-        let read = Files::read(settings);
-        if read.as_ref().ok() != known.as_ref() {
-            *known = None;
-            self.config = adapt_server(known.insert(read?).server()?);
-        }
-        Ok(())
-    }
+fn accept(config: Arc<ServerConfig>) -> Result<Handshake> {
+    let started = ServerConnection::new(config, Version::V1, Vec::new());
+    Ok(Handshake::new(started.map_err(unusable)?.into()))
 }

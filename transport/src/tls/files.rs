@@ -7,7 +7,9 @@ use std::sync::Arc;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ResolvesServerCert, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::TLS13;
 use rustls::{CipherSuite, ClientConfig, RootCertStore, ServerConfig};
 
@@ -17,6 +19,12 @@ use crate::{Error, Result};
 
 /// Many times the bundle of all public CAs.
 const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// The longest message that `rustls` takes, less the fields that go with a chain.
+const MAX_CHAIN_BYTES: usize = 0xffff - 8;
+
+/// What a certificate's length and its extensions add to that message.
+const ENTRY_BYTES: usize = 5;
 
 /// What the files of an address hold.
 #[derive(PartialEq)]
@@ -72,36 +80,48 @@ impl Files {
             builder.expect("the provider has TLS 1.3").with_root_certificates(ca.roots()?);
         let Some((cert, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
         builder
-            .with_client_auth_cert(cert.certificates()?, key.private_key()?)
+            .with_client_auth_cert(cert.chain()?, key.private_key()?)
             .map_err(|error| bad_identity(cert, key, error))
     }
 
-    pub fn server(&self) -> Result<ServerConfig> {
+    /// What gives a server its certificate.
+    pub fn resolver(&self) -> Result<Arc<dyn ResolvesServerCert>> {
         let (cert, key) = self
             .identity
             .as_ref()
             .ok_or_else(|| invalid("a server needs `tls_cert` and `tls_key`"))?;
-        let verifier = match &self.ca {
-            Some(ca) => WebPkiClientVerifier::builder_with_provider(ca.roots()?.into(), provider())
-                .build()
-                .map_err(|error| ca.error(error))?,
-            None => WebPkiClientVerifier::no_client_auth(),
-        };
-        let builder =
-            ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
-        let builder =
-            builder.expect("the provider has TLS 1.3").with_client_cert_verifier(verifier);
-        builder
-            .with_single_cert(cert.certificates()?, key.private_key()?)
-            .map_err(|error| bad_identity(cert, key, error))
+        let certified = CertifiedKey::from_der(cert.chain()?, key.private_key()?, &provider());
+        let certified = certified.map_err(|error| bad_identity(cert, key, error))?;
+        Ok(Arc::new(SingleCertAndKey::from(certified)))
     }
+
+    /// What checks a server's clients.
+    pub fn verifier(&self) -> Result<Arc<dyn ClientCertVerifier>> {
+        let Some(ca) = &self.ca else { return Ok(WebPkiClientVerifier::no_client_auth()) };
+        // The names of some hundred CAs would not fit the request for a certificate.
+        WebPkiClientVerifier::builder_with_provider(ca.roots()?.into(), provider())
+            .clear_root_hint_subjects()
+            .build()
+            .map_err(|error| ca.error(error))
+    }
+}
+
+pub(super) fn server_config(
+    resolver: Arc<dyn ResolvesServerCert>,
+    verifier: Arc<dyn ClientCertVerifier>,
+) -> ServerConfig {
+    ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])
+        .expect("the provider has TLS 1.3")
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(resolver)
 }
 
 fn bad_identity(cert: &Pem, key: &Pem, error: rustls::Error) -> Error {
     match error {
         rustls::Error::InconsistentKeys(_) => key.error(format_args!("it does not match the first certificate in {:?}", cert.path)),
         rustls::Error::InvalidCertificate(cause) => cert.error(super::causes::of_certificate(&cause)),
-        _ => key.error("its key cannot be used; use RSA of 2,048 to 4,096 bits, ECDSA on P-256 or P-384, or Ed25519"),
+        _ => key.error("its key cannot be used; use RSA of 2,048 to 4,096 bits, ECDSA on P-256, P-384 or P-521, or Ed25519"),
     }
 }
 
@@ -114,8 +134,10 @@ impl Pem {
         }
         let bytes = fs::read(path).map_err(|error| pem.error(error))?;
         // An editor may have added a byte order mark, and a YAML file indentation.
-        for line in String::from_utf8_lossy(&bytes).lines() {
-            pem.text.extend([line.trim_start_matches('\u{feff}').trim(), "\n"]);
+        let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");
+        // `cat` leaves no line break between two files if the first lacks its last.
+        for line in text.replace("----------BEGIN", "-----\n-----BEGIN").lines() {
+            pem.text.extend([line.trim(), "\n"]);
         }
         Ok(pem)
     }
@@ -131,13 +153,24 @@ impl Pem {
             .ok_or_else(|| self.error("it has no certificate in PEM form, or a damaged one"))
     }
 
+    fn chain(&self) -> Result<Vec<CertificateDer<'static>>> {
+        let chain = self.certificates()?;
+        if chain.iter().map(|it| it.len() + ENTRY_BYTES).sum::<usize>() > MAX_CHAIN_BYTES {
+            return Err(self.error(
+                "its chain is over 64 KiB; keep only the certificate and its intermediates",
+            ));
+        }
+        Ok(chain)
+    }
+
     fn private_key(&self) -> Result<PrivateKeyDer<'static>> {
-        let key = PrivateKeyDer::from_pem_slice(self.text.as_bytes());
-        key.map_err(|_| {
-            self.error(
-                "it has no private key in PEM form, or one that is damaged or has a passphrase",
-            )
-        })
+        // The header of PKCS#8 has this word, and so has a field of the older forms.
+        let why = if self.text.contains("ENCRYPTED") {
+            "its key has a passphrase; remove that with `openssl pkey`"
+        } else {
+            "it has no private key in PEM form, or a damaged one"
+        };
+        PrivateKeyDer::from_pem_slice(self.text.as_bytes()).map_err(|_| self.error(why))
     }
 
     fn roots(&self) -> Result<RootCertStore> {

@@ -117,7 +117,11 @@ impl Handshake {
                 (opened.map_err(|_| tampered())?, Space::Handshake)
             }
             (ALERT, _, &mut [alert]) => {
-                return Err(Failure(causes::of_alert(alert.into(), peer), None));
+                let is_answer_to_hello = peer == "server" && !self.has_finished;
+                return Err(Failure(
+                    causes::of_alert(alert.into(), peer, is_answer_to_hello),
+                    None,
+                ));
             }
             _ => return Err(failed("the peer has sent a record out of turn").into()),
         };

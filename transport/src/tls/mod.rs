@@ -18,6 +18,8 @@ mod files;
 mod handshake;
 #[cfg(feature = "tls")]
 mod key;
+#[cfg(feature = "tls")]
+mod renewal;
 mod settings;
 
 #[cfg(not(feature = "tls"))]

@@ -164,6 +164,9 @@ impl SharedHandle {
         self.ending.cause.get().cloned().map_or(Ok(()), Err)?;
         let is_new = state.members.iter().all(|member| *member.target != *target);
         if is_new {
+            if let Some(first) = state.members.first() {
+                super::check_same_tls(&self.options, &first.target, target)?;
+            }
             let status = SharedStatus::new(target, lookup_interval);
             state.members.push(status.clone());
             let _ = state.tell(Command::Add(status));

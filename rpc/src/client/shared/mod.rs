@@ -116,6 +116,7 @@ impl Pool {
             .into_iter()
             .map(|member| target_of(member.as_ref()))
             .collect::<Result<Vec<_>>>()?;
+        members.iter().try_for_each(|member| check_same_tls(options, &members[0], member))?;
         Ok(Self(SharedHandle::new(options, members.iter().map(String::as_str))))
     }
 
@@ -187,6 +188,19 @@ fn close(handle: &SharedHandle) -> impl Future<Output = Result<()>> + Send + use
 /// One spelling for each member.
 pub(super) fn target_of(list: &str) -> Result<String> {
     Ok(Address::parse_list(list)?.iter().map(Address::as_ref).collect::<Vec<_>>().join(","))
+}
+
+/// Fails if only one of two members has TLS, since any call could then go in clear.
+fn check_same_tls(options: &ConnectionBuilder, known: &str, new: &str) -> Result<()> {
+    let has_tls =
+        |list| Ok::<_, Error>(Address::parse_list(list)?[0].apply(&options.settings).has_tls());
+    if has_tls(known)? == has_tls(new)? {
+        return Ok(());
+    }
+    let message = format!(
+        "only one of {known} and {new} asks for TLS; give each member of a pool its own `tls_` keys"
+    );
+    Err(Error::new(ErrorKind::InvalidAddress, message))
 }
 
 impl Caller for SharedConnection {

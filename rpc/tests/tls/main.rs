@@ -1,6 +1,7 @@
 //! What is particular to TLS. With `SPINRPC_TEST_TLS=1`, the conformance suite shows that all else works with it.
 
 mod certificates;
+mod exports;
 mod handshakes;
 #[path = "../suite/support/pki.rs"]
 mod pki;

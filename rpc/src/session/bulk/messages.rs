@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use spinrpc_transport::engine::{Loan, Progress, Protocol, Rights, Token, log};
 
-use super::Bulk;
 use super::transfers::{Key, Transfers};
+use super::{Bulk, not_exported};
 use crate::Result;
 use crate::stats::count;
 use crate::wire::{self, Frame, MAX_PART_BYTES, PRIMARY, Part, kind, loans, malformed, offence};
@@ -94,9 +94,10 @@ impl Bulk {
     /// `allowance` is the most that anything else of ours can have unsent.
     pub fn serve(&self, frame: &Frame<'_>, allowance: usize) -> Result<()> {
         let (part, pushed) = Part::parse(frame.id, frame.body).ok_or_else(malformed)?;
-        let loan = self
-            .lent(part.lending, part.index)
-            .and_then(|loan| loan.slice(part.offset, part.len).ok());
+        let whole = self.lent(part.lending, part.index);
+        // An export ends without its reader's consent, if that is slow to hear of the recall.
+        let may_be_recalled = whole.is_none() && part.lending & loans::DETACHED != 0;
+        let loan = whole.and_then(|loan| loan.slice(part.offset, part.len).ok());
         let mut answer = wire::frame(kind::MOVED, part.token, &[]);
         let copied = match (loan.as_ref().filter(|_| part.len <= MAX_PART_BYTES), frame.kind) {
             (Some(loan), kind::PULL) if loan.rights() == Rights::Read => {
@@ -107,6 +108,7 @@ impl Bulk {
             {
                 loan.fill(pushed)
             }
+            (None, kind::PULL) if may_be_recalled => Err(not_exported()),
             _ => return Err(offence("it reached for memory that was not lent to it")),
         };
         match copied {

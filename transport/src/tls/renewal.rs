@@ -56,8 +56,8 @@ impl<T> Renewed<T> {
         Ok(Self { paths, make, value: make(&files)?, known: Some(files) })
     }
 
-    /// It fails once for each change that it cannot use, as when only one of a certificate and its key has been
-    /// replaced so far.
+    /// Reads the files again, and replaces `value` if they have changed. Files that cannot be used, such as a new
+    /// certificate beside its old key, leave `value` as it is, and give one error for each change.
     fn refresh(&mut self) -> Result<()> {
         let read = Files::read(&self.paths);
         if read.as_ref().ok() != self.known.as_ref() {

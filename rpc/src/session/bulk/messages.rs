@@ -95,7 +95,7 @@ impl Bulk {
     pub fn serve(&self, frame: &Frame<'_>, allowance: usize) -> Result<()> {
         let (part, pushed) = Part::parse(frame.id, frame.body).ok_or_else(malformed)?;
         let whole = self.lent(part.lending, part.index);
-        // An export ends without its reader's consent, if that is slow to hear of the recall.
+        // A recalled export is revoked after a grace, so a slow reader's pull may come after its end.
         let may_be_recalled = whole.is_none() && part.lending & loans::DETACHED != 0;
         let loan = whole.and_then(|loan| loan.slice(part.offset, part.len).ok());
         let mut answer = wire::frame(kind::MOVED, part.token, &[]);

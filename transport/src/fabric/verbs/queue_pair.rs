@@ -150,8 +150,10 @@ impl QueuePair {
             has_windows: device.traits.has_windows,
             is_iwarp: device.traits.is_iwarp,
         };
-        let domain =
-            place.domain.as_ref().map_or(device.domain(kind).as_ptr(), |domain| domain.as_ptr());
+        let domain = place
+            .thread_domain
+            .as_ref()
+            .map_or(device.domain(kind).as_ptr(), |domain| domain.as_ptr());
         // SAFETY: the result holds all three.
         let (raw, max_inline_bytes) = unsafe {
             create(id, device, domain, reservation.queue(), rc::queue_depths(ring, operation_slots))

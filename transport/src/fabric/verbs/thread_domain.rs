@@ -15,10 +15,10 @@ use super::sys::{self, created};
 /// A parent domain: one of the device's protection domains, joined with a thread domain.
 pub(super) struct ThreadDomain {
     parent: NonNull<sys::ibv_pd>,
-    _thread: RawDomain,
+    _thread: RawThreadDomain,
 }
 
-struct RawDomain {
+struct RawThreadDomain {
     raw: NonNull<sys::ibv_td>,
     dealloc: unsafe extern "C" fn(*mut sys::ibv_td) -> i32,
     _device: Arc<Device>,
@@ -61,7 +61,7 @@ impl ThreadDomain {
         // SAFETY: all zeros is a valid value of both attributes, and the result holds the device.
         unsafe {
             let raw = created(alloc(context, &mut mem::zeroed()))?;
-            let thread = RawDomain { raw, dealloc, _device: device.clone() };
+            let thread = RawThreadDomain { raw, dealloc, _device: device.clone() };
             let mut attributes = mem::zeroed::<sys::ibv_parent_domain_init_attr>();
             (attributes.pd, attributes.td) = (device.domain(kind).as_ptr(), raw.as_ptr());
             Ok(Self { parent: created(alloc_parent(context, &mut attributes))?, _thread: thread })
@@ -81,7 +81,7 @@ impl Drop for ThreadDomain {
     }
 }
 
-impl Drop for RawDomain {
+impl Drop for RawThreadDomain {
     fn drop(&mut self) {
         // SAFETY: its parent domain is gone, or was never made.
         unsafe { (self.dealloc)(self.raw.as_ptr()) };

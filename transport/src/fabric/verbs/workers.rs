@@ -29,7 +29,7 @@ pub(super) struct Workers {
 pub(super) struct WorkerPlace {
     /// The lowest number that no other worker had when this one came.
     number: u32,
-    pub domain: Option<ThreadDomain>,
+    pub thread_domain: Option<ThreadDomain>,
 }
 
 /// What a new queue pair gets.
@@ -98,7 +98,7 @@ impl Workers {
                 Err(why) => Err(format!("{why}; the provider takes its own locks")),
             },
         );
-        let place = Arc::new(WorkerPlace { number, domain: domain.ok() });
+        let place = Arc::new(WorkerPlace { number, thread_domain: domain.ok() });
         self.places.insert(worker, Arc::downgrade(&place));
         place
     }

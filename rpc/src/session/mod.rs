@@ -31,7 +31,6 @@ pub(crate) use self::outgoing::{
     AsyncClientInterceptor, Epoch, Listener, LostMessages, OutgoingHalf, Progress, Waiter,
     describe_read, split_read,
 };
-use self::streams::Pipes;
 use crate::runtime::Runtime;
 use crate::wire::{CallWindow, Hello};
 use crate::{Address, Error, ErrorKind, Result};
@@ -62,21 +61,18 @@ impl Session {
         server: &Address,
         options: ClientOptions<'_>,
     ) -> (Self, Rc<OutgoingHalf>) {
-        let (bulk, (worker, offer)) = (Bulk::new(&io), options.services.unzip());
-        let outgoing =
-            OutgoingHalf::connecting(&bulk, options.hello, worker.is_some(), options.interceptors);
-        let incoming = worker.map(|worker| {
-            let streams = Pipes::new(&bulk, Some(worker.in_flight.clone()));
-            IncomingHalf::open(
-                worker,
-                streams,
-                Some(&outgoing),
-                server.clone(),
-                Duration::ZERO,
-                false,
-            )
-        });
-        (Self { io, bulk, outgoing: Some(outgoing.clone()), incoming, _offer: offer }, outgoing)
+        let (worker, offer) = options.services.unzip();
+        let mut this = Self { _offer: offer, ..Self::securing(io) };
+        let outgoing = OutgoingHalf::connecting(
+            &this.bulk,
+            options.hello,
+            worker.is_some(),
+            options.interceptors,
+        );
+        this.outgoing = Some(outgoing.clone());
+        this.incoming = worker
+            .map(|worker| IncomingHalf::open(worker, &this, server.clone(), Duration::ZERO, false));
+        (this, outgoing)
     }
 
     /// The session of a client whose TLS handshake is under way. It takes no frames.
@@ -87,8 +83,8 @@ impl Session {
     /// A server's session. Without a worker, it only waits for its connection's end. A rail's has no half.
     pub fn serving(io: Rc<SessionIo>, worker: Option<Rc<ServerWorker>>, opened: Opened) -> Self {
         io.opened(opened.max_message_bytes);
-        let (mut this, hello) =
-            (Self::securing(io), Hello::parse(&opened.payload).unwrap_or_default());
+        let mut this = Self::securing(io);
+        let hello = Hello::parse(&opened.payload).unwrap_or_default();
         this.bulk.peer_has_tables.set(hello.has_tables);
         match (worker, hello.rail) {
             (None, _) => {}
@@ -106,17 +102,10 @@ impl Session {
                     };
                     OutgoingHalf::calling_back(&this.bulk, peer.clone(), window)
                 });
-                let streams = Pipes::new(&this.bulk, Some(worker.in_flight.clone()));
                 let wants_rails =
                     hello.wants_rails && this.io.with(|connection| connection.allows_one_sided());
-                this.incoming = Some(IncomingHalf::open(
-                    worker,
-                    streams,
-                    this.outgoing.as_ref(),
-                    peer,
-                    connect_timeout,
-                    wants_rails,
-                ));
+                this.incoming =
+                    Some(IncomingHalf::open(worker, &this, peer, connect_timeout, wants_rails));
                 this.show(certificates);
             }
         }

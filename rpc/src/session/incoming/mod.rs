@@ -37,7 +37,7 @@ pub(crate) use self::worker::ServerWorker;
 pub use self::worker::WorkerInfo;
 pub(crate) use self::wrappers::AsyncInterceptor;
 use super::streams::Pipes;
-use super::{Bulk, OutgoingHalf, SessionIo, When};
+use super::{Bulk, Session, SessionIo, When};
 use crate::overload::Congestion;
 use crate::wire::{CONTROL_LANE, CallId, CallWindow, Frame, Message, kind, offence};
 use crate::{Address, Error, ErrorKind, Result};
@@ -105,26 +105,25 @@ struct Unfinished {
 }
 
 impl IncomingHalf {
-    /// `outgoing` is the session's other half, if it has both.
+    /// If `session` is to have both halves, it must have its outgoing one already.
     pub(super) fn open(
         worker: Rc<ServerWorker>,
-        streams: Rc<Pipes>,
-        outgoing: Option<&Rc<OutgoingHalf>>,
+        session: &Session,
         peer: Address,
         connect_timeout: Duration,
         wants_rails: bool,
     ) -> Rc<Self> {
-        let io = &streams.io;
+        let (io, bulk, outgoing) = (&session.io, &session.bulk, session.outgoing.as_ref());
         worker.meters.connections.add(1);
         worker.backlog.is_contended.set(worker.meters.connections.get() > 1);
         let (has_hook, clock) = (worker.config.on_connect.is_some(), io.runtime.clock());
         let this = Rc::new_cyclic(|this| Self {
             io: io.clone(),
-            streams: streams.clone(),
-            bulk: streams.bulk.clone(),
+            streams: Pipes::new(bulk, Some(worker.in_flight.clone())),
+            bulk: bulk.clone(),
             index: worker.sessions.borrow_mut().insert(this.clone()),
             peer: Rc::new(Peer {
-                bulk: Rc::downgrade(&streams.bulk),
+                bulk: Rc::downgrade(bulk),
                 outgoing: outgoing.map(Rc::downgrade),
                 is_traced: worker.interceptors.iter().any(|interceptor| interceptor.__traces()),
                 draining: outgoing

@@ -72,7 +72,7 @@ pub(crate) struct ServerWorker {
     pub(super) routes: Routes,
     /// Where plain handlers make their replies, one at a time.
     pub(super) reply: RefCell<Vec<u8>>,
-    pub(in crate::session) in_flight: Rc<InFlight>,
+    pub(super) in_flight: Rc<InFlight>,
     /// When, and above what size, a search for a hoarder last found none.
     pub(super) failed_search: Cell<(Time, usize)>,
     pub(super) backlog: Backlog,

@@ -43,6 +43,7 @@ thread_local! {
 }
 
 /// A thread's sessions and servers. It lasts as long as one of them has a handle.
+#[derive(Default)]
 pub(crate) struct EventLoop {
     pub runtime: Rc<Runtime>,
     pub workers: RefCell<Vec<Rc<ServerWorker>>>,
@@ -125,18 +126,7 @@ impl EventLoop {
     /// The calling thread's loop, which is made if there is none.
     pub fn current() -> Rc<Self> {
         Self::existing().unwrap_or_else(|| {
-            let event_loop = Rc::new(Self {
-                runtime: Rc::new(Runtime::new()),
-                workers: RefCell::default(),
-                sessions: RefCell::default(),
-                keys: RefCell::default(),
-                linked: RefCell::default(),
-                executor_spinner: Cell::default(),
-                common_idle: Cell::new(None),
-                spinners: Permit::default(),
-                #[cfg(feature = "tokio")]
-                reactor: RefCell::default(),
-            });
+            let event_loop = Rc::new(Self::default());
             LOOPS.with_borrow_mut(|loops| loops.push(Rc::downgrade(&event_loop)));
             event_loop
         })

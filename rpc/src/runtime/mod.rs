@@ -88,8 +88,8 @@ impl Drop for Restore<'_> {
     }
 }
 
-impl Runtime {
-    pub fn new() -> Self {
+impl Default for Runtime {
+    fn default() -> Self {
         let endpoint = Endpoint::default();
         Self {
             tasks: ProcessLocal::new(Tasks::new(endpoint.wakeup().clone())),
@@ -108,7 +108,9 @@ impl Runtime {
             activity: Cell::new(Activity::Outside),
         }
     }
+}
 
+impl Runtime {
     #[inline]
     pub fn clock(&self) -> &Clock {
         self.endpoint.host().clock()

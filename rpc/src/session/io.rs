@@ -136,6 +136,12 @@ impl SessionIo {
         if self.send_small(frame.as_ref(), when) { Some(0) } else { self.queue(lane, frame, when) }
     }
 
+    /// Sends a frame with the next flush, and returns roughly how much is then backed up. If the connection is
+    /// ending, it drops the frame.
+    pub(super) fn send_later(&self, lane: Lane, mut frame: Vec<u8>) -> usize {
+        self.send(lane, &mut frame, When::Later).unwrap_or(0)
+    }
+
     /// The first half of [`send`](Self::send): it takes a frame that fits a packet, while nothing is
     /// backed up.
     #[inline(always)]

@@ -215,6 +215,6 @@ impl Bulk {
 
     /// Returns roughly how many bytes are then backed up.
     fn send_release(&self, id: LendingId) -> usize {
-        self.send(loans::lane(id), wire::frame(kind::RELEASE, id, &[]))
+        self.io.send_later(loans::lane(id), wire::frame(kind::RELEASE, id, &[]))
     }
 }

@@ -74,7 +74,7 @@ impl Bulk {
         let mut exports = self.exports.borrow_mut();
         let grant = exports.granted.get_mut(&name).expect("it has been granted");
         grant.frames_sent += 1;
-        self.send(lane, grant.frame.clone());
+        self.io.send_later(lane, grant.frame.clone());
         Ok(())
     }
 
@@ -108,7 +108,7 @@ impl Bulk {
         revoked.cancelled().await;
         let mut frame = wire::frame(kind::RECALL, id, &name.to_le_bytes());
         frame.put_u64_le(self.exports.borrow().granted[&name].frames_sent);
-        self.send(loans::lane(id), frame);
+        self.io.send_later(loans::lane(id), frame);
         let runtime = &self.io.runtime;
         runtime.timers.alarm(runtime.clock().now() + RECALL_GRACE).ring().await;
         if self.on_rail(PRIMARY, |link| link.enforces_keys()) == Some(true) {

@@ -40,7 +40,7 @@ impl Bulk {
         if is_push {
             rest.slice(0, len)?.append_to(&mut frame)?;
         }
-        self.send(loans::lane(lending), frame);
+        self.io.send_later(loans::lane(lending), frame);
         self.count_in_messages(len);
         transfers.parts_in_messages += 1;
         if !std::mem::replace(&mut transfers.has_logged_messages, true) {
@@ -119,9 +119,8 @@ impl Bulk {
             }
             Err(error) => return Err(error),
         }
-        if self.send(loans::moved_lane(part.lending), answer)
-            > allowance.saturating_add(64 * MAX_PART_BYTES)
-        {
+        let unsent = self.io.send_later(loans::moved_lane(part.lending), answer);
+        if unsent > allowance.saturating_add(64 * MAX_PART_BYTES) {
             return Err(offence("it asked for more lent bytes at once than it takes"));
         }
         Ok(())

@@ -18,14 +18,14 @@ mod transfers;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use spinrpc_transport::engine::{Lane, Token};
+use spinrpc_transport::engine::Token;
 
 #[cfg(feature = "simulation")]
 pub(crate) use self::borrowing::DECODING;
 pub(crate) use self::borrowing::{Borrowing, Decoding};
 pub(crate) use self::exports::{ExportSource, not_exported};
 pub(super) use self::rails::MAX_RAILS;
-use super::{SessionIo, When};
+use super::SessionIo;
 use crate::wire::loans::DETACHED;
 use crate::wire::{self, Frame, RailId, kind, malformed, offence};
 use crate::{Error, ErrorKind, Result};
@@ -91,10 +91,6 @@ impl Bulk {
             0 => self.transferred(token),
             _ => self.revoked(rail, token & !REVOCATION),
         }
-    }
-
-    fn send(&self, lane: Lane, mut frame: Vec<u8>) -> usize {
-        self.io.send(lane, &mut frame, When::Later).unwrap_or(0)
     }
 
     /// Fails unless the connection is live, and is this process's.

@@ -111,7 +111,7 @@ impl Bulk {
     }
 
     pub fn offer_rails(&self, offer: &RailOffer) {
-        self.send(CONTROL_LANE, wire::frame(kind::RAILS, 0, &offer.encode()));
+        self.io.send_later(CONTROL_LANE, wire::frame(kind::RAILS, 0, &offer.encode()));
     }
 
     pub fn poll_rail_offer(&self, waker: &Waker) -> Poll<RailOffer> {
@@ -216,7 +216,7 @@ impl Bulk {
             task.detach();
         }
         drop(further);
-        self.send(CONTROL_LANE, wire::frame(kind::RAIL_GONE, id, &[]));
+        self.io.send_later(CONTROL_LANE, wire::frame(kind::RAIL_GONE, id, &[]));
         self.forget_leases(id);
         self.forget_rail_if_gone(id);
     }

@@ -52,7 +52,7 @@ impl IncomingHalf {
                 let _ = self.peer.state.set(state);
                 self.phase.set(Phase::Serving);
                 self.set_timer(self.watch_idleness(self.io.runtime.clock().now()));
-                self.send(CONTROL_LANE, &mut wire::frame(kind::ADMITTED, 0, &[]));
+                self.io.send_later(CONTROL_LANE, wire::frame(kind::ADMITTED, 0, &[]));
                 self.offer_rails();
             }
             Err(reason) => {

@@ -55,7 +55,7 @@ impl IncomingHalf {
 
     pub(super) fn announce_draining(&self) {
         if !self.idleness.has_announced.replace(true) {
-            self.send(CONTROL_LANE, &mut wire::frame(kind::DRAINING, 0, &[]));
+            self.io.send_later(CONTROL_LANE, wire::frame(kind::DRAINING, 0, &[]));
         }
     }
 

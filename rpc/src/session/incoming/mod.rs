@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use async_task::Task;
 use event_listener::Event;
-use spinrpc_transport::engine::{Lane, Permit, Time, log};
+use spinrpc_transport::engine::{Permit, Time, log};
 
 use self::backlog::Deferred;
 pub(crate) use self::config::{ServerConfig, Stop};
@@ -37,7 +37,7 @@ pub(crate) use self::worker::ServerWorker;
 pub use self::worker::WorkerInfo;
 pub(crate) use self::wrappers::AsyncInterceptor;
 use super::streams::Pipes;
-use super::{Bulk, Session, SessionIo, When};
+use super::{Bulk, Session, SessionIo};
 use crate::overload::Congestion;
 use crate::wire::{CONTROL_LANE, CallId, CallWindow, Frame, Message, kind, offence};
 use crate::{Address, Error, ErrorKind, Result};
@@ -202,11 +202,6 @@ impl IncomingHalf {
         share.saturating_add(self.io.max_message_bytes())
     }
 
-    /// Sends a frame that is no answer. If the connection is ending, it drops the frame.
-    fn send(&self, lane: Lane, frame: &mut Vec<u8>) {
-        self.io.send(lane, frame, When::Later);
-    }
-
     fn set_timer(&self, due: Time) {
         self.due.set(due);
         self.io.wake_by(due);
@@ -246,8 +241,8 @@ impl IncomingHalf {
     }
 
     /// Says goodbye, after `last_frame`.
-    fn leave(&self, mut last_frame: Vec<u8>) {
-        self.send(CONTROL_LANE, &mut last_frame);
+    fn leave(&self, last_frame: Vec<u8>) {
+        self.io.send_later(CONTROL_LANE, last_frame);
         self.phase.set(Phase::Leaving);
         self.io.close();
     }

@@ -275,7 +275,7 @@ impl Pipe {
                 self.pipes.io.max_message_bytes(),
             ));
         }
-        self.pipes.io.send(stream_lane(self.id), &mut frame, When::Later);
+        self.pipes.io.send_later(stream_lane(self.id), frame);
         state.has_sent_end = true;
         drop(state);
         self.settle();
@@ -285,11 +285,9 @@ impl Pipe {
     /// Ends both directions with `error`, here and at the peer, unless the stream is over.
     pub fn abort(&self, error: Error) {
         if !self.is_over(&self.state.borrow()) {
-            self.pipes.io.send(
-                stream_lane(self.id),
-                &mut wire::failure(kind::ABORT, self.id, &error, self.pipes.io.max_message_bytes()),
-                When::Later,
-            );
+            let io = &self.pipes.io;
+            let frame = wire::failure(kind::ABORT, self.id, &error, io.max_message_bytes());
+            io.send_later(stream_lane(self.id), frame);
             self.fail(error);
         }
     }
@@ -355,8 +353,8 @@ impl Pipe {
     }
 
     fn grant(&self, bytes: i64) {
-        let mut frame = wire::frame(kind::GRANT, self.id, &(bytes as u32).to_le_bytes());
-        self.pipes.io.send(CONTROL_LANE, &mut frame, When::Later);
+        let frame = wire::frame(kind::GRANT, self.id, &(bytes as u32).to_le_bytes());
+        self.pipes.io.send_later(CONTROL_LANE, frame);
     }
 
     /// Acts on an ending of any sort.

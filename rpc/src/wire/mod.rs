@@ -360,6 +360,12 @@ pub(crate) fn offence(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format_args!("the peer broke the protocol: {what}"))
 }
 
+/// Fails if a `what` of this many `bytes` is over the connection's `limit`.
+#[inline]
+pub(crate) fn check_size(what: &str, bytes: usize, limit: usize) -> Result<()> {
+    if bytes <= limit { Ok(()) } else { Err(too_large(what, bytes, limit)) }
+}
+
 /// Says that a `what` of this many `bytes` is over the connection's `limit`.
 #[cold]
 pub(crate) fn too_large(what: &str, bytes: usize, limit: usize) -> Error {

@@ -59,11 +59,7 @@ impl OutgoingHalf {
             if !request.0.loans.is_empty() {
                 self.reserve_for_loans(request)?;
             }
-            if request.len() <= limit {
-                Ok(())
-            } else {
-                Err(wire::too_large("request", request.len(), limit))
-            }
+            wire::check_size("request", request.len(), limit)
         });
         self.release(state);
     }

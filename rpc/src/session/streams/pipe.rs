@@ -247,9 +247,8 @@ impl Pipe {
     /// Fills in an item's header, unless the stream does not take the item with `more_bytes`.
     pub(super) fn begin_item(&self, frame: &mut [u8], more_bytes: usize) -> Result<()> {
         self.refusal(&self.state.borrow()).map_or(Ok(()), Err)?;
-        let (bytes, limit) = (frame.len() + more_bytes, self.pipes.io.max_message_bytes());
         frame[..wire::HEADER_BYTES].copy_from_slice(&wire::header(kind::ITEM, self.id));
-        if bytes > limit { Err(wire::too_large("item", bytes, limit)) } else { Ok(()) }
+        wire::check_size("item", frame.len() + more_bytes, self.pipes.io.max_message_bytes())
     }
 
     pub(super) fn send_item(&self, frame: &mut Vec<u8>) -> usize {
@@ -268,13 +267,7 @@ impl Pipe {
         }
         let mut frame = wire::frame(kind::END, self.id, &[]);
         wire::put_metadata(&mut frame, metadata)?;
-        if frame.len() > self.pipes.io.max_message_bytes() {
-            return Err(wire::too_large(
-                "metadata",
-                frame.len(),
-                self.pipes.io.max_message_bytes(),
-            ));
-        }
+        wire::check_size("metadata", frame.len(), self.pipes.io.max_message_bytes())?;
         self.pipes.io.send_later(stream_lane(self.id), frame);
         state.has_sent_end = true;
         drop(state);

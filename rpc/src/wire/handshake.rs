@@ -6,12 +6,6 @@ use bytes::{Buf, BufMut};
 
 use super::{CallWindow, RailId};
 
-/// The bits of the flags in a hello. The first release sends none.
-const HAS_TABLES: u8 = 1;
-const WANTS_RAILS: u8 = 2;
-const IS_RAIL: u8 = 4;
-const SERVES: u8 = 8;
-
 /// A client's part.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Hello {
@@ -36,13 +30,8 @@ impl Hello {
     pub fn encode(&self) -> Vec<u8> {
         let mut payload =
             self.worker.map_or(u32::MAX, |worker| worker as u32).to_le_bytes().to_vec();
-        let flags = [
-            (self.has_tables, HAS_TABLES),
-            (self.wants_rails, WANTS_RAILS),
-            (self.rail.is_some(), IS_RAIL),
-            (self.serves.is_some(), SERVES),
-        ];
-        payload.put_u8(flags.iter().filter(|(is_set, _)| *is_set).map(|(_, bit)| bit).sum());
+        let flags = [self.has_tables, self.wants_rails, self.rail.is_some(), self.serves.is_some()];
+        payload.put_u8(pack(&flags));
         if let Some(RailRequest { secret, id }) = self.rail {
             payload.put_u64_le(secret);
             payload.put_u32_le(id);
@@ -54,21 +43,18 @@ impl Hello {
     }
 
     pub fn parse(mut payload: &[u8]) -> Option<Self> {
-        let (worker, flags) = (payload.try_get_u32_le().ok()?, payload.try_get_u8().unwrap_or(0));
-        let rail = match flags & IS_RAIL {
-            0 => None,
-            _ => Some(RailRequest {
-                secret: payload.try_get_u64_le().ok()?,
-                id: payload.try_get_u32_le().ok()?,
-            }),
+        let worker = payload.try_get_u32_le().ok()?;
+        // The first release sends no flags.
+        let [has_tables, wants_rails, is_rail, serves] = unpack(payload.try_get_u8().unwrap_or(0));
+        let rail = if is_rail {
+            let (secret, id) = (payload.try_get_u64_le().ok()?, payload.try_get_u32_le().ok()?);
+            Some(RailRequest { secret, id })
+        } else {
+            None
         };
-        Some(Self {
-            worker: (worker != u32::MAX).then_some(worker as usize),
-            has_tables: flags & HAS_TABLES != 0,
-            wants_rails: flags & WANTS_RAILS != 0,
-            rail,
-            serves: if flags & SERVES == 0 { None } else { Some(take_window(&mut payload)?) },
-        })
+        let serves = if serves { Some(take_window(&mut payload)?) } else { None };
+        let worker = (worker != u32::MAX).then_some(worker as usize);
+        Some(Self { worker, has_tables, wants_rails, rail, serves })
     }
 }
 
@@ -102,10 +88,8 @@ impl RailOffer {
             let ip = std::net::Ipv6Addr::from_bits(entry.try_get_u128().ok()?);
             Some((ip.to_canonical(), entry.try_get_u16_le().ok()?).into())
         };
-        Some(Self {
-            secret,
-            sockets: body.chunks(18).take(Self::MAX_SOCKETS).map(socket).collect::<Option<_>>()?,
-        })
+        let sockets = body.chunks(18).take(Self::MAX_SOCKETS).map(socket).collect::<Option<_>>()?;
+        Some(Self { secret, sockets })
     }
 }
 
@@ -130,29 +114,28 @@ impl Welcome {
         payload.put_u16_le(self.worker as u16);
         payload.put_u16_le(self.workers as u16);
         put_window(&mut payload, self.window);
-        payload.put_u8(
-            u8::from(self.wants_hello)
-                | u8::from(self.has_tables) << 1
-                | u8::from(self.calls_back) << 2,
-        );
+        payload.put_u8(pack(&[self.wants_hello, self.has_tables, self.calls_back]));
         payload
     }
 
     pub fn parse(mut payload: &[u8]) -> Option<Self> {
-        let (worker, workers) = (payload.try_get_u16_le().ok()?, payload.try_get_u16_le().ok()?);
+        let worker = payload.try_get_u16_le().ok()?.into();
+        let workers = payload.try_get_u16_le().ok()?.into();
         let window = take_window(&mut payload)?;
-        let flags = payload.try_get_u8().ok()?;
-        let (wants_hello, has_tables) = (flags & 1 != 0, flags & 2 != 0);
-        let welcome = Self {
-            worker: worker.into(),
-            workers: workers.into(),
-            window,
-            wants_hello,
-            has_tables,
-            calls_back: flags & 4 != 0,
-        };
+        let [wants_hello, has_tables, calls_back] = unpack(payload.try_get_u8().ok()?);
+        let welcome = Self { worker, workers, window, wants_hello, has_tables, calls_back };
         (worker < workers).then_some(welcome)
     }
+}
+
+/// Makes a byte of flags. The first is its lowest bit, so a new one goes last.
+fn pack(flags: &[bool]) -> u8 {
+    flags.iter().enumerate().map(|(bit, &is_set)| u8::from(is_set) << bit).sum()
+}
+
+/// Undoes [`pack`], and ignores any further flags.
+fn unpack<const N: usize>(flags: u8) -> [bool; N] {
+    std::array::from_fn(|bit| flags & 1 << bit != 0)
 }
 
 fn put_window(payload: &mut Vec<u8>, window: CallWindow) {

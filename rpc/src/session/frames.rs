@@ -140,7 +140,7 @@ impl Session {
             incoming.refusal().with_may_have_run(kind != kind::MISMATCH),
         );
         match kind {
-            kind::REPLY | kind::FAILURE | kind::MISMATCH => outgoing.lose_answer(id, cause)?,
+            kind::REPLY | kind::FAILURE | kind::MISMATCH => outgoing.take_answer(id, Err(cause))?,
             kind::ITEM..=kind::ABORT => outgoing.streams.abort(id, cause),
             _ => return Err(cause),
         }

@@ -25,9 +25,7 @@ impl OutgoingHalf {
         mut request: Buffer,
         timeout: Nanos,
     ) -> Result<CallId> {
-        if state.max_request_bytes == 0 {
-            return Err(state.refusal(0));
-        }
+        state.check_open()?;
         let (call, mut metadata) = (state.calls.next_id(), wire::take_metadata(&mut request));
         state.calls.begin(method, timeout, None).deadline =
             self.set_deadline(&self.io.runtime, timeout);

@@ -23,7 +23,7 @@ pub(crate) use self::lost::{Epoch, LostMessages};
 use self::phase::Phase;
 use self::reads::Reads;
 pub(crate) use self::reads::{describe_read, split_read};
-use self::table::{PlainCall, Table};
+use self::table::{PlainCall, Table, not_made};
 use super::streams::{Limits, Pipe, Pipes};
 use super::{Bulk, SessionIo, When};
 use crate::cancellation::Cancellation;
@@ -246,9 +246,7 @@ impl OutgoingHalf {
         limits: Limits,
     ) -> Result<Rc<Pipe>> {
         let state = &mut *self.state.borrow_mut();
-        if !matches!(state.phase, Phase::Open) {
-            return Err(state.refusal(0));
-        }
+        state.check_open()?;
         loop {
             state.last_stream = state.last_stream.wrapping_add(1);
             let id = match self.role {
@@ -420,18 +418,23 @@ impl OutgoingHalf {
     ) -> Result<()> {
         if waiter.is_waiting() && self.finish_if_awaited(call) {
             waiter.serve(reply);
-        } else {
-            let mut state = self.state.borrow_mut();
-            self.settle(&mut state, call, Ok(self.io.runtime.buffers.keep(reply)))?;
-            self.release(state);
+            return Ok(());
         }
+        self.take_answer(call, Ok(self.io.runtime.buffers.keep(reply)))
+    }
+
+    /// Takes a call's reply, or the error that stands in its place.
+    pub(super) fn take_answer(&self, call: CallId, answer: Result<Buffer>) -> Result<()> {
+        let mut state = self.state.borrow_mut();
+        self.settle(&mut state, call, answer)?;
+        self.release(state);
         Ok(())
     }
 
     /// Gives a call its answer, or holds that back until the call's loans are revoked.
     fn settle(&self, state: &mut State, call: CallId, mut answer: Result<Buffer>) -> Result<()> {
         if std::ptr::eq(state.calls.method(call)?, &READ) {
-            return Err(offence("it answered a call that was not made"));
+            return Err(not_made());
         }
         if !state.lendings.is_empty() {
             let Some(settled) = self.settle_loans(state, call, answer)? else {
@@ -474,14 +477,6 @@ impl OutgoingHalf {
             }
             _ => return Err(offence("a server sent a frame out of turn")),
         }
-        self.release(state);
-        Ok(())
-    }
-
-    /// Fails a call whose answer was too long to be kept.
-    pub(super) fn lose_answer(&self, call: CallId, cause: Error) -> Result<()> {
-        let mut state = self.state.borrow_mut();
-        self.settle(&mut state, call, Err(cause))?;
         self.release(state);
         Ok(())
     }

@@ -213,6 +213,11 @@ impl OutgoingHalf {
 }
 
 impl State {
+    /// Fails unless the connection takes calls.
+    pub(super) fn check_open(&self) -> Result<()> {
+        if matches!(self.phase, Phase::Open) { Ok(()) } else { Err(self.refusal(0)) }
+    }
+
     /// Why a request of this many bytes is not taken.
     #[cold]
     pub(super) fn refusal(&self, bytes: usize) -> Error {

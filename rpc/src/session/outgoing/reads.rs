@@ -24,9 +24,7 @@ impl OutgoingHalf {
         mut request: Buffer,
         timeout: Nanos,
     ) -> Result<CallId> {
-        if state.max_request_bytes == 0 {
-            return Err(state.refusal(0));
-        }
+        state.check_open()?;
         let (name, mut ranges) = split_read(&request);
         let ranges = loans::take_ranges(&mut ranges).expect("this process wrote them");
         let into = request.0.loans.pop().expect("a read has its loan");

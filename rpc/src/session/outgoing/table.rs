@@ -461,7 +461,7 @@ impl Table {
 }
 
 #[cold]
-fn not_made() -> Error {
+pub(super) fn not_made() -> Error {
     offence("it answered a call that was not made")
 }
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use spinrpc_transport::engine::Lane;
 
 use super::dispatch::reparse;
-use super::router::{Miss, Route};
+use super::router::Route;
 use super::running::{Job, Serving};
 use super::{Context, IncomingHalf, Streaming};
 use crate::method::{PING, Shape};
@@ -33,8 +33,8 @@ impl IncomingHalf {
             return self.answer_without_result(job, call, Ok(()));
         }
         match self.worker.routes.explain_miss(request.head.method) {
-            Miss::Unknown(error) => self.reject(job, call, error),
-            Miss::Mismatch(method) => {
+            Err(unknown) => self.reject(job, call, unknown),
+            Ok(method) => {
                 self.worker.meters.rejected.add(1);
                 let mut answer = self.io.runtime.buffers.take();
                 *answer = wire::frame(kind::MISMATCH, call, method.schema().as_bytes());
@@ -103,14 +103,11 @@ impl IncomingHalf {
     /// The frame of a failure. A long one that has no room is cut.
     #[cold]
     fn failure(self: &Rc<Self>, call: CallId, error: &Error) -> Vec<u8> {
-        let frame = wire::failure(kind::FAILURE, call, error, self.io.max_message_bytes());
+        let within = |max_bytes| wire::failure(kind::FAILURE, call, error, max_bytes);
+        let frame = within(self.io.max_message_bytes());
         let has_room = frame.len() <= wire::SHORT_FRAME_BYTES
             || self.check_room(Need::Keep(frame.len())).is_ok();
-        if has_room {
-            frame
-        } else {
-            wire::failure(kind::FAILURE, call, error, wire::SHORT_FRAME_BYTES)
-        }
+        if has_room { frame } else { within(wire::SHORT_FRAME_BYTES) }
     }
 
     #[inline]

@@ -151,19 +151,18 @@ impl Router {
         is_intercepted: bool,
         wrap: impl Fn(Handler) -> Handler,
     ) -> Result<Routes> {
-        let invalid = |message| Error::new(ErrorKind::InvalidSettings, message);
+        let invalid = |message| Err(Error::new(ErrorKind::InvalidSettings, message));
         self.routes.sort_by_key(|route| route.method.id());
         for pair in self.routes.windows(2) {
             let (a, b) = (pair[0].method, pair[1].method);
             if (a.service, a.name) == (b.service, b.name) {
-                return Err(invalid(format!(
-                    "`{a}` is served twice; add each service once, under its own name"
-                )));
+                let cure = "add each service once, under its own name";
+                return invalid(format!("`{a}` is served twice; {cure}"));
             }
             if a.id().names() == b.id().names() {
-                return Err(invalid(format!(
+                return invalid(format!(
                     "the names of `{a}` and `{b}` have the same hash; rename one"
-                )));
+                ));
             }
         }
         let mut routes = Routes([const { None }; BUCKETS]);
@@ -186,13 +185,6 @@ fn pause() -> impl Future<Output = ()> {
     poll_fn(
         move |_| if mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending },
     )
-}
-
-/// Why a request has no route.
-pub(super) enum Miss {
-    Unknown(Error),
-    /// The method is here with another schema.
-    Mismatch(&'static Method),
 }
 
 /// One for each value of a byte, so that finding one takes no check.
@@ -222,16 +214,17 @@ impl Routes {
             .flat_map(|first| iter::successors(first.as_deref(), |route| route.next.as_deref()))
     }
 
+    /// Tells why a request has no route: its method is here with another schema, or the error says what is unknown.
     #[cold]
-    pub fn explain_miss(&self, method: MethodId) -> Miss {
+    pub fn explain_miss(&self, method: MethodId) -> Result<&'static Method> {
         if let Some(route) = self.iter().find(|route| route.id.names() == method.names()) {
-            Miss::Mismatch(route.method)
+            Ok(route.method)
         } else if self.iter().any(|route| route.id.service() == method.service()) {
             let message = "the server's service has no such method; is the server older?";
-            Miss::Unknown(Error::new(ErrorKind::UnknownMethod, message))
+            Err(Error::new(ErrorKind::UnknownMethod, message))
         } else {
             let message = "the server has no such service; check the address, or add the service";
-            Miss::Unknown(Error::new(ErrorKind::UnknownService, message))
+            Err(Error::new(ErrorKind::UnknownService, message))
         }
     }
 }

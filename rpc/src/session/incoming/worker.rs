@@ -158,16 +158,13 @@ impl ServerWorker {
         self.backlog.resume(&self.runtime, budget)
     }
 
-    fn each_session(&self, act: impl FnMut(Rc<IncomingHalf>)) {
-        let sessions: Vec<_> =
-            self.sessions.borrow().iter().filter_map(|(_, session)| session.upgrade()).collect();
-        sessions.into_iter().for_each(act);
+    /// A copy of the list, since what is done to a session may change that.
+    fn all_sessions(&self) -> Vec<Rc<IncomingHalf>> {
+        self.sessions.borrow().iter().filter_map(|(_, session)| session.upgrade()).collect()
     }
 
     pub fn count_bytes_held(&self) -> usize {
-        let mut sum = 0;
-        self.each_session(|session| sum += session.count_bytes_held());
-        sum
+        self.all_sessions().iter().map(|session| session.count_bytes_held()).sum()
     }
 
     /// Takes one step of a shutdown.
@@ -180,7 +177,7 @@ impl ServerWorker {
             Some(due) if now >= due => IncomingHalf::close_if_quiet,
             Some(_) => return,
         };
-        self.each_session(|session| sweep(&session));
+        self.all_sessions().into_iter().for_each(|session| sweep(&session));
         self.next_sweep.set(Some(now + QUIET_INTERVAL));
         // After the notice, so that a client whose subscription now ends takes the next one elsewhere.
         self.draining.cancel();
@@ -188,7 +185,7 @@ impl ServerWorker {
 
     /// Drops every connection and handler.
     pub fn stop(&self) {
-        self.each_session(|session| session.stop());
+        self.all_sessions().into_iter().for_each(|session| session.stop());
         self.backlog.clear();
     }
 

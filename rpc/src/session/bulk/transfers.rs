@@ -3,17 +3,17 @@
 //! A connection's transfers take turns, a part at a time, for as long as a link has room. Each part goes over the
 //! nearest and least busy rail that reaches the loan, or else in [messages](super::messages).
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
-use std::future::poll_fn;
 use std::ops::Range;
 use std::rc::{Rc, Weak};
-use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use futures_channel::oneshot;
 use futures_lite::future::yield_now;
 use slab::Slab;
-use spinrpc_transport::engine::{Extents, Loan, OneSided, Progress, Remote, Rights, Token, wake};
+use spinrpc_transport::engine::{
+    Extents, Loan, OneSided, Progress, Remote, Rights, Token, contain,
+};
 
 use super::{Borrowing, Bulk, STRIPE_BYTES, ended};
 use crate::stats::count;
@@ -43,8 +43,8 @@ pub(super) struct Transfers {
     copied: (u64, Duration),
     /// Whether a task goes on with the copies in later turns.
     has_copier: bool,
-    /// Those who are to be woken once this is no longer borrowed.
-    to_wake: Vec<Waker>,
+    /// The outcomes that are to be sent once this is no longer borrowed, since that wakes their tasks.
+    finished: Vec<(Ending, Result<()>)>,
 }
 
 pub(super) struct Transfer {
@@ -55,14 +55,11 @@ pub(super) struct Transfer {
     /// The ranges of `local` that have yet to start. The transfer is in the queue if there are any.
     unstarted: Vec<Range<usize>>,
     bytes_left: usize,
-    ending: Rc<Ending>,
+    ending: Ending,
 }
 
-#[derive(Default)]
-struct Ending {
-    outcome: Cell<Option<Result<()>>>,
-    waker: Cell<Option<Waker>>,
-}
+/// Where the outcome of a transfer goes.
+type Ending = oneshot::Sender<Result<()>>;
 
 pub(super) struct Part {
     pub transfer: Key,
@@ -101,20 +98,14 @@ impl Borrowing {
         let (lent, len) = (&self.loans[usize::from(index)], local.size());
         assert!(lent.rights != local.rights() && remote.size() == len);
         remote.check_within(lent.len)?;
-        let (bulk, ending) = (self.bulk.clone(), Rc::<Ending>::default());
+        let bulk = self.bulk.clone();
+        let (ending, outcome) = oneshot::channel();
         let mut transfers = bulk.transfers.borrow_mut();
         transfers.last_number += 1;
         let key = (self.serial, transfers.last_number);
         let unstarted = Vec::new();
-        let transfer = Transfer {
-            borrowing: self,
-            index,
-            remote,
-            local,
-            unstarted,
-            bytes_left: len,
-            ending: ending.clone(),
-        };
+        let transfer =
+            Transfer { borrowing: self, index, remote, local, unstarted, bytes_left: len, ending };
         transfers.all.insert(key, transfer);
         if len == 0 {
             transfers.finish(key, Ok(()))
@@ -124,12 +115,10 @@ impl Borrowing {
         drop(transfers);
         bulk.advance();
         let stop = StopOnDrop(Rc::downgrade(&bulk), key);
-        Ok(poll_fn(move |cx| {
-            let _stop = &stop;
-            let outcome = ending.outcome.take();
-            ending.waker.set(outcome.is_none().then(|| cx.waker().clone()));
-            outcome.map_or(Poll::Pending, Poll::Ready)
-        }))
+        Ok(async move {
+            let _stop = stop;
+            outcome.await.unwrap_or_else(|_| Err(ended()))
+        })
     }
 }
 
@@ -154,8 +143,7 @@ impl Transfers {
     /// Ends a transfer. Its loan goes first, so that whoever waits finds the memory free.
     pub fn finish(&mut self, key: Key, outcome: Result<()>) {
         if let Some(ending) = self.all.remove(&key).map(|transfer| transfer.ending) {
-            ending.outcome.set(Some(outcome));
-            self.to_wake.extend(ending.waker.take());
+            self.finished.push((ending, outcome));
         }
     }
 
@@ -196,7 +184,10 @@ impl Bulk {
     }
 
     fn wake_finished(&self) {
-        std::iter::from_fn(|| self.transfers.borrow_mut().to_wake.pop()).for_each(wake);
+        let next = || self.transfers.borrow_mut().finished.pop();
+        while let Some((ending, outcome)) = next() {
+            contain(|| _ = ending.send(outcome));
+        }
     }
 
     fn copy_in_later_turns(self: &Rc<Self>, transfers: &mut Transfers) {

@@ -13,7 +13,7 @@ use std::task::{Poll, Waker};
 
 use async_task::Task;
 use futures_channel::oneshot;
-use spinrpc_transport::engine::{OneSided, Token, log, wake};
+use spinrpc_transport::engine::{self, OneSided, Token, log, wake};
 
 use super::{Bulk, ended};
 use crate::session::SessionIo;
@@ -101,6 +101,15 @@ impl Bulk {
         })
     }
 
+    /// Whether a rail is up, is a queue pair, and passes `test`.
+    pub(super) fn test_rail(
+        &self,
+        rail: RailId,
+        test: impl FnOnce(&dyn engine::Rail) -> bool,
+    ) -> bool {
+        self.on_rail(rail, |link| link.rail().is_some_and(|rail| test(rail))) == Some(true)
+    }
+
     pub fn allow_rails(&self, limit: usize) {
         self.rails.limit.set(limit);
     }
@@ -163,10 +172,9 @@ impl Bulk {
 
     /// Holds the primary's packets back while one might carry a key that does not work yet.
     pub(super) fn hold_packets_for_binds(&self) {
-        let is_binding =
-            |link: &mut dyn OneSided| link.rail().is_some_and(|rail| rail.has_unconfirmed_binds());
         let ids: Vec<_> = self.rails.further.borrow().keys().copied().collect();
-        let hold = ids.into_iter().any(|id| self.on_rail(id, is_binding) == Some(true));
+        let hold =
+            ids.into_iter().any(|id| self.test_rail(id, |rail| rail.has_unconfirmed_binds()));
         if self.rails.is_holding.replace(hold) != hold {
             self.on_rail(PRIMARY, |link| link.rail().map(|rail| rail.hold_packets(hold)));
         }
@@ -174,8 +182,7 @@ impl Bulk {
 
     /// Whether frames wait for binds, which takes turns of the loop and no help from the peer.
     pub fn are_packets_held(&self) -> bool {
-        self.on_rail(PRIMARY, |link| link.rail().is_some_and(|rail| rail.are_packets_held()))
-            == Some(true)
+        self.test_rail(PRIMARY, |rail| rail.are_packets_held())
     }
 
     /// Ends this connection's rails, or if it is a rail itself, tells its connection.

@@ -262,12 +262,9 @@ impl Bulk {
         let local = &rest
             .slice(0, if routes.len() > 1 { rest.size().min(STRIPE_BYTES) } else { rest.size() })?;
         routes.sort_by_cached_key(|route| {
-            let is_far =
-                self.on_rail(route.rail, |link| link.rail().is_some_and(|rail| rail.is_far(local)));
-            (
-                u8::from(route.is_far) + u8::from(is_far == Some(true)),
-                transfers.moving.get(&route.rail).copied().unwrap_or(0),
-            )
+            let is_far = self.test_rail(route.rail, |rail| rail.is_far(local));
+            let moving = transfers.moving.get(&route.rail).copied().unwrap_or(0);
+            (u8::from(route.is_far) + u8::from(is_far), moving)
         });
         let mut refusal = Progress::Unsupported;
         for route in routes {

@@ -64,10 +64,9 @@ pub(crate) fn list_of(
     };
     let list = Extents::new(ranges.into_iter().map(check).collect::<Result<Vec<_>>>()?)?;
     if list.size() != len {
-        return Err(out_of_range(format!(
-            "the ranges have {} bytes, and the other side has {len}",
-            list.size()
-        )));
+        let message =
+            format!("the ranges have {} bytes, and the other side has {len}", list.size());
+        return Err(out_of_range(message));
     }
     Ok(list)
 }
@@ -94,14 +93,13 @@ impl Handle {
     }
 
     fn borrow(index: u16, rights: Rights) -> Self {
-        let known = Borrowing::current()
-            .and_then(|borrowing| Some((borrowing.len(index, rights)?, borrowing)));
-        known.map_or(Self::new(0, Place::Nowhere), |(len, borrowing)| {
-            Self::new(
-                len,
-                Place::Peer { borrowing: borrowing.serial, index, hold: borrowing.hold() },
-            )
-        })
+        if let Some(borrowing) = Borrowing::current()
+            && let Some(len) = borrowing.len(index, rights)
+        {
+            let hold = borrowing.hold();
+            return Self::new(len, Place::Peer { borrowing: borrowing.serial, index, hold });
+        }
+        Self::new(0, Place::Nowhere)
     }
 
     fn transfer(

@@ -5,7 +5,7 @@ use std::iter::once;
 use std::ops::{Bound, Range, RangeBounds};
 use std::pin::Pin;
 use std::ptr::NonNull;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
 use event_listener::EventListener;
 use spinrpc_transport::engine::{Host, Rights, Span, Unfinished, shielded};
@@ -171,9 +171,8 @@ impl<'a> Reclaim<'a> {
         let memory = self.memory.as_ref().expect("it was polled again after it ended");
         loop {
             if let Some(listener) = &mut self.listener {
-                std::task::ready!(
-                    Pin::new(listener).poll(&mut Context::from_waker(&shielded(waker)))
-                );
+                let waker = shielded(waker);
+                ready!(Pin::new(listener).poll(&mut Context::from_waker(&waker)));
             }
             self.listener = memory.0.next_return()?;
             if self.listener.is_none() {

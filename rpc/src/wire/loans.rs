@@ -153,11 +153,8 @@ fn take_ticket(bytes: &mut &[u8]) -> Option<RemoteKey> {
 fn take_entry(mut entry: &[u8]) -> Option<Lent> {
     let ((len, rights), key) = (take_length_and_rights(&mut entry)?, take_ticket(&mut entry)?);
     let route = Route { rail: PRIMARY, is_far: false, access: Access { key, ..Access::default() } };
-    Some(Lent {
-        len,
-        rights,
-        routes: (key != RemoteKey::default()).then_some(route).into_iter().collect(),
-    })
+    let routes = if key == RemoteKey::default() { Vec::new() } else { vec![route] };
+    Some(Lent { len, rights, routes })
 }
 
 fn take_tabled(bytes: &mut &[u8]) -> Option<Lent> {
@@ -172,11 +169,8 @@ fn take_tabled(bytes: &mut &[u8]) -> Option<Lent> {
         let range_keys: Vec<_> =
             take_items(bytes, KEY_BYTES)?.map(|mut key| key.get_u32_le()).collect();
         let is_whole = [0, ranges].contains(&range_keys.len());
-        is_whole.then(|| Route {
-            rail,
-            is_far,
-            access: Access { key, layout: layout.clone(), range_keys },
-        })
+        let access = Access { key, layout: layout.clone(), range_keys };
+        is_whole.then_some(Route { rail, is_far, access })
     };
     Some(Lent { len, rights, routes: (0..count).map(take_route).collect::<Option<_>>()? })
 }

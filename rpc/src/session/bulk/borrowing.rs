@@ -73,16 +73,15 @@ impl Borrowing {
     ) -> Rc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let serial = NEXT.fetch_add(1, Ordering::Relaxed);
-        let (is_over, at_device, farewell) = Default::default();
         let borrowing = Rc::new(Self {
             serial,
             bulk: bulk.clone(),
             id,
             loans,
             holders,
-            is_over,
-            at_device,
-            farewell,
+            is_over: Cell::new(false),
+            at_device: Cell::new(0),
+            farewell: Cell::new(None),
         });
         BORROWINGS.with_borrow_mut(|all| all.insert(serial, Rc::downgrade(&borrowing)));
         borrowing

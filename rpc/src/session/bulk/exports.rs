@@ -93,10 +93,8 @@ impl Bulk {
         let mut frame = wire::frame(kind::EXPORT, id, &name.to_le_bytes());
         self.lend(id, vec![loan], &mut frame).inspect_err(|_| _ = self.revoke(id))?;
         let recall = self.io.runtime.tasks.spawn(self.clone().recall_when(revoked, name, id));
-        self.exports
-            .borrow_mut()
-            .granted
-            .insert(name, Grant { frame, frames_sent: 0, _recall: recall });
+        let grant = Grant { frame, frames_sent: 0, _recall: recall };
+        self.exports.borrow_mut().granted.insert(name, grant);
         let bulk = Rc::downgrade(self);
         self.watch(id, move || {
             drop(bulk.upgrade().and_then(|bulk| bulk.exports.borrow_mut().granted.remove(&name)))

@@ -67,10 +67,8 @@ impl Bulk {
         let ((is_table, _), mut leases) = (self.measure(&loans, id & DETACHED != 0)?, Vec::new());
         let lent: Result<Vec<_>> =
             loans.iter().map(|loan| self.open(loan, is_table, &mut leases)).collect();
-        self.lender
-            .borrow_mut()
-            .lendings
-            .insert(id, Lending { loans, leases, ..Lending::default() });
+        let lending = Lending { loans, leases, ..Lending::default() };
+        self.lender.borrow_mut().lendings.insert(id, lending);
         self.hold_packets_for_binds();
         let lent = lent.map_err(|error| error.context("cannot lend the memory"))?;
         if is_table {
@@ -155,21 +153,20 @@ impl Bulk {
     }
 
     fn finish_if_back(&self, id: LendingId) -> bool {
-        let mut lender = self.lender.borrow_mut();
-        let is_back = lender.lendings[&id].revoking == 0;
-        let finished = is_back.then(|| lender.lendings.remove(&id)).flatten();
-        drop(lender);
-        finished.into_iter().for_each(Lending::finish);
+        let is_back = self.lender.borrow().lendings[&id].revoking == 0;
+        if is_back {
+            let lending = self.lender.borrow_mut().lendings.remove(&id);
+            lending.expect("it was just seen").finish();
+        }
         is_back
     }
 
     /// Forgets the keys of a rail whose queue pair has been destroyed.
     pub(super) fn forget_leases(&self, rail: RailId) {
         let mut lender = self.lender.borrow_mut();
-        lender
-            .lendings
-            .values_mut()
-            .for_each(|lending| lending.leases.retain(|(on, _)| *on != rail));
+        for lending in lender.lendings.values_mut() {
+            lending.leases.retain(|(on, _)| *on != rail);
+        }
         let ended = lender.revocations.iter().filter(|(_, (on, _))| *on == rail);
         let tokens: Vec<_> = ended.map(|(token, _)| token as Token).collect();
         drop(lender);

@@ -28,11 +28,8 @@ impl Bulk {
         let transfer = &transfers.all[&key];
         let most =
             (self.io.max_message_bytes() - Protocol::RPC.envelope_bytes() / 2).min(MAX_PART_BYTES);
-        let (_, remote) = transfer
-            .remote
-            .within(skipped..skipped + rest.size().min(most))
-            .next()
-            .expect("it is not empty");
+        let next = skipped..skipped + rest.size().min(most);
+        let (_, remote) = transfer.remote.within(next).next().expect("it is not empty");
         let (lending, len) = (transfer.borrowing.id, remote.len());
         let part = Part { lending, token, index: transfer.index, offset: remote.start, len };
         let is_push = rest.rights() == Rights::Read;
@@ -64,11 +61,9 @@ impl Bulk {
     pub(super) fn moved(self: &Rc<Self>, token: Token, answer: Result<&[u8]>) -> Result<()> {
         let unasked = || offence("it moved bytes that were not asked for");
         let mut transfers = self.transfers.borrow_mut();
-        transfers
-            .parts
-            .get(token as usize)
-            .filter(|part| part.rail.is_none())
-            .ok_or_else(unasked)?;
+        if transfers.parts.get(token as usize).is_none_or(|part| part.rail.is_some()) {
+            return Err(unasked());
+        }
         let part = transfers.parts.remove(token as usize);
         transfers.parts_in_messages -= 1;
         if let Some(local) = transfers.all.get(&part.transfer).map(|transfer| &transfer.local) {

@@ -157,11 +157,8 @@ impl Bulk {
 
     #[inline(never)]
     fn complete_on_rail((owner, id): &(Weak<Self>, RailId), token: Option<Token>) {
-        let Some(owner) =
-            owner.upgrade().filter(|owner| owner.rails.further.borrow().contains_key(id))
-        else {
-            return;
-        };
+        let has_rail = |owner: &Rc<Self>| owner.rails.further.borrow().contains_key(id);
+        let Some(owner) = owner.upgrade().filter(has_rail) else { return };
         if owner.rails.is_holding.get() {
             owner.hold_packets_for_binds();
         }

@@ -215,15 +215,15 @@ impl Bulk {
         let began = clock.now();
         let transfer = &transfers.all[&key];
         let unstarted = transfer.unstarted.last().expect("it is in the queue");
-        let (start, rest) =
-            (unstarted.start, transfer.local.slice(unstarted.start, unstarted.len())?);
-        let (rail, progress) =
-            match self.start_on_a_rail(transfers, transfer, (start, &rest), token)? {
-                (_, Progress::Unsupported) => {
-                    (None, self.start_in_messages(transfers, key, (start, &rest), token)?)
-                }
-                (rail, progress) => (Some(rail), progress),
-            };
+        let start = unstarted.start;
+        let rest = transfer.local.slice(start, unstarted.len())?;
+        let (rail, progress) = self.start_on_a_rail(transfers, transfer, (start, &rest), token)?;
+        let (rail, progress) = match progress {
+            Progress::Unsupported => {
+                (None, self.start_in_messages(transfers, key, (start, &rest), token)?)
+            }
+            progress => (Some(rail), progress),
+        };
         let (Progress::Done(len) | Progress::Started(len)) = progress else { return Ok(false) };
         let Transfer { borrowing, unstarted, .. } =
             transfers.all.get_mut(&key).expect("it has not ended");
@@ -239,13 +239,8 @@ impl Bulk {
             borrowing.at_device.update(|parts| parts + 1);
             *transfers.moving.entry(rail).or_default() += len;
         }
-        transfers.parts.insert(Part {
-            transfer: key,
-            borrowing: borrowing.clone(),
-            range: start..start + len,
-            rail,
-            is_forsaken: false,
-        });
+        let (borrowing, range) = (borrowing.clone(), start..start + len);
+        transfers.parts.insert(Part { transfer: key, borrowing, range, rail, is_forsaken: false });
         Ok(true)
     }
 
@@ -257,10 +252,10 @@ impl Bulk {
         (skipped, rest): (usize, &Loan),
         token: Token,
     ) -> Result<(RailId, Progress)> {
-        let mut routes: Vec<_> =
-            transfer.borrowing.loans[usize::from(transfer.index)].routes.iter().collect();
-        let local = &rest
-            .slice(0, if routes.len() > 1 { rest.size().min(STRIPE_BYTES) } else { rest.size() })?;
+        let lent = &transfer.borrowing.loans[usize::from(transfer.index)];
+        let mut routes: Vec<_> = lent.routes.iter().collect();
+        let most = if routes.len() > 1 { STRIPE_BYTES } else { usize::MAX };
+        let local = &rest.slice(0, rest.size().min(most))?;
         routes.sort_by_cached_key(|route| {
             let is_far = self.test_rail(route.rail, |rail| rail.is_far(local));
             let moving = transfers.moving.get(&route.rail).copied().unwrap_or(0);
@@ -274,17 +269,12 @@ impl Bulk {
                 // direction, and the lender hears of the borrowing's end only after its transfers have ended.
                 #[allow(unsafe_code)]
                 let progress = unsafe { link.transfer(local, remote, token) }?;
-                if let (Progress::Done(len) | Progress::Started(len), meter) =
-                    (&progress, link.meter())
-                {
-                    count(
-                        if local.rights() == Rights::Write {
-                            &meter.read_bytes
-                        } else {
-                            &meter.written_bytes
-                        },
-                        *len,
-                    );
+                if let Progress::Done(len) | Progress::Started(len) = progress {
+                    let counter = match local.rights() {
+                        Rights::Write => &link.meter().read_bytes,
+                        Rights::Read => &link.meter().written_bytes,
+                    };
+                    count(counter, len);
                 }
                 Ok(progress)
             };
@@ -350,11 +340,13 @@ impl Bulk {
         if queue.len() > 2 * all.len() {
             queue.retain(|key| all.contains_key(key));
         }
-        let is_live = self.check_live().is_ok();
-        for (token, part) in
-            parts.iter_mut().filter(|(_, part)| is_live && !all.contains_key(&part.transfer))
+        if self.check_live().is_err() {
+            return;
+        }
+        for (token, part) in parts.iter_mut().filter(|(_, part)| !all.contains_key(&part.transfer))
         {
-            if let (Some(rail), false) = (part.rail, std::mem::replace(&mut part.is_forsaken, true))
+            if !std::mem::replace(&mut part.is_forsaken, true)
+                && let Some(rail) = part.rail
             {
                 self.on_rail(rail, |link| link.forsake(token as Token));
             }

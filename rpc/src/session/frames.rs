@@ -135,10 +135,8 @@ impl Session {
         else {
             return incoming.skipped(start);
         };
-        let (id, cause) = (
-            u32::from_le_bytes([a, b, c, d]),
-            incoming.refusal().with_may_have_run(kind != kind::MISMATCH),
-        );
+        let id = u32::from_le_bytes([a, b, c, d]);
+        let cause = incoming.refusal().with_may_have_run(kind != kind::MISMATCH);
         match kind {
             kind::REPLY | kind::FAILURE | kind::MISMATCH => outgoing.take_answer(id, Err(cause))?,
             kind::ITEM..=kind::ABORT => outgoing.streams.abort(id, cause),

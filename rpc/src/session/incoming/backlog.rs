@@ -206,9 +206,8 @@ impl IncomingHalf {
     /// queued without end.
     pub(super) fn expire_if_deferred(&self, job: Job) {
         self.worker.backlog.has_read.set(true);
-        for deferred in
-            self.unfinished.borrow_mut().deferred.iter_mut().filter(|deferred| deferred.job == job)
-        {
+        let queue = &mut self.unfinished.borrow_mut().deferred;
+        for deferred in queue.iter_mut().filter(|deferred| deferred.job == job) {
             deferred.deadline = Time::default();
         }
     }

@@ -103,13 +103,9 @@ impl ServerConfig {
     /// Runs the factories for one worker.
     pub fn build_services(&self, worker: WorkerInfo) -> Result<WorkerServices> {
         let mut services = WorkerServices::default();
-        guard(|| {
-            self.on_start
-                .iter()
-                .chain(&self.factories)
-                .for_each(|factory| factory(worker, &mut services))
-        })
-        .map_err(|panic| panic.context("building a service").with_may_have_run(false))?;
+        let factories = self.on_start.iter().chain(&self.factories);
+        guard(|| factories.for_each(|factory| factory(worker, &mut services)))
+            .map_err(|panic| panic.context("building a service").with_may_have_run(false))?;
         Ok(services)
     }
 

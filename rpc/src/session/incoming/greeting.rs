@@ -31,14 +31,15 @@ impl IncomingHalf {
             Err(panic) => self.take_verdict(Err(panic)),
             Ok(Judgement::Later(verdict)) => {
                 let this = Rc::downgrade(self);
-                self.judging.replace(Some(self.io.runtime.tasks.spawn(async move {
+                let task = self.io.runtime.tasks.spawn(async move {
                     let verdict = verdict.await;
-                    if let Some(this) =
-                        this.upgrade().filter(|this| this.phase.get() == Phase::Greeting)
+                    if let Some(this) = this.upgrade()
+                        && this.phase.get() == Phase::Greeting
                     {
                         this.take_verdict(verdict);
                     }
-                })));
+                });
+                self.judging.replace(Some(task));
             }
         }
         Ok(())

@@ -121,11 +121,13 @@ impl IncomingHalf {
 
     /// Fails the stream of an item that has no room, and returns whether it has.
     pub(super) fn takes_item(&self, item: &Frame<'_>) -> bool {
-        let is_open = self.streams.is_open(item.id);
-        let verdict = if is_open { self.check_room(Need::Keep(item.body.len())) } else { Ok(()) };
-        verdict
-            .map_err(|refusal| self.streams.abort(item.id, refusal.with_may_have_run(true)))
-            .is_ok()
+        if self.streams.is_open(item.id)
+            && let Err(refusal) = self.check_room(Need::Keep(item.body.len()))
+        {
+            self.streams.abort(item.id, refusal.with_may_have_run(true));
+            return false;
+        }
+        true
     }
 
     /// While a client does not take its answers they are owed, not queued, so that its window bounds them.
@@ -137,11 +139,8 @@ impl IncomingHalf {
         self.worker.meters.rejected.add(1);
         let refused = &mut self.unfinished.borrow_mut().refused;
         refused.push_back((job, call));
-        if refused.len() <= self.worker.config.window.calls {
-            Ok(())
-        } else {
-            Err(overran_window())
-        }
+        let fits = refused.len() <= self.worker.config.window.calls;
+        if fits { Ok(()) } else { Err(overran_window()) }
     }
 
     /// Takes the news that a frame of `bytes` has left `unsent` in all. Returns whether that is too much.

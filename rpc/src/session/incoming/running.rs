@@ -169,11 +169,7 @@ impl IncomingHalf {
 
     fn jobs(&self, choose: impl Fn(Job, &Running) -> bool) -> Vec<Job> {
         let running = &self.unfinished.borrow().running;
-        running
-            .iter()
-            .filter(|(job, running)| choose(**job, running))
-            .map(|(job, _)| *job)
-            .collect()
+        running.iter().filter_map(|(&job, running)| choose(job, running).then_some(job)).collect()
     }
 
     /// Returns the next deadline.
@@ -181,13 +177,8 @@ impl IncomingHalf {
         for job in self.jobs(|_, running| running.deadline <= now) {
             self.cancel(job, Error::new(ErrorKind::TimedOut, "timed out while its handler ran"));
         }
-        self.unfinished
-            .borrow()
-            .running
-            .values()
-            .map(|running| running.deadline)
-            .min()
-            .unwrap_or(Time::NEVER)
+        let running = &self.unfinished.borrow().running;
+        running.values().map(|running| running.deadline).min().unwrap_or(Time::NEVER)
     }
 
     /// Nobody waits for a one-way message, so nobody's leaving cancels it.

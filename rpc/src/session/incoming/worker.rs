@@ -104,20 +104,18 @@ impl ServerWorker {
     ) -> Result<Self> {
         let WorkerServices { router, interceptors, async_interceptors, turn_hooks, guards } =
             services;
-        let (awaited, traces): (Rc<[_]>, _) =
-            (async_interceptors.into(), interceptors.iter().any(|it| it.__traces()));
-        let routes =
-            router.finish(!interceptors.is_empty() || !awaited.is_empty(), |mut handler| {
-                if !awaited.is_empty() {
-                    handler = wrappers::after_all(awaited.clone(), handler);
-                }
-                if traces { wrappers::in_trace(handler) } else { handler }
-            })?;
+        let awaited: Rc<[_]> = async_interceptors.into();
+        let traces = interceptors.iter().any(|interceptor| interceptor.__traces());
+        let is_intercepted = !interceptors.is_empty() || !awaited.is_empty();
+        let routes = router.finish(is_intercepted, |mut handler| {
+            if !awaited.is_empty() {
+                handler = wrappers::after_all(awaited.clone(), handler);
+            }
+            if traces { wrappers::in_trace(handler) } else { handler }
+        })?;
         let meters = config.meters.get(info.index).cloned().unwrap_or_default();
-        meters.occupy(
-            runtime.meters.clone(),
-            routes.iter().map(|route| route.sampler.meter.clone()).collect(),
-        );
+        let method_meters = routes.iter().map(|route| route.sampler.meter.clone()).collect();
+        meters.occupy(runtime.meters.clone(), method_meters);
         Ok(Self {
             tag,
             info,

@@ -43,10 +43,8 @@ impl OutgoingHalf {
             let outcome = or(cancelled, this.bulk.read_export(name, ranges, into)).await;
             if !this.is_closed() {
                 this.reads.borrow_mut().remove(&call);
-                let (mut state, answer) = (
-                    this.state.borrow_mut(),
-                    outcome.map(|()| this.io.runtime.buffers.empty_reply()),
-                );
+                let answer = outcome.map(|()| this.io.runtime.buffers.empty_reply());
+                let mut state = this.state.borrow_mut();
                 state.calls.answer(call, answer).expect("only this answers a read");
                 this.release(state);
             }

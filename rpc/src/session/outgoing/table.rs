@@ -372,11 +372,8 @@ impl Table {
             slot.request = Request::Settled;
             if slot.method.shape == Shape::OneWay {
                 let message = "the message was dropped while it waited for room in the call window";
-                self.lost.record(
-                    slot.epoch,
-                    slot.method,
-                    &Error::new(ErrorKind::Cancelled, message),
-                );
+                let error = Error::new(ErrorKind::Cancelled, message);
+                self.lost.record(slot.epoch, slot.method, &error);
             }
         }
         (slot.has_caller, slot.is_plain, slot.outcome) = (false, false, None);
@@ -390,10 +387,8 @@ impl Table {
     /// whether any call failed.
     pub fn expire(&mut self, now: Time, mut cancel: impl FnMut(CallId)) -> (Time, bool) {
         let (mut next, mut has_failed_any) = (Time::NEVER, false);
-        let is_held = self
-            .waiting_for_window
-            .first_key_value()
-            .is_some_and(|(_, first)| first.holder.is_some());
+        let first = self.waiting_for_window.values().next();
+        let is_held = first.is_some_and(|first| first.holder.is_some());
         let obstacle = if is_held { "an interceptor" } else { "room in the call window" };
         self.fail_where(|call, slot, was_sent| {
             if slot.deadline > now {

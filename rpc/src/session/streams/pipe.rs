@@ -287,9 +287,8 @@ impl Pipe {
 
     /// Aborts a stream that nobody holds any more.
     pub fn abandon(&self) {
-        self.abort(
-            Error::new(ErrorKind::Cancelled, "the stream was dropped").with_may_have_run(true),
-        );
+        let error = Error::new(ErrorKind::Cancelled, "the stream was dropped");
+        self.abort(error.with_may_have_run(true));
     }
 
     /// Ends both directions without a word to the peer.

@@ -84,13 +84,11 @@ impl EventLoop {
         let (id, key) = (adoption.id(), self.sessions.borrow().vacant_key());
         let (connection, opened) = self.runtime.endpoint.accept(key, adoption);
         let io = SessionIo::new(&self.runtime, key, connection);
-        self.add(
-            id,
-            match opened {
-                Some(opened) => self.serve(io, opened),
-                None => Session::securing(io),
-            },
-        );
+        let session = match opened {
+            Some(opened) => self.serve(io, opened),
+            None => Session::securing(io),
+        };
+        self.add(id, session);
         self.set_linked(key, true);
     }
 
@@ -116,10 +114,8 @@ impl EventLoop {
     #[cold]
     pub(super) fn settle(&self) -> bool {
         // A connection's end ends its rails. They must let go of its loans even if the thread now goes away.
-        let batches = std::iter::from_fn(|| {
-            Some(self.runtime.changed.take()).filter(|keys| !keys.is_empty())
-        });
-        for key in batches.flatten() {
+        let next_batch = || Some(self.runtime.changed.take()).filter(|keys| !keys.is_empty());
+        for key in std::iter::from_fn(next_batch).flatten() {
             let Some(session) = self.sessions.borrow().get(key).cloned() else { continue };
             if let Some(opened) = session.io.take_opened() {
                 self.secured(&session, opened);

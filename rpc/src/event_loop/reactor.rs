@@ -90,10 +90,8 @@ impl Reactor {
     pub fn note_waiting(&self, waker: &Waker) {
         let mut tasks = lock(&self.shared.tasks);
         let known = tasks.others.remove(&identity(waker));
-        tasks
-            .waiting
-            .entry(identity(waker))
-            .or_insert_with(|| known.unwrap_or_else(|| waker.clone()));
+        let entry = tasks.waiting.entry(identity(waker));
+        entry.or_insert_with(|| known.unwrap_or_else(|| waker.clone()));
         if tasks.is_unwatched {
             drop(tasks);
             self.shared.wake_all();
@@ -155,12 +153,8 @@ impl Watcher {
             if let Some(until) = sleep {
                 let is_changed = async { sleeps.changed().await.ok().map(|()| true) };
                 let is_readable = async {
-                    descriptor
-                        .readable()
-                        .await
-                        .ok()
-                        .map(|mut ready| ready.clear_ready())
-                        .map(|()| false)
+                    descriptor.readable().await.ok()?.clear_ready();
+                    Some(false)
                 };
                 if timeout_at(until, or(is_changed, is_readable)).await.unwrap_or(Some(false))? {
                     continue;

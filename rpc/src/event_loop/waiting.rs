@@ -66,10 +66,8 @@ impl EventLoop {
         let runtime = &self.runtime;
         runtime.endpoint.wakeup().take(Wakeup::OTHER);
         let has_work = self.turn(BUDGET) || runtime.tasks.any_ready();
-        if has_work
-            || runtime.attention.get() & (attention::DIRTY | attention::CHANGED | attention::TIMERS)
-                != 0
-        {
+        let urgent = attention::DIRTY | attention::CHANGED | attention::TIMERS;
+        if has_work || runtime.attention.get() & urgent != 0 {
             return Time::default();
         }
         let is_restless = runtime.attention.get() & attention::HOOKS != 0
@@ -182,11 +180,10 @@ pub(crate) fn block_anywhere<T>(
         let event_loop = EventLoop::current();
         return match event_loop.common_idle.get().unwrap_or(Idle::Spin) {
             Idle::Spin => event_loop.block_on(Idle::Spin, poll),
-            idle => event_loop.block_with(
-                idle,
-                &Arc::new(Rouse(event_loop.runtime.endpoint.wakeup().clone())).into(),
-                poll,
-            ),
+            idle => {
+                let rouse = Rouse(event_loop.runtime.endpoint.wakeup().clone());
+                event_loop.block_with(idle, &Arc::new(rouse).into(), poll)
+            }
         };
     }
     threads::park_on(poll)

@@ -36,9 +36,8 @@ impl EventLoop {
     /// A thread that is the worker of several servers takes the strictest of their settings.
     fn adopt_policies(&self) {
         let (runtime, workers) = (&self.runtime, self.workers.borrow());
-        runtime
-            .stall_limit
-            .set(workers.iter().map(|worker| worker.config.stall_limit.into()).min());
+        let stall_limit = workers.iter().map(|worker| worker.config.stall_limit.into()).min();
+        runtime.stall_limit.set(stall_limit);
         ABORTS_ON_PANIC.set(workers.iter().any(|worker| worker.config.aborts_on_panic));
         runtime.take_attention(attention::HOOKS);
         if workers.iter().any(|worker| worker.has_turn_hooks()) {
@@ -48,11 +47,8 @@ impl EventLoop {
 
     /// How the server whose worker this thread is idles, if there is one.
     pub fn servers_idle(&self) -> Option<Idle> {
-        self.workers
-            .borrow()
-            .iter()
-            .find(|worker| worker.tag.is_some())
-            .map(|worker| worker.config.idle)
+        let workers = self.workers.borrow();
+        workers.iter().find(|worker| worker.tag.is_some()).map(|worker| worker.config.idle)
     }
 
     /// Builds the services that a client is to offer.
@@ -67,8 +63,8 @@ impl EventLoop {
 
 impl Drop for Offer {
     fn drop(&mut self) {
-        if let Some(event_loop) =
-            self.event_loop.upgrade().filter(|it| !it.runtime.endpoint.is_inherited())
+        if let Some(event_loop) = self.event_loop.upgrade()
+            && !event_loop.runtime.endpoint.is_inherited()
         {
             event_loop.remove_worker(&self.worker);
             // A cancelled handler is dropped when it is next run, and may hold the loop until then.

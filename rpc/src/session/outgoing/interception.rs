@@ -29,7 +29,6 @@ impl OutgoingHalf {
         let (call, mut metadata) = (state.calls.next_id(), wire::take_metadata(&mut request));
         state.calls.begin(method, timeout, None).deadline =
             self.set_deadline(&self.io.runtime, timeout);
-        state.calls.queue(call, request);
 
         let (this, interceptors) = (self.this.clone(), self.interceptors.clone());
         let verdict = async move {
@@ -44,7 +43,7 @@ impl OutgoingHalf {
                 this.take_verdict(call, verdict);
             }
         });
-        state.calls.hold(call, task);
+        state.calls.queue(call, request, Some(task));
         Ok(call)
     }
 

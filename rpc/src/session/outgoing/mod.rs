@@ -172,7 +172,7 @@ impl OutgoingHalf {
             self.io.runtime.buffers.give(request);
         } else {
             self.io.runtime.meters.window_waits.add((!is_admitted).into());
-            state.calls.queue(call, request);
+            state.calls.queue(call, request, None);
             self.release(state);
         }
         Ok(call)

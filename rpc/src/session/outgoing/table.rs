@@ -221,19 +221,14 @@ impl Table {
         slot
     }
 
-    /// Makes a request wait behind the others.
-    pub fn queue(&mut self, call: CallId, request: Buffer) {
+    /// Makes a request wait behind the others. A `holder` keeps it from being sent until that calls
+    /// [`unhold`](Self::unhold), and is dropped if the call ends first.
+    pub fn queue(&mut self, call: CallId, request: Buffer, holder: Option<Task<()>>) {
         self.last_place += 1;
         self.calls_at_once = 0;
         let slot = &mut self.slots[call as usize];
         (slot.request, slot.place) = (Request::Waiting, self.last_place);
-        self.waiting_for_window.insert(self.last_place, Unsent { call, request, holder: None });
-    }
-
-    /// Keeps a request that was just queued from being sent. If the call ends first, `task` is dropped.
-    pub fn hold(&mut self, call: CallId, task: Task<()>) {
-        let unsent = self.waiting_for_window.get_mut(&self.slots[call as usize].place);
-        unsent.expect("it was just queued").holder = Some(task);
+        self.waiting_for_window.insert(self.last_place, Unsent { call, request, holder });
     }
 
     /// Lets a held request be sent once `complete` has changed it, or fails its call. It is for the holding task.

@@ -48,7 +48,6 @@ pub(crate) struct Pipes {
     pub bulk: Rc<Bulk>,
     /// On a server, the account that unread items are on.
     in_flight: Option<Rc<InFlight>>,
-    is_server: bool,
     unread_bytes: Cell<usize>,
     open: RefCell<BTreeMap<StreamId, Weak<Pipe>>>,
 }
@@ -58,7 +57,6 @@ impl Pipes {
         Rc::new(Self {
             io: bulk.io.clone(),
             bulk: bulk.clone(),
-            is_server: in_flight.is_some(),
             in_flight,
             unread_bytes: Cell::new(0),
             open: RefCell::default(),

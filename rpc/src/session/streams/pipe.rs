@@ -102,8 +102,8 @@ impl Pipe {
 
     /// A stream is over after an abort, or after the server's end.
     fn is_over(&self, state: &State) -> bool {
-        state.failure.is_some()
-            || if self.pipes.is_server { state.has_sent_end } else { state.end.is_some() }
+        let is_server = self.pipes.in_flight.is_some();
+        state.failure.is_some() || if is_server { state.has_sent_end } else { state.end.is_some() }
     }
 
     pub(super) fn receive(&self, frame: &Frame<'_>, message: Message<'_>) -> Result<()> {

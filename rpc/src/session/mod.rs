@@ -75,7 +75,7 @@ impl Session {
         (this, outgoing)
     }
 
-    /// The session of a client whose TLS handshake is under way. It takes no frames.
+    /// A session without halves, which takes no frames. A client has one while its TLS handshake is under way.
     pub fn securing(io: Rc<SessionIo>) -> Self {
         Self { bulk: Bulk::new(&io), io, outgoing: None, incoming: None, _offer: None }
     }

@@ -1,7 +1,6 @@
 //! The options of a connection, and connecting.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -152,18 +151,7 @@ impl ConnectionBuilder {
         let (event_loop, mut fallback) = (EventLoop::current(), Fallback::new(list)?);
         loop {
             let address = fallback.next_address()?;
-            let attempt = async {
-                let connection =
-                    Connection::begin(self, event_loop.clone(), address.clone(), offer, worker)?;
-                poll_fn(|cx| {
-                    event_loop
-                        .drive(cx.waker(), || connection.outgoing().poll_connected(cx.waker()))
-                })
-                .await?;
-                connection.start_rails(self).await?;
-                Ok(connection)
-            };
-            match attempt.await {
+            match Connection::open(self, &event_loop, &address, offer, worker).await {
                 Ok(connection) => return Ok(connection.taken_from(fallback)),
                 Err(cause) => fallback.fail(address, cause),
             }

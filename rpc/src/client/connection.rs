@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, OnceCell};
 use std::fmt;
+use std::future::poll_fn;
 use std::rc::Rc;
 
 use spinrpc_transport::engine::{Fallback, Nanos};
@@ -13,7 +14,7 @@ use crate::method::{FLUSH, PING};
 use crate::runtime::Activity;
 use crate::session::{ClientOptions, OutgoingHalf};
 use crate::wire::Hello;
-use crate::{Address, Error, Idle, Result, Settings};
+use crate::{Address, Error, Idle, Result};
 
 /// One connection to one of a server's workers, for the clients of any of its services.
 ///
@@ -57,7 +58,7 @@ impl Connection {
         self.0.outgoing.welcome().workers
     }
 
-    /// How many queue pairs carry its bulk transfers now. It is 1 unless it was given [`rails`](Settings::rails).
+    /// How many queue pairs carry its bulk transfers now. It is 1 unless it was given [`rails`](crate::Settings::rails).
     pub fn rails(&self) -> usize {
         self.0.outgoing.bulk.rail_count()
     }
@@ -111,19 +112,21 @@ impl Connection {
         value
     }
 
-    pub(super) fn begin(
+    /// Connects to one address, with its further rails if it is to have any.
+    pub(super) async fn open(
         options: &ConnectionBuilder,
-        event_loop: Rc<EventLoop>,
-        address: Address,
+        event_loop: &Rc<EventLoop>,
+        address: &Address,
         offer: Option<&Rc<Offer>>,
         worker: Option<usize>,
     ) -> Result<Self> {
-        let wants_rails = rails_of(options, &address).is_some();
+        let (rail_count, rail_settings) =
+            address.with_tls_name(&options.settings).apply(&options.settings).for_rails();
+        let wants_rails = rail_count > 1 && address.is_rdma();
         let (worker, serves) =
             (worker.or(address.worker()), offer.map(|offer| offer.worker.config.window));
         let payload = Hello { worker, has_tables: true, wants_rails, rail: None, serves }.encode();
-        let (mut settings, mut defaults) =
-            (options.settings.clone(), options.defaults.to(&address));
+        let (mut settings, mut defaults) = (options.settings.clone(), options.defaults.to(address));
         // A worker that sleeps must be woken for its handlers' connections too.
         if let Some(idle) = settings.chosen_idle().or(event_loop.servers_idle()) {
             settings = settings.idle(idle);
@@ -133,17 +136,17 @@ impl Connection {
             interceptors: &options.async_interceptors,
             services: offer.map(|offer| (offer.worker.clone(), offer.clone() as _)),
         };
-        let outgoing = event_loop.connect(&address, &settings, payload, client)?;
+        let outgoing = event_loop.connect(address, &settings, payload, client)?;
         defaults.timeout = address.timeout().map_or(defaults.timeout, Nanos::from);
         let chosen = address.apply(&settings).chosen_idle();
         let idle = chosen.unwrap_or_default();
         event_loop.note_idle(idle);
         let spins = (chosen == Some(Idle::Spin)).then(|| event_loop.spinners.clone());
-        Ok(Self(Rc::new(LocalHandle {
+        let handle = Rc::new(LocalHandle {
             runtime: event_loop.runtime.clone(),
             outgoing,
-            event_loop,
-            address,
+            event_loop: event_loop.clone(),
+            address: address.clone(),
             skipped: OnceCell::new(),
             rails: Cell::new(None),
             defaults,
@@ -151,7 +154,19 @@ impl Connection {
             is_borrowed: false,
             _offer: offer.cloned(),
             _spins: spins,
-        })))
+        });
+
+        let outgoing = &handle.outgoing;
+        poll_fn(|cx| event_loop.drive(cx.waker(), || outgoing.poll_connected(cx.waker()))).await?;
+        if wants_rails
+            && outgoing.welcome().has_tables
+            && outgoing.io.with(|connection| connection.allows_one_sided())
+        {
+            let task =
+                rails::start(event_loop, outgoing.clone(), rail_count, rail_settings).await?;
+            handle.rails.set(Some(task));
+        }
+        Ok(Self(handle))
     }
 
     /// A handler's way back to its caller.
@@ -171,7 +186,6 @@ impl Connection {
             address,
             skipped: OnceCell::new(),
             rails: Cell::new(None),
-
             is_borrowed: true,
             _offer: None,
             _spins: None,
@@ -181,19 +195,6 @@ impl Connection {
     /// Whether this side made the connection.
     pub(crate) fn is_of_client(&self) -> bool {
         self.0.outgoing.is_client()
-    }
-
-    /// Connects the further rails of a connection that has just opened, if it is to have any.
-    pub(super) async fn start_rails(&self, options: &ConnectionBuilder) -> Result<()> {
-        if let Some(wanted) = rails_of(options, self.address()).filter(|_| {
-            self.0.outgoing.welcome().has_tables
-                && self.0.outgoing.io.with(|connection| connection.allows_one_sided())
-        }) {
-            self.0.rails.set(Some(
-                rails::start(&self.0.event_loop, self.0.outgoing.clone(), wanted).await?,
-            ));
-        }
-        Ok(())
     }
 
     /// Ends a connect that has worked.
@@ -209,12 +210,6 @@ impl Connection {
     pub(super) fn outgoing(&self) -> &OutgoingHalf {
         &self.0.outgoing
     }
-}
-
-/// How many rails a connection to `address` is to have and their settings, if that is more than one.
-fn rails_of(options: &ConnectionBuilder, address: &Address) -> Option<(usize, Settings)> {
-    Some(address.with_tls_name(&options.settings).apply(&options.settings).for_rails())
-        .filter(|(count, _)| *count > 1 && address.is_rdma())
 }
 
 impl Caller for Connection {

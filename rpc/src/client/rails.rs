@@ -5,7 +5,7 @@ use std::future::{pending, poll_fn};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use async_task::Task;
@@ -49,7 +49,8 @@ impl Drop for AbortOnDrop {
 pub(super) async fn start(
     event_loop: &Rc<EventLoop>,
     primary: Rc<OutgoingHalf>,
-    (count, settings): (usize, Settings),
+    count: usize,
+    settings: Settings,
 ) -> Result<Task<()>> {
     primary.bulk.allow_rails(count);
     let dialler =
@@ -57,19 +58,11 @@ pub(super) async fn start(
     let (runtime, (untried, mut tried)) = (&event_loop.runtime, oneshot::channel());
     let task = runtime.tasks.spawn(Rc::new(dialler).keep_all(count - 1, Rc::new(untried)));
     let alarm = runtime.timers.alarm(runtime.clock().now() + PATIENCE);
-    poll_fn(|cx| {
-        event_loop.drive(cx.waker(), || {
-            let have_tried = Pin::new(&mut tried)
-                .poll(&mut Context::from_waker(&shielded(cx.waker())))
-                .is_ready();
-            if have_tried || alarm.has_rung(cx.waker()) {
-                Poll::Ready(Ok(()))
-            } else {
-                Poll::Pending
-            }
-        })
-    })
-    .await?;
+    let mut poll = |waker: &Waker| {
+        let tried = Pin::new(&mut tried).poll(&mut Context::from_waker(&shielded(waker)));
+        if tried.is_ready() || alarm.has_rung(waker) { Poll::Ready(Ok(())) } else { Poll::Pending }
+    };
+    poll_fn(|cx| event_loop.drive(cx.waker(), || poll(cx.waker()))).await?;
     Ok(task)
 }
 
@@ -80,13 +73,8 @@ impl Dialler {
         let is_other = |socket: &SocketAddr| {
             ours.is_some_and(|ours| ours.ip() != socket.ip() && ours.is_ipv4() == socket.is_ipv4())
         };
-        let keep = |socket| {
-            self.primary.io.runtime.tasks.spawn(self.clone().keep(
-                socket,
-                offer.secret,
-                untried.clone(),
-            ))
-        };
+        let tasks = &self.primary.io.runtime.tasks;
+        let keep = |socket| tasks.spawn(self.clone().keep(socket, offer.secret, untried.clone()));
         let _tasks: Vec<_> =
             offer.sockets.iter().copied().filter(is_other).take(count).map(keep).collect();
         drop(untried);
@@ -117,22 +105,18 @@ impl Dialler {
 
     async fn connect(&self, socket: SocketAddr, secret: u64) -> Result<AbortOnDrop> {
         self.last_id.update(|id| id + 1);
-        let (id, worker) = (self.last_id.get(), Some(self.primary.welcome().worker));
+        let id = self.last_id.get();
         let hello = Hello {
-            worker,
+            worker: Some(self.primary.welcome().worker),
             has_tables: true,
-            wants_rails: false,
-            serves: None,
             rail: Some(RailRequest { secret, id }),
+            ..Hello::default()
         };
         let address = self.primary.peer().expect("it is connected").at_socket(socket);
         let event_loop = self.event_loop.upgrade().expect("it runs this task");
-        let rail = AbortOnDrop(event_loop.connect(
-            &address,
-            &self.settings,
-            hello.encode(),
-            ClientOptions::default(),
-        )?);
+        let options = ClientOptions::default();
+        let rail =
+            AbortOnDrop(event_loop.connect(&address, &self.settings, hello.encode(), options)?);
         drop(event_loop);
         poll_fn(|cx| rail.0.poll_connected(cx.waker())).await?;
         self.primary.bulk.add_rail(id, &rail.0.bulk).map(|()| rail)

@@ -53,7 +53,7 @@ impl Peer {
             let message = "a client's handler has only `connection`; to call from other threads, connect with `lazy`";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(SharedConnection::attached(connection, &self.options()))
+        Ok(SharedConnection::attached(connection, self.options()))
     }
 
     /// Calls to the peer carry traces if its own do.

@@ -9,14 +9,13 @@ use std::time::Duration;
 
 use spinrpc_transport::engine::Fallback;
 
+use super::shared::{Pool, SharedConnection, SharedHandle, target_of};
 use super::transport::Defaults;
 use crate::event_loop::{EventLoop, Offer};
 use crate::guard::Guarded;
 use crate::session::{AsyncClientInterceptor, ServerConfig};
 use crate::wire::CallWindow;
-use crate::{
-    ClientInterceptor, Connection, Idle, Metadata, Method, Pool, Result, Settings, SharedConnection,
-};
+use crate::{ClientInterceptor, Connection, Idle, Metadata, Method, Result, Settings};
 
 /// The options of a [`Connection`], a [`SharedConnection`] or a [`Pool`].
 #[derive(Clone)]
@@ -160,12 +159,14 @@ impl ConnectionBuilder {
 
     /// A connection for any thread, which connects when it is first used.
     pub fn lazy(&self, address: impl AsRef<str>) -> SharedConnection {
-        SharedConnection::new(self, address.as_ref())
+        let handle = SharedHandle::new(self, &[address.as_ref().into()]);
+        SharedConnection(handle.expect("only a second member can be refused"))
     }
 
     /// A pool of connections to `members`, which connects when it is first used.
     pub fn pool(&self, members: impl IntoIterator<Item: AsRef<str>>) -> Result<Pool> {
-        Pool::with(self, members)
+        let targets = members.into_iter().map(|member| target_of(member.as_ref()));
+        SharedHandle::new(self, &targets.collect::<Result<Vec<_>>>()?).map(Pool)
     }
 }
 

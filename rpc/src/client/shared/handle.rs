@@ -8,7 +8,6 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use spinrpc_transport::engine::{Clock, Host, Nanos, ProcessLocal, lock, name_of};
 
-use super::ConnectionBuilder;
 use super::bridge::{SharedStream, WorkerSide};
 use super::cluster::{Attachment, Cluster};
 use super::commands::{self, Command, CommandSender, QueuedCall};
@@ -16,13 +15,14 @@ use super::ending::{Ending, TaskGuard, owner_stopped};
 use super::slot::{self, ReplyReceiver, reply_slot, worker_gone};
 use super::status::{SharedStatus, Status, with_found};
 use super::worker::{BackgroundWorker, Spawner, Surroundings};
+use super::{ConnectionBuilder, check_same_tls, first_of};
 use crate::client::transport::{CallTransport, Defaults};
 use crate::codec::CodecError;
 use crate::event_loop::{EventLoop, block_anywhere};
 use crate::method::Shape;
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
-use crate::{Address, Connection, Error, ErrorKind, Idle, Method, Result};
+use crate::{Connection, Error, ErrorKind, Idle, Method, Result};
 
 pub struct SharedHandle {
     state: ProcessLocal<Mutex<State>>,
@@ -54,31 +54,29 @@ struct ClusterTask {
 }
 
 impl SharedHandle {
-    pub(super) fn new<'a>(
+    /// Fails if only some of the members have TLS.
+    pub(in crate::client) fn new(
         options: &ConnectionBuilder,
-        members: impl IntoIterator<Item = &'a str>,
-    ) -> Arc<Self> {
-        let (members, mut options): (Vec<_>, _) = (members.into_iter().collect(), options.clone());
+        members: &[String],
+    ) -> Result<Arc<Self>> {
+        let mut options = options.clone();
+        let interceptors = options.defaults.interceptors.take();
+        let mut defaults = Defaults { interceptors, ..options.defaults };
+        let mut idle = options.settings.chosen_idle();
         // What holds for the whole is taken from the first address.
-        let first =
-            members.first().and_then(|list| Address::parse_list(list).ok()?.into_iter().next());
-        let idle = first
-            .as_ref()
-            .map_or(options.settings.clone(), |first| first.apply(&options.settings))
-            .chosen_idle();
-        let timeout =
-            first.and_then(|first| first.timeout()).map_or(options.defaults.timeout, Nanos::from);
-        let defaults =
-            Defaults { timeout, interceptors: std::mem::take(&mut options.defaults.interceptors) };
+        if let Some(Ok(first)) = members.first().map(|list| first_of(list)) {
+            idle = first.apply(&options.settings).chosen_idle();
+            defaults.timeout = first.timeout().map_or(defaults.timeout, Nanos::from);
+        }
 
         options.settings = options.settings.idle(idle.unwrap_or(Idle::SLEEP));
         let handle = Self::without_members(options, idle, defaults);
         for member in members {
-            let _ = handle.add(member, None);
+            handle.add(member, None)?;
         }
         // If no worker can be had, the first call tries again, and says why.
         let _ = handle.start_task(&mut lock(&handle.state));
-        Arc::new(handle)
+        Ok(Arc::new(handle))
     }
 
     /// A handle whose task runs on the calling thread, and calls over `connection`.
@@ -146,11 +144,8 @@ impl SharedHandle {
     /// Has the task close its connections and end. No other is started.
     pub(super) fn close(&self) -> Result<()> {
         let mut state = lock(self.state.owned()?);
-        let is_first = self
-            .ending
-            .cause
-            .set(Error::new(ErrorKind::Closed, "the connection was closed"))
-            .is_ok();
+        let cause = Error::new(ErrorKind::Closed, "the connection was closed");
+        let is_first = self.ending.cause.set(cause).is_ok();
         let is_running = state.task.take().is_some_and(|mut task| task.ended.try_recv().is_ok());
         if is_first && !is_running {
             self.ending.is_over.cancel();
@@ -165,7 +160,7 @@ impl SharedHandle {
         let is_new = state.members.iter().all(|member| *member.target != *target);
         if is_new {
             if let Some(first) = state.members.first() {
-                super::check_same_tls(&self.options, &first.target, target)?;
+                check_same_tls(&self.options, &first.target, target)?;
             }
             let status = SharedStatus::new(target, lookup_interval);
             state.members.push(status.clone());
@@ -186,21 +181,16 @@ impl SharedHandle {
 
     /// In a forked child there is one, with the error.
     pub(in crate::client) fn members(&self) -> Vec<Status> {
-        match self.state.owned() {
-            Ok(state) => {
-                let all = with_found(&lock(state).members)
-                    .into_iter()
-                    .filter(|member| !member.is_resolved());
-                let mut all: Vec<_> = all.map(|member| member.get()).collect();
-                if let Some(cause) = self.ending.cause.get() {
-                    all.iter_mut().for_each(|status| {
-                        (status.address, status.error) = (None, Some(cause.clone()))
-                    });
-                }
-                all
-            }
-            Err(error) => vec![Status::of_error(error)],
-        }
+        let all = match self.state.owned() {
+            Ok(state) => with_found(&lock(state).members),
+            Err(error) => return vec![Status::default().down(error)],
+        };
+        let cause = self.ending.cause.get();
+        let status_of = |member: &Arc<SharedStatus>| match cause {
+            Some(cause) => member.get().down(cause.clone()),
+            None => member.get(),
+        };
+        all.iter().filter(|member| !member.is_resolved()).map(status_of).collect()
     }
 
     fn queue(

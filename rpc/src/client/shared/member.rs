@@ -13,13 +13,13 @@ use futures_channel::oneshot;
 use spinrpc_transport::engine::{Host, lock};
 
 use super::health::Health;
-use super::names;
 use super::status::SharedStatus;
+use super::{first_of, names};
 use crate::event_loop::Offer;
 use crate::routing::{Key, Seed};
 use crate::runtime::Runtime;
 use crate::session::Progress;
-use crate::{Address, Connection, ConnectionBuilder, Error, Result, sleep};
+use crate::{Connection, ConnectionBuilder, Error, Result, sleep};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(10);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
@@ -49,6 +49,7 @@ impl Dialler {
 /// A member, and once it is in use the task that keeps it connected.
 pub(super) type Kept = (Rc<Member>, Option<Task<()>>);
 
+#[derive(Default)]
 pub(super) struct Member {
     pub status: Arc<SharedStatus>,
     pub seed: Seed,
@@ -66,7 +67,9 @@ pub(super) struct Member {
     shard: Option<usize>,
 }
 
+#[derive(Default)]
 enum State {
+    #[default]
     Untried,
     Connected(Connection),
     /// Its connection has ended, and no try has failed since.
@@ -76,19 +79,8 @@ enum State {
 
 impl Member {
     pub fn new(status: Arc<SharedStatus>, shard: Option<usize>) -> Rc<Self> {
-        let first =
-            Address::parse_list(&status.target).ok().and_then(|list| list.into_iter().next());
-        Rc::new(Self {
-            seed: first.as_ref().map(Seed::of).unwrap_or_default(),
-            status,
-            state: RefCell::new(State::Untried),
-            load: Cell::new(0),
-            health: RefCell::default(),
-            dormancy: Cell::new(None),
-            workers: Cell::new(None),
-            shards: RefCell::default(),
-            shard,
-        })
+        let seed = first_of(&status.target).as_ref().map(Seed::of).unwrap_or_default();
+        Rc::new(Self { status, seed, shard, ..Self::default() })
     }
 
     /// Starts the task that keeps it connected, or that follows its name.

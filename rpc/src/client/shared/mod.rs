@@ -21,7 +21,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::handle::SharedHandle;
+pub(super) use self::handle::SharedHandle;
 pub use self::status::Status;
 use super::{Call, Caller, Connection, ConnectionBuilder, call};
 use crate::method::{FLUSH, PING, READY};
@@ -40,7 +40,7 @@ use crate::{Address, Error, ErrorKind, Result};
 ///
 /// It closes in the background when the last clone, call and stream is dropped.
 #[derive(Clone)]
-pub struct SharedConnection(Arc<SharedHandle>);
+pub struct SharedConnection(pub(super) Arc<SharedHandle>);
 
 /// Connections to several servers, or to several addresses of one, that calls are spread over.
 ///
@@ -48,15 +48,11 @@ pub struct SharedConnection(Arc<SharedHandle>);
 /// and not to one that is down or draining. One whose call has timed out is passed over for 1 s, and
 /// for twice as long each time that happens again, up to 32 s.
 #[derive(Clone)]
-pub struct Pool(Arc<SharedHandle>);
+pub struct Pool(pub(super) Arc<SharedHandle>);
 
 impl SharedConnection {
-    pub(super) fn new(options: &ConnectionBuilder, address: &str) -> Self {
-        Self(SharedHandle::new(options, [address]))
-    }
-
-    pub(crate) fn attached(connection: Connection, options: &ConnectionBuilder) -> Self {
-        Self(SharedHandle::attached(connection, options.clone()))
+    pub(crate) fn attached(connection: Connection, options: ConnectionBuilder) -> Self {
+        Self(SharedHandle::attached(connection, options))
     }
 
     /// Connects, with the default options, when it is first used. If `address` is malformed, every
@@ -108,18 +104,6 @@ impl SharedConnection {
 }
 
 impl Pool {
-    pub(super) fn with(
-        options: &ConnectionBuilder,
-        members: impl IntoIterator<Item: AsRef<str>>,
-    ) -> Result<Self> {
-        let members = members
-            .into_iter()
-            .map(|member| target_of(member.as_ref()))
-            .collect::<Result<Vec<_>>>()?;
-        members.iter().try_for_each(|member| check_same_tls(options, &members[0], member))?;
-        Ok(Self(SharedHandle::new(options, members.iter().map(String::as_str))))
-    }
-
     /// With the default options. Each member is an address, or a list to fall back through. It
     /// connects when it is first used.
     pub fn new(members: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
@@ -138,10 +122,8 @@ impl Pool {
     pub fn follow(&self, name: impl AsRef<str>, interval: Duration) -> Result<bool> {
         let name: Address = name.as_ref().parse()?;
         if !name.has_host_name() {
-            return Err(Error::new(
-                ErrorKind::InvalidAddress,
-                format!("{name} has no host name to follow; use `add`"),
-            ));
+            let message = format!("{name} has no host name to follow; use `add`");
+            return Err(Error::new(ErrorKind::InvalidAddress, message));
         }
         self.0.add(name.as_ref(), Some(interval.max(Duration::from_millis(10))))
     }
@@ -190,10 +172,14 @@ pub(super) fn target_of(list: &str) -> Result<String> {
     Ok(Address::parse_list(list)?.iter().map(Address::as_ref).collect::<Vec<_>>().join(","))
 }
 
+/// The first address of a list, which speaks for its member.
+fn first_of(list: &str) -> Result<Address> {
+    Ok(Address::parse_list(list)?.remove(0))
+}
+
 /// Fails if only one of two members has TLS, since any call could then go in clear.
 fn check_same_tls(options: &ConnectionBuilder, known: &str, new: &str) -> Result<()> {
-    let has_tls =
-        |list| Ok::<_, Error>(Address::parse_list(list)?[0].apply(&options.settings).has_tls());
+    let has_tls = |list| first_of(list).map(|first| first.apply(&options.settings).has_tls());
     if has_tls(known)? == has_tls(new)? {
         return Ok(());
     }

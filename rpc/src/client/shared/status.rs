@@ -26,8 +26,9 @@ pub struct Status {
 }
 
 impl Status {
-    pub(super) fn of_error(error: Error) -> Self {
-        Self { error: Some(error), ..Self::default() }
+    /// The same counts, for a member that `error` has put out of use.
+    pub(super) fn down(self, error: Error) -> Self {
+        Self { address: None, error: Some(error), ..self }
     }
 
     /// The address, or the list, that it was given.

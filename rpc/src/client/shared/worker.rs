@@ -88,11 +88,8 @@ impl BackgroundWorker {
         users_code: Option<Surroundings>,
     ) -> Result<Arc<Self>> {
         static DEFAULT: PerProcess<Mutex<Weak<BackgroundWorker>>> = PerProcess::new();
-        if idle.is_some()
-            || core.is_some()
-            || users_code.is_some()
-            || Host::current().is_simulated()
-        {
+        let is_particular = idle.is_some() || core.is_some() || users_code.is_some();
+        if is_particular || Host::current().is_simulated() {
             return Self::start(idle.unwrap_or(Idle::SLEEP), core, users_code);
         }
         let mut default = lock(DEFAULT.get());
@@ -123,13 +120,10 @@ impl BackgroundWorker {
         };
         host.spawn("spinrpc-shared", run)?;
         // A simulated thread has no core, and its starter may hold a lock, which rules out a wait.
-        if host.is_simulated() {
-            return Ok(Arc::new(Self(sender, is_running)));
+        if !host.is_simulated() {
+            placed.recv().expect("the thread reports first")?;
         }
-        placed
-            .recv()
-            .expect("the thread reports first")
-            .map(|()| Arc::new(Self(sender, is_running)))
+        Ok(Arc::new(Self(sender, is_running)))
     }
 
     /// It is false only after a panic in the worker's own loop.

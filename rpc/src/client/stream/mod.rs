@@ -15,7 +15,7 @@ pub use self::sender::{Sender, Sending};
 use super::options::CallOptions;
 use super::transport::CallTransport;
 use super::{Call, Caller, Pending, call, history};
-use crate::codec::{CodecError, Decode, Encode};
+use crate::codec::CodecError;
 use crate::routing::SharedDelivery;
 use crate::runtime::Buffer;
 use crate::session::streams::Limits;
@@ -76,21 +76,6 @@ pub fn open<S, C: Caller>(
 impl<C: Caller> Ends<C> {
     fn delivery(&self) -> Option<&SharedDelivery> {
         self.options.as_ref()?.delivery()
-    }
-
-    /// The end that writes.
-    pub fn sender<T>(&self, encode: Encode<T>) -> Sender<T, C> {
-        Sender::new(self, encode)
-    }
-
-    /// The end that reads.
-    pub fn receiver<T>(self, decode: Decode<T>) -> Receiver<T, C> {
-        Receiver::new(self, decode)
-    }
-
-    /// The end that reads a single item.
-    pub fn response<T>(self, decode: Decode<T>) -> Response<T, C> {
-        Response::new(self.receiver(decode))
     }
 }
 

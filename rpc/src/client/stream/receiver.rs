@@ -9,8 +9,7 @@ use futures_core::{FusedStream, Stream};
 use spinrpc_transport::engine::record;
 
 use super::{Ends, cancelled};
-use crate::client::transport::cannot_decode;
-use crate::client::transport::{CallTransport, StreamTransport};
+use crate::client::transport::{CallTransport, StreamTransport, cannot_decode};
 use crate::client::{Caller, history};
 use crate::codec::Decode;
 use crate::session::streams::Read;
@@ -29,11 +28,19 @@ pub struct Receiver<T, C: Caller = Connection> {
     metadata: Option<Metadata>,
 }
 
-impl<T, C: Caller> Receiver<T, C> {
-    pub(super) fn new(ends: Ends<C>, decode: Decode<T>) -> Self {
-        Self { ends, decode, metadata: None }
+impl<C: Caller> Ends<C> {
+    /// The end that reads.
+    pub fn receiver<T>(self, decode: Decode<T>) -> Receiver<T, C> {
+        Receiver { ends: self, decode, metadata: None }
     }
 
+    /// The end that reads a single item.
+    pub fn response<T>(self, decode: Decode<T>) -> Response<T, C> {
+        Response { receiver: self.receiver(decode), value: None }
+    }
+}
+
+impl<T, C: Caller> Receiver<T, C> {
     /// The next item, for those without a `StreamExt`.
     pub async fn recv(&mut self) -> Option<Result<T>> {
         poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
@@ -75,29 +82,22 @@ impl<T, C: Caller> Receiver<T, C> {
 
     fn read(&mut self, waker: &Waker) -> Poll<Result<Option<T>>> {
         self.ends.options.as_mut().map_or(Ok(()), |options| options.check_parent(waker))?;
-        let read = ready!(self.ends.stream.poll_read(waker))?;
-        if let (Read::Item(frame), Some(delivery)) = (&read, self.ends.delivery()) {
-            delivery.note_received(frame.len());
-        }
-        if let Read::Item(frame) = &read {
-            record(|| {
-                format!(
-                    "reads an item of {} ({})",
-                    self.ends.method,
-                    history::describe(&frame[HEADER_BYTES..])
-                )
-            });
-        }
-        Poll::Ready(match read {
-            Read::Item(frame) => Message::owned(&frame)
-                .share_during(|| (self.decode)(&frame[HEADER_BYTES..]))
-                .map(Some)
-                .map_err(|error| cannot_decode("an item", error)),
+        let frame = match ready!(self.ends.stream.poll_read(waker))? {
+            Read::Item(frame) => frame,
             Read::End(metadata) => {
                 self.end(None, metadata);
-                Ok(None)
+                return Poll::Ready(Ok(None));
             }
-        })
+        };
+        if let Some(delivery) = self.ends.delivery() {
+            delivery.note_received(frame.len());
+        }
+        let encoded = &frame[HEADER_BYTES..];
+        record(|| {
+            format!("reads an item of {} ({})", self.ends.method, history::describe(encoded))
+        });
+        let item = Message::owned(&frame).share_during(|| (self.decode)(encoded));
+        Poll::Ready(item.map(Some).map_err(|error| cannot_decode("an item", error)))
     }
 
     fn fail(&mut self, error: Error) -> Error {
@@ -177,10 +177,6 @@ pub struct Response<T, C: Caller = Connection> {
 }
 
 impl<T, C: Caller> Response<T, C> {
-    pub(super) fn new(receiver: Receiver<T, C>) -> Self {
-        Self { receiver, value: None }
-    }
-
     /// Blocks until the call ends. It gives the result once, and leaves the metadata to be read.
     pub fn wait(&mut self) -> Result<T> {
         self.receiver.ends.transport.clone().block_on(|waker| self.poll_value(waker))
@@ -200,18 +196,12 @@ impl<T, C: Caller> Response<T, C> {
         while let Some(value) = ready!(self.receiver.poll_item(waker))? {
             self.value = Some(Box::new(value));
         }
-        let missing = || {
-            Error::new(
-                ErrorKind::BadReply,
-                "the call ended without a result, or that was already taken",
-            )
+        let Some(value) = self.value.take() else {
+            let message = "the call ended without a result, or that was already taken";
+            let error = Error::new(ErrorKind::BadReply, message).with_may_have_run(true);
+            return Poll::Ready(Err(error.context(self.receiver.ends.method)));
         };
-        let value = self.value.take().map(|value| *value);
-        Poll::Ready(
-            value.ok_or_else(|| {
-                missing().context(self.receiver.ends.method).with_may_have_run(true)
-            }),
-        )
+        Poll::Ready(Ok(*value))
     }
 }
 

@@ -32,23 +32,22 @@ pub struct Sender<T, C: Caller = Connection> {
     is_finished: bool,
 }
 
-impl<T, C: Caller> Sender<T, C> {
-    pub(super) fn new(
-        ends @ Ends { transport, method, stream, options, .. }: &Ends<C>,
-        encode: Encode<T>,
-    ) -> Self {
-        let parent = options.as_ref().and_then(|options| options.parent.clone());
-        Self {
-            transport: transport.clone(),
-            method,
-            stream: stream.clone(),
+impl<C: Caller> Ends<C> {
+    /// The end that writes.
+    pub fn sender<T>(&self, encode: Encode<T>) -> Sender<T, C> {
+        Sender {
+            transport: self.transport.clone(),
+            method: self.method,
+            stream: self.stream.clone(),
             encode,
-            parent,
-            delivery: ends.delivery().cloned(),
+            parent: self.options.as_ref().and_then(|options| options.parent.clone()),
+            delivery: self.delivery().cloned(),
             is_finished: false,
         }
     }
+}
 
+impl<T, C: Caller> Sender<T, C> {
     /// Sends an item, once the stream's window has room for it.
     ///
     /// It fails with [`Closed`](ErrorKind::Closed) if the server has already ended the stream.

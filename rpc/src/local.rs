@@ -88,17 +88,16 @@ impl Sleep {
     /// handler it holds up the worker, as [`std::thread::sleep`] would. Unlike that, it follows a simulation's clock.
     pub fn wait(self) {
         let _waiting = Unfinished::hidden(|| "sleeps".into());
-        let (runtime, idle) = (&self.event_loop.runtime, Idle::SleepAfter(Duration::ZERO));
-        let poll = |waker: &Waker| {
-            if self.alarm.has_rung(waker) { Poll::Ready(Ok(())) } else { Poll::Pending }
-        };
-        let idle = self.event_loop.servers_idle().unwrap_or(idle);
-        if Host::check_is_not_unwinding()
-            .and_then(|()| self.event_loop.block_on(idle, poll))
-            .is_err()
-        {
-            Host::current().sleep(self.alarm.due().since(runtime.clock().now()));
+        let idle = self.event_loop.servers_idle().unwrap_or(Idle::SleepAfter(Duration::ZERO));
+        let waited = Host::check_is_not_unwinding()
+            .and_then(|()| self.event_loop.block_on(idle, |waker| self.poll_alarm(waker)));
+        if waited.is_err() {
+            Host::current().sleep(self.alarm.due().since(self.event_loop.runtime.clock().now()));
         }
+    }
+
+    fn poll_alarm(&self, waker: &Waker) -> Poll<Result<()>> {
+        if self.alarm.has_rung(waker) { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 }
 
@@ -106,9 +105,7 @@ impl Future for Sleep {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let poll =
-            || if self.alarm.has_rung(cx.waker()) { Poll::Ready(Ok(())) } else { Poll::Pending };
-        match self.event_loop.drive(cx.waker(), poll) {
+        match self.event_loop.drive(cx.waker(), || self.poll_alarm(cx.waker())) {
             // An executor inside a plain handler: no alarm can ring, so it watches the clock.
             Poll::Ready(Err(_)) if self.event_loop.runtime.clock().now() < self.alarm.due() => {
                 cx.waker().wake_by_ref();

@@ -18,8 +18,10 @@ use crate::{Error, ErrorKind, Result, wire};
 const MAX_ITEMS: usize = 256;
 const MAX_BYTES: usize = 64 << 10;
 
-#[derive(Default)]
-pub(super) struct StreamBridge(Mutex<State>);
+pub(super) struct StreamBridge {
+    pub limits: Limits,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -36,7 +38,6 @@ struct State {
     is_finished: bool,
     write_error: Option<Error>,
     max_message_bytes: usize,
-    has_idle_timeout: bool,
 
     /// Why the user, or the worker's end, has aborted the stream.
     abort: Option<Error>,
@@ -63,18 +64,14 @@ impl StreamBridge {
         waker: Option<&Waker>,
         change: impl FnOnce(&mut State) -> (T, bool),
     ) -> T {
-        let mut state = lock(&self.0);
+        let mut state = lock(&self.state);
         let (value, is_news) = change(&mut state);
-        let others = match party {
-            Party::Pump => &mut state.wakers[..Party::Pump as usize],
-            _ => &mut state.wakers[Party::Pump as usize..],
+        let [reader, writer, pump] = &mut state.wakers;
+        let woken = match party {
+            _ if !is_news => [None, None],
+            Party::Pump => [reader.take(), writer.take()],
+            Party::Reader | Party::Writer => [pump.take(), None],
         };
-        let mut woken = [None, None];
-        woken
-            .iter_mut()
-            .zip(others)
-            .filter(|_| is_news)
-            .for_each(|(woken, waker)| *woken = waker.take());
         if let Some(waker) = waker {
             state.wakers[party as usize] = Some(waker.clone());
         }
@@ -83,10 +80,18 @@ impl StreamBridge {
         value
     }
 
-    pub fn open(&self, max_message_bytes: usize, limits: Limits) {
-        let mut state = lock(&self.0);
-        (state.max_message_bytes, state.has_idle_timeout) =
-            (max_message_bytes, limits.idle_timeout.is_some());
+    pub fn open(&self, max_message_bytes: usize) {
+        lock(&self.state).max_message_bytes = max_message_bytes;
+    }
+
+    fn abort(&self, error: Error) {
+        let mut state = lock(&self.state);
+        if state.last_read.is_none() {
+            state.abort.get_or_insert(error);
+        }
+        let wakers = std::mem::take(&mut state.wakers);
+        drop(state);
+        wakers.into_iter().flatten().for_each(wake);
     }
 
     /// Moves items both ways until the stream is over.
@@ -107,12 +112,8 @@ impl StreamBridge {
                 let Some(last) = &state.last_read else { return (Poll::Pending, is_news) };
                 // The items that were not sent may have loans.
                 state.outbound.clear();
-                let ended = || {
-                    Error::new(
-                        ErrorKind::Closed,
-                        "the server has ended the stream; read its answer",
-                    )
-                };
+                let message = "the server has ended the stream; read its answer";
+                let ended = || Error::new(ErrorKind::Closed, message);
                 state.write_error = Some(last.as_ref().err().cloned().unwrap_or_else(ended));
                 (Poll::Ready(()), true)
             })
@@ -179,8 +180,8 @@ pub struct SharedStream(Arc<ProcessLocal<UserSide>>);
 struct UserSide(Arc<StreamBridge>);
 
 impl SharedStream {
-    pub(super) fn new() -> (Self, WorkerSide) {
-        let bridge = Arc::<StreamBridge>::default();
+    pub(super) fn new(limits: Limits) -> (Self, WorkerSide) {
+        let bridge = Arc::new(StreamBridge { limits, state: Mutex::default() });
         (Self(Arc::new(ProcessLocal::new(UserSide(bridge.clone())))), WorkerSide(bridge))
     }
 
@@ -191,16 +192,15 @@ impl SharedStream {
 
 impl StreamTransport for SharedStream {
     fn poll_read(&self, waker: &Waker) -> Poll<Result<Read>> {
-        self.bridge()?.change(Party::Reader, Some(waker), |state| {
+        let bridge = self.bridge()?;
+        bridge.change(Party::Reader, Some(waker), |state| {
             let was_full = !has_room(state.inbound.len(), state.inbound_bytes);
             let Some(frame) = state.inbound.pop_front() else {
                 let last = state.last_read.clone().or_else(|| state.abort.clone().map(Err));
-                let starts_to_idle =
-                    !std::mem::replace(&mut state.is_reading, true) && state.has_idle_timeout;
-                return (
-                    last.map_or(Poll::Pending, |last| Poll::Ready(last.map(Read::End))),
-                    starts_to_idle,
-                );
+                let read = last.map_or(Poll::Pending, |last| Poll::Ready(last.map(Read::End)));
+                let was_reading = std::mem::replace(&mut state.is_reading, true);
+                let starts_to_idle = !was_reading && bridge.limits.idle_timeout.is_some();
+                return (read, starts_to_idle);
             };
             state.inbound_bytes -= frame.len();
             (Poll::Ready(Ok(Read::Item(frame))), was_full)
@@ -216,13 +216,12 @@ impl StreamTransport for SharedStream {
 
     fn write(&self, frame: Buffer) -> Result<()> {
         self.bridge()?.change(Party::Writer, None, |state| {
-            let limit = state.max_message_bytes;
-            if let Some(refusal) = state.refusal().or_else(|| {
-                (frame.len() > limit).then(|| wire::too_large("item", frame.len(), limit))
-            }) {
+            let (bytes, limit) = (frame.len(), state.max_message_bytes);
+            let too_large = || (bytes > limit).then(|| wire::too_large("item", bytes, limit));
+            if let Some(refusal) = state.refusal().or_else(too_large) {
                 return (Err(refusal), false);
             }
-            state.outbound_bytes += frame.len();
+            state.outbound_bytes += bytes;
             state.outbound.push_back(frame);
             (Ok(()), true)
         })
@@ -245,18 +244,6 @@ impl StreamTransport for SharedStream {
         if let Ok(bridge) = self.bridge() {
             bridge.abort(error);
         }
-    }
-}
-
-impl StreamBridge {
-    fn abort(&self, error: Error) {
-        let mut state = lock(&self.0);
-        if state.last_read.is_none() {
-            state.abort.get_or_insert(error);
-        }
-        let wakers = std::mem::take(&mut state.wakers);
-        drop(state);
-        wakers.into_iter().flatten().for_each(wake);
     }
 }
 

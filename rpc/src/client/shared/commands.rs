@@ -13,14 +13,12 @@ use std::task::Waker;
 use spinrpc_transport::engine::{Time, Timers, lock_briefly};
 
 use super::bridge::WorkerSide;
-
 use super::slot::{ReplyReceiver, ReplySender};
 use super::status::SharedStatus;
 use crate::Method;
 use crate::method::{READY, Shape};
 use crate::routing::Routing;
 use crate::runtime::Buffer;
-use crate::session::streams::Limits;
 use crate::wire::CallWindow;
 
 pub(super) enum Command {
@@ -38,7 +36,7 @@ pub(super) struct QueuedCall {
     pub request: Buffer,
     pub deadline: Time,
     pub reply: ReplySender,
-    pub stream: Option<Box<(Limits, WorkerSide)>>,
+    pub stream: Option<WorkerSide>,
     pub routing: Routing,
 }
 

@@ -198,20 +198,14 @@ impl SharedHandle {
         method: &'static Method,
         mut request: Buffer,
         timeout: Nanos,
-        stream: Option<Box<(Limits, WorkerSide)>>,
+        stream: Option<WorkerSide>,
     ) -> Result<ProcessLocal<ReplyReceiver>> {
         let state = self.state.owned()?;
         let ((reply, receiver), deadline) = (reply_slot(), self.clock.deadline(timeout));
         let (routing, mut state) = (std::mem::take(&mut request.0.routing), lock(state));
         state.has_sent_one_way |= method.shape == Shape::OneWay;
-        if let Err(call) = state.tell(Command::Call(QueuedCall {
-            method,
-            request,
-            deadline,
-            reply,
-            stream,
-            routing,
-        })) {
+        let call = QueuedCall { method, request, deadline, reply, stream, routing };
+        if let Err(call) = state.tell(Command::Call(call)) {
             self.start_task(&mut state)?;
             state.tell(call).map_err(|_| worker_gone())?;
         }
@@ -296,8 +290,8 @@ impl CallTransport for Arc<SharedHandle> {
         timeout: Nanos,
         limits: Limits,
     ) -> Result<(Self::Ticket, SharedStream)> {
-        let (stream, bridge) = SharedStream::new();
-        Ok((self.queue(method, request, timeout, Some(Box::new((limits, bridge))))?, stream))
+        let (stream, bridge) = SharedStream::new(limits);
+        Ok((self.queue(method, request, timeout, Some(bridge))?, stream))
     }
 
     fn poll(&self, ticket: &mut Self::Ticket, waker: &Waker) -> Poll<Result<Buffer>> {

@@ -7,7 +7,6 @@
 mod task;
 
 use std::collections::BTreeMap;
-
 use std::mem;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
@@ -20,12 +19,10 @@ use spinrpc_transport::engine::{Guard, Time, Timers};
 
 pub(super) use self::task::Attachment;
 use super::commands::{Command, News, QueuedCall};
-
 use super::flushes::Flushes;
 use super::member::Member;
 use super::members::{Chosen, Members};
 use super::slot::ReplyReceiver;
-
 use super::worker::Spawner;
 use crate::client::local::LocalStream;
 use crate::client::transport::CallTransport;
@@ -193,10 +190,8 @@ impl Cluster {
     fn direct(&mut self, tag: usize) {
         let QueuedCall { method, routing, .. } = &self.calls[tag].call;
         let is_probe = std::ptr::eq(*method, &READY);
-        match self
-            .members
-            .choose_only(&routing.destination, |failure| is_probe || failure.is_lasting())
-        {
+        let counts = |failure: &Error| is_probe || failure.is_lasting();
+        match self.members.choose_only(&routing.destination, counts) {
             Ok(Some(_)) if is_probe => self.finish(tag, Ok(self.runtime.buffers.empty_reply())),
             Ok(Some(chosen)) => {
                 self.set_timer(tag, Time::NEVER);
@@ -245,12 +240,13 @@ impl Cluster {
             }
         }
         while let Some((_, &tag)) = self.probes.first_key_value() {
-            let ready = self.members.choose(&[]).map(|_| Ok(self.runtime.buffers.empty_reply()));
-            let Some(outcome) = ready.or_else(|| self.members.common_failure(|_| true).map(Err))
-            else {
+            if self.members.choose(&[]).is_some() {
+                self.finish(tag, Ok(self.runtime.buffers.empty_reply()));
+            } else if let Some(failure) = self.members.common_failure(|_| true) {
+                self.finish(tag, Err(failure));
+            } else {
                 break;
-            };
-            self.finish(tag, outcome);
+            }
         }
     }
 
@@ -264,24 +260,21 @@ impl Cluster {
             let guard = Arc::new(guard);
             *loan_guard = Arc::downgrade(&guard);
             let guard: Guard = guard;
-            request
-                .0
-                .loans
-                .extend(call.request.0.loans.iter().map(|loan| loan.guarded(guard.clone())));
+            let loans = call.request.0.loans.iter().map(|loan| loan.guarded(guard.clone()));
+            request.0.loans.extend(loans);
             returned
         });
         let timeout = call.deadline.nanos_since(self.runtime.clock().now_for(call.deadline));
         let (status, bytes) = (&chosen.member.status, request.len());
         status.attempts.add(1);
         status.sent_bytes.add(bytes as u64);
-        call.routing
-            .delivery
-            .iter()
-            .for_each(|delivery| delivery.note_attempt(&status.target, bytes));
+        if let Some(delivery) = &call.routing.delivery {
+            delivery.note_attempt(&status.target, bytes);
+        }
         let handle = chosen.connection.handle();
         let started = match &call.stream {
-            Some(stream) => handle
-                .open(call.method, request, timeout, stream.0)
+            Some(bridge) => handle
+                .open(call.method, request, timeout, bridge.0.limits)
                 .map(|(id, stream)| (id, Some(stream))),
             None => handle.start(call.method, request, timeout).map(|id| (id, None)),
         };
@@ -300,17 +293,13 @@ impl Cluster {
     /// Looks at a call that may have news. The caller of a one-way message hears as soon as it has left,
     /// and the call stays for its answer, for a flush to tell of.
     fn check(&mut self, tag: usize) {
-        if self
-            .calls
-            .get_mut(tag)
-            .and_then(|ours| ours.reclaiming.take_if(|task| task.is_finished()))
-            .is_some()
-        {
-            return self.wait_again(tag);
-        }
-        let Some(ClusterCall { call, attempt: Some(attempt), .. }) = self.calls.get_mut(tag) else {
+        let Some(ClusterCall { call, attempt, reclaiming, .. }) = self.calls.get_mut(tag) else {
             return;
         };
+        if reclaiming.take_if(|task| task.is_finished()).is_some() {
+            return self.wait_again(tag);
+        }
+        let Some(attempt) = attempt else { return };
         let outgoing = attempt.chosen.connection.outgoing();
         if call.method.shape == Shape::OneWay && outgoing.has_left(attempt.id) {
             call.reply.send(Ok(self.runtime.buffers.empty_reply()));
@@ -334,9 +323,9 @@ impl Cluster {
             }
             return self.wait_again(tag);
         }
-        if let (Ok(_), Some(stream), Some(ends)) = (&answer, stream, ours.call.stream.take()) {
-            let (bridge, spawner) = (ends.1, self.spawner.clone());
-            bridge.0.open(chosen.connection.outgoing().io.max_message_bytes(), ends.0);
+        if let (Ok(_), Some(stream), Some(bridge)) = (&answer, stream, ours.call.stream.take()) {
+            let spawner = self.spawner.clone();
+            bridge.0.open(chosen.connection.outgoing().io.max_message_bytes());
             self.spawner.detach(async move {
                 bridge.0.pump(&stream, &chosen.member.status).await;
                 drop((stream, chosen, spawner));

@@ -1,5 +1,17 @@
 //! The calling side.
 
+/// Implements `Debug` for a call or an end of a stream, as in `Pending(Kv.get)`. The second argument is the field
+/// that has its method.
+macro_rules! debug_with_method {
+    ($name:ident $(<$lifetime:lifetime>)?, $($field:ident).+) => {
+        impl<T, C: Caller> std::fmt::Debug for $name<$($lifetime,)? T, C> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                write!(f, "{}({})", stringify!($name), self.$($field).+)
+            }
+        }
+    };
+}
+
 mod borrowable;
 mod builder;
 mod call;

@@ -213,11 +213,7 @@ impl<T, C: Caller> Future for WithMetadata<T, C> {
     }
 }
 
-impl<T, C: Caller> fmt::Debug for Pending<T, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Pending({})", self.method)
-    }
-}
+debug_with_method!(Pending, method);
 
 impl<T, C: Caller> fmt::Debug for WithMetadata<T, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

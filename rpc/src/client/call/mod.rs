@@ -2,19 +2,16 @@
 
 mod routed;
 
-use std::fmt;
 use std::time::Duration;
 
 use spinrpc_transport::engine::{Extents, Nanos};
 
 use super::options::CallOptions;
 use super::pending::CancelOnDrop;
-
 use super::transport::{CallTransport, Defaults};
 use super::{Borrowable, Caller, Pending, history};
 use crate::codec::{self, Codec, CodecError, Decode};
 use crate::method::{READ, Shape};
-
 use crate::runtime::{Buffer, Contents};
 use crate::{
     Connection, Context, Error, ErrorKind, Export, Metadata, Method, Result, Writable, wire,
@@ -261,8 +258,4 @@ impl<T, C: Caller> IntoFuture for Call<T, C> {
     }
 }
 
-impl<T, C: Caller> fmt::Debug for Call<T, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Call({})", self.method)
-    }
-}
+debug_with_method!(Call, method);

@@ -3,7 +3,6 @@
 mod receiver;
 mod sender;
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{self, Poll};
 use std::time::Duration;
@@ -203,14 +202,5 @@ impl<S, C: Caller> Future for Opening<S, C> {
     }
 }
 
-impl<S, C: Caller> fmt::Debug for StreamCall<S, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "StreamCall({})", self.call.method)
-    }
-}
-
-impl<S, C: Caller> fmt::Debug for Opening<S, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Opening({})", self.pending.method)
-    }
-}
+debug_with_method!(StreamCall, call.method);
+debug_with_method!(Opening, pending.method);

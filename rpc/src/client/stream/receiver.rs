@@ -213,11 +213,7 @@ impl<T, C: Caller> Future for Response<T, C> {
     }
 }
 
-impl<T, C: Caller> fmt::Debug for Receiver<T, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Receiver({})", self.ends.method)
-    }
-}
+debug_with_method!(Receiver, ends.method);
 
 impl<T, C: Caller> fmt::Debug for Items<T, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -225,8 +221,4 @@ impl<T, C: Caller> fmt::Debug for Items<T, C> {
     }
 }
 
-impl<T, C: Caller> fmt::Debug for Response<T, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Response({})", self.receiver.ends.method)
-    }
-}
+debug_with_method!(Response, receiver.ends.method);

@@ -1,6 +1,5 @@
 //! The end of a stream that a client writes.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -172,14 +171,5 @@ impl<T, C: Caller> Future for Sending<'_, T, C> {
     }
 }
 
-impl<T, C: Caller> fmt::Debug for Sender<T, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sender({})", self.method)
-    }
-}
-
-impl<T, C: Caller> fmt::Debug for Sending<'_, T, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sending({})", self.sender.method)
-    }
-}
+debug_with_method!(Sender, method);
+debug_with_method!(Sending<'_>, sender.method);

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
 use spinrpc_transport::engine::{Time, Timers, lock_briefly};
@@ -78,7 +78,7 @@ impl Queue {
             Command::Call(call) if std::ptr::eq(call.method, &READY) => self.give(call),
             Command::Call(call) => {
                 self.last_place += 1;
-                call.reply.set_place(self.last_place);
+                call.reply.set_key(self.last_place);
                 self.deadlines.reset(self.last_place, &mut { Time::NEVER }, call.deadline);
                 self.waiting.insert(self.last_place, call);
             }
@@ -125,6 +125,15 @@ pub(super) fn channel(limit: CallWindow) -> (CommandSender, CommandReceiver) {
     (CommandSender(queue.clone()), CommandReceiver(queue))
 }
 
+#[inline]
+fn unlock_and_wake(mut queue: MutexGuard<'_, Queue>) {
+    let waker = queue.waker.take();
+    drop(queue);
+    if let Some(waker) = waker {
+        waker.wake();
+    }
+}
+
 impl CommandSender {
     /// Gives the command back if the task has ended.
     pub fn send(&self, command: Command) -> Result<(), Command> {
@@ -133,17 +142,13 @@ impl CommandSender {
             return Err(command);
         }
         queue.push(command);
-        let waker = queue.waker.take();
-        drop(queue);
-        if let Some(waker) = waker {
-            waker.wake();
-        }
+        unlock_and_wake(queue);
         Ok(())
     }
 
     /// Takes back the call of `receiver`, if that still waits for room.
     pub fn withdraw(&self, receiver: &ReplyReceiver) -> Option<QueuedCall> {
-        let (mut queue, place) = (lock_briefly(&self.0), receiver.place());
+        let (mut queue, place) = (lock_briefly(&self.0), receiver.key());
         queue.waiting.get(&place).filter(|call| call.reply.is_for(receiver))?;
         let call = queue.remove_waiting(place)?;
         if call.method.shape == Shape::OneWay {
@@ -157,11 +162,7 @@ impl Drop for CommandSender {
     fn drop(&mut self) {
         let mut queue = lock_briefly(&self.0);
         queue.is_closed = true;
-        let waker = queue.waker.take();
-        drop(queue);
-        if let Some(waker) = waker {
-            waker.wake();
-        }
+        unlock_and_wake(queue);
     }
 }
 
@@ -192,10 +193,8 @@ impl CommandReceiver {
 
     /// Takes no more commands, and returns the calls that the worker has not seen.
     pub fn close(&self) -> impl Iterator<Item = QueuedCall> + use<> {
-        let left = mem::replace(
-            &mut *lock_briefly(&self.0),
-            Queue { is_closed: true, ..Queue::default() },
-        );
+        let closed = Queue { is_closed: true, ..Queue::default() };
+        let left = mem::replace(&mut *lock_briefly(&self.0), closed);
         let given = left.commands.into_iter().filter_map(|command| match command {
             Command::Call(call) | Command::Expire(call) => Some(call),
             _ => None,

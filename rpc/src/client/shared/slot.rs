@@ -4,7 +4,7 @@
 //! trades a request's buffer for the reply's, so a small call allocates nothing on either thread.
 
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
@@ -34,10 +34,9 @@ pub(super) fn give_buffer(buffer: Buffer) {
 #[derive(Default)]
 struct ReplySlot {
     state: Mutex<State>,
-    /// The worker's own number for the call, by which it finds one that is cancelled.
-    tag: AtomicUsize,
-    /// The call's key in the command queue, while it waits there for room.
-    place: AtomicU64,
+    /// Where to look for the call if it is cancelled: its place in the command queue while it waits there for room,
+    /// and then its tag on the worker. Whoever looks asks [`ReplySender::is_for`] of the call that is there.
+    key: AtomicU64,
 }
 
 #[derive(Default)]
@@ -69,15 +68,9 @@ pub(super) fn worker_gone() -> Error {
 }
 
 impl ReplySender {
-    pub fn set_tag(&self, tag: usize) {
+    pub fn set_key(&self, key: u64) {
         if let Some(slot) = &self.0 {
-            slot.tag.store(tag, Ordering::Relaxed);
-        }
-    }
-
-    pub fn set_place(&self, place: u64) {
-        if let Some(slot) = &self.0 {
-            slot.place.store(place, Ordering::Relaxed);
+            slot.key.store(key, Ordering::Relaxed);
         }
     }
 
@@ -88,10 +81,7 @@ impl ReplySender {
 
     /// Whether `receiver` is waiting for this.
     pub fn is_for(&self, receiver: &ReplyReceiver) -> bool {
-        self.0
-            .as_ref()
-            .zip(receiver.0.as_ref())
-            .is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+        matches!((&self.0, &receiver.0), (Some(ours), Some(theirs)) if Arc::ptr_eq(ours, theirs))
     }
 
     /// Sends the outcome, unless one has been sent. The slot may be another call's at once.
@@ -121,12 +111,8 @@ impl ReplyReceiver {
         self.0.as_ref().expect("a call was used again after it ended")
     }
 
-    pub(super) fn tag(&self) -> usize {
-        self.slot().tag.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn place(&self) -> u64 {
-        self.slot().place.load(Ordering::Relaxed)
+    pub(super) fn key(&self) -> u64 {
+        self.slot().key.load(Ordering::Relaxed)
     }
 
     /// Takes the outcome if it has come, and keeps the slot for another call.

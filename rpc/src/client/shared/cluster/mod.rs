@@ -124,7 +124,7 @@ impl Cluster {
     fn begin(&mut self, call: QueuedCall) {
         let (tag, method, epoch) =
             (self.calls.vacant_key(), call.method, self.flushes.lost.epoch());
-        call.reply.set_tag(tag);
+        call.reply.set_key(tag as u64);
         self.arrivals += 1;
         let arrival = self.arrivals;
         self.calls.insert(ClusterCall {
@@ -345,7 +345,7 @@ impl Cluster {
     }
 
     fn cancel(&mut self, receiver: &ReplyReceiver) {
-        let tag = receiver.tag();
+        let tag = receiver.key() as usize;
         let Some(ours) = self.calls.get_mut(tag).filter(|ours| ours.call.reply.is_for(receiver))
         else {
             return;

@@ -38,11 +38,8 @@ impl Peer {
             Error::new(ErrorKind::Unsupported, message)
         })?;
         let gone = || Error::new(ErrorKind::Closed, format_args!("{} has gone", self.address()));
-        Ok(Connection::borrow(
-            outgoing.upgrade().ok_or_else(gone)?,
-            self.address().clone(),
-            &self.options(),
-        ))
+        let outgoing = outgoing.upgrade().ok_or_else(gone)?;
+        Ok(Connection::borrow(outgoing, self.address().clone(), &self.options()))
     }
 
     /// As [`connection`](Self::connection), for any thread. This worker makes the calls, and times them out. It cannot

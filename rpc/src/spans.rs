@@ -51,13 +51,8 @@ impl ClientInterceptor for Tracing {
     fn __span(&self, method: &Method, metadata: &Metadata) -> Option<Span> {
         let context = TraceContext::read(metadata)?;
         let parent = TraceContext::current().filter(|parent| parent.trace_id == context.trace_id);
-        Some(span(
-            Span::current().id(),
-            "client",
-            method,
-            &context,
-            parent.map(|parent| parent.span_id),
-        ))
+        let parent_id = parent.map(|parent| parent.span_id);
+        Some(span(Span::current().id(), "client", method, &context, parent_id))
     }
 }
 

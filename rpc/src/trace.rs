@@ -68,12 +68,8 @@ impl TraceContext {
         let (version, trace_id, span_id, flags) =
             (number(2)?, number(32)?, number(16)? as u64, number(2)? as u8);
         let state = metadata.get("tracestate").map(Vec::from);
-        (version != 0xff && trace_id != 0 && span_id != 0).then_some(Self {
-            trace_id,
-            span_id,
-            flags,
-            state,
-        })
+        let is_valid = version != 0xff && trace_id != 0 && span_id != 0;
+        is_valid.then_some(Self { trace_id, span_id, flags, state })
     }
 
     pub fn write(&self, metadata: &mut Metadata) {

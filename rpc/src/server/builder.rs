@@ -419,11 +419,8 @@ impl ServerBuilder {
             server.bindings.iter().map(|binding| binding.address().clone()).collect();
         #[cfg(feature = "metrics")]
         if let Some(interval) = config.metrics_interval {
-            server.publisher = Some(crate::stats::Publisher::start(
-                &server.addresses[0],
-                config.meters.clone(),
-                interval,
-            )?);
+            let (address, meters) = (&server.addresses[0], config.meters.clone());
+            server.publisher = Some(crate::stats::Publisher::start(address, meters, interval)?);
         }
         Ok((server, seats))
     }

@@ -90,13 +90,11 @@ impl Gate for WorkerPicker {
     fn admit(&self, payload: &[u8], numa_node: Option<usize>) -> Result<Admission, Refusal> {
         let hello =
             Hello::parse(payload).ok_or_else(|| Refusal::refused("the hello is malformed"))?;
-        if self.workers.iter().filter_map(WorkerAddress::connections).sum::<usize>()
-            >= self.max_connections
-        {
-            let limit = self.max_connections;
-            return Err(Refusal::full(format!(
-                "it has its limit of {limit} connections; try again later"
-            )));
+        let connections: usize = self.workers.iter().filter_map(WorkerAddress::connections).sum();
+        let limit = self.max_connections;
+        if connections >= limit {
+            let reason = format!("it has its limit of {limit} connections; try again later");
+            return Err(Refusal::full(reason));
         }
         let (worker, workers) =
             (hello.worker.unwrap_or_else(|| self.least_loaded(numa_node)), self.workers.len());

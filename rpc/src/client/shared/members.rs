@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -217,12 +216,10 @@ impl Members {
     /// Chooses a member whose connection has the export of this name.
     pub fn choose_exporter(&self, name: u64) -> Option<Chosen> {
         let has_it = |member: &Rc<Member>| {
-            member.connection().is_some_and(|it| it.outgoing().bulk.has_export(name))
+            member.is_open()
+                && member.connection().is_some_and(|it| it.outgoing().bulk.has_export(name))
         };
-        let exporters = self
-            .each()
-            .flat_map(Member::with_shards)
-            .filter(|member| member.is_open() && has_it(member));
+        let exporters = self.each().flat_map(Member::with_shards).filter(has_it);
         // The time of a read says nothing about the server's handlers.
         Chosen::new(exporters.min_by_key(|member| member.load.get())?, None)
     }
@@ -234,10 +231,8 @@ impl Members {
             Ok(reply) => status.received_bytes.add(reply.message().bytes.len() as u64),
             Err(_) => status.failures.add(1),
         }
-        status.is_silent.store(
-            answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut),
-            Relaxed,
-        );
+        let has_timed_out = answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut);
+        status.is_silent.store(has_timed_out, Relaxed);
         let Some(started) = chosen.at else { return };
         let (mut health, now) =
             (chosen.member.health.borrow_mut(), self.dialler.runtime.clock().now());
@@ -253,11 +248,8 @@ impl Members {
     pub fn judge_abandoned(&self, chosen: &Chosen) {
         let Some(started) = chosen.at else { return };
         let now = self.dialler.runtime.clock().now();
-        chosen.member.health.borrow_mut().note_abandoned(
-            now.nanos_since(started),
-            self.usual_time,
-            now,
-        );
+        let waited = now.nanos_since(started);
+        chosen.member.health.borrow_mut().note_abandoned(waited, self.usual_time, now);
     }
 
     /// The first member's failure, if every member's last try has failed in a way that `counts`.

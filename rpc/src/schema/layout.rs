@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::MAX_DEPTH;
-use super::probe::{ANY, Find, Found, IDENTIFIER, Node};
+use super::probe::{Find, Found, IDENTIFIER, Node, first_part_is};
 
 /// Only a type that recurses through nothing with a name has this many parts.
 const MAX_PARTS: usize = 1 << 16;
@@ -150,8 +150,9 @@ impl Tracer {
             return layout;
         }
         let (kind, count, names): (_, _, &[_]) = match node {
-            Node::Leaf(leaf) => (leaf_kind(leaf), 0, &[]),
-            Node::Map if self.is_flattened() => (Kind::Any, 0, &[]),
+            Node::Leaf(kind, _) => (kind, 0, &[]),
+            // It is a struct with a flattened field.
+            Node::Map if first_part_is(self.find, &self.path, IDENTIFIER) => (Kind::Any, 0, &[]),
             Node::Map => (Kind::Map, 2, &[]),
             Node::Option => (Kind::Option, 1, &[]),
             Node::List => (Kind::List, 1, &[]),
@@ -193,29 +194,5 @@ impl Tracer {
             self.path.pop();
         }
         parts
-    }
-
-    /// Whether the map at the end of the path is a struct with a flattened field.
-    fn is_flattened(&self) -> bool {
-        let key = (self.find)(&[&self.path[..], &[0]].concat());
-        matches!(key, Some(Found { node: Node::Leaf(IDENTIFIER), .. }))
-    }
-}
-
-fn leaf_kind(leaf: &str) -> Kind {
-    match leaf {
-        ANY | IDENTIFIER => Kind::Any,
-        "()" => Kind::Unit,
-        "bool" => Kind::Bool,
-        "char" => Kind::Char,
-        "f32" => Kind::F32,
-        "f64" => Kind::F64,
-        "u8" => Kind::U8,
-        "i8" => Kind::I8,
-        "u16" | "u32" | "u64" | "u128" => Kind::Unsigned,
-        "i16" | "i32" | "i64" | "i128" => Kind::Signed,
-        "string" => Kind::Text,
-        "bytes" => Kind::Bytes,
-        _ => Kind::Unknown,
     }
 }

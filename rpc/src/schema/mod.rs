@@ -6,6 +6,7 @@
 pub(crate) mod layout;
 mod probe;
 mod sample;
+mod synthetic;
 #[cfg(test)]
 mod tests;
 
@@ -15,8 +16,8 @@ use std::fmt::Write;
 use serde::Deserialize;
 use spinrpc_transport::engine::printable;
 
-use self::layout::Layout;
-use self::probe::{ANY, Found, IDENTIFIER, Node};
+use self::layout::{Kind, Layout};
+use self::probe::{ANY, Found, IDENTIFIER, Node, first_part_is};
 pub use self::probe::{Find, find};
 use crate::{Error, ErrorKind};
 
@@ -108,7 +109,7 @@ impl Schema {
         let named =
             |mark: &str, names: &[&str]| names.iter().map(|name| format!("{mark}{name}")).collect();
         let (what, parts): (String, Vec<String>) = match node {
-            Node::Leaf(what @ (ANY | IDENTIFIER)) => {
+            Node::Leaf(Kind::Any, what) => {
                 // A flattened struct shows itself by its keys, whose own type says nothing.
                 let part = match place.strip_suffix("[key]").filter(|_| what == IDENTIFIER) {
                     Some(place) => (place, find(&path[..path.len() - 1]).map(|map| map.rust_type)),
@@ -118,15 +119,8 @@ impl Schema {
                 self.findings.uncarried_part.get_or_insert(part);
                 (ANY.into(), vec![])
             }
-            Node::Leaf(what) => (what.into(), vec![]),
-            Node::List
-                if matches!(
-                    find(&[path, &[0][..]].concat()),
-                    Some(Found { node: Node::Leaf("u8"), .. })
-                ) =>
-            {
-                ("bytes".into(), vec![])
-            }
+            Node::Leaf(_, what) => (what.into(), vec![]),
+            Node::List if first_part_is(find, path, "u8") => ("bytes".into(), vec![]),
             Node::List => ("list".into(), vec!["[]".into()]),
             Node::Option => ("option".into(), vec!["?".into()]),
             Node::Map => ("map".into(), vec!["[key]".into(), "[value]".into()]),

@@ -13,12 +13,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use foldhash::quality::FixedState;
 use serde::Deserialize;
-use serde::de::value::{BorrowedStrDeserializer, Error};
+use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{
-    self, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
+    DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
 
+use super::layout::Kind;
 use super::sample::{Sample, TEXTS};
+use super::synthetic::{Error, Result, answer, stop};
 
 /// [`find`], for one type.
 pub type Find = fn(&[usize]) -> Option<Found>;
@@ -39,15 +41,19 @@ pub(super) const ANY: &str = "any";
 /// The leaf of a type that asks for the name of a field, as one with a flattened field does.
 pub(super) const IDENTIFIER: &str = "identifier";
 
+/// The names of a struct's fields, or of an enum's variants.
+type Names = &'static [&'static str];
+
 #[derive(Clone, Copy)]
 pub(super) enum Node {
-    Leaf(&'static str),
+    /// A type without parts, and its name in the text of a schema.
+    Leaf(Kind, &'static str),
     Option,
     List,
     Map,
     Tuple(usize),
-    Struct(&'static [&'static str]),
-    Enum(&'static [&'static str]),
+    Struct(Names),
+    Enum(Names),
 }
 
 /// `path` numbers the field, element or variant at each level. `None` if it cannot be reached.
@@ -67,6 +73,11 @@ pub fn find<T: Deserialize<'static>>(path: &[usize]) -> Option<Found> {
     })
 }
 
+/// Whether the elements of the list at `path`, or the keys of the map there, are this leaf.
+pub(super) fn first_part_is(find: Find, path: &[usize], leaf: &str) -> bool {
+    matches!(find(&[path, &[0]].concat()), Some(Found { node: Node::Leaf(_, what), .. }) if what == leaf)
+}
+
 #[derive(Clone, Copy)]
 struct Probe<'a> {
     path: &'a [usize],
@@ -78,15 +89,11 @@ struct Probe<'a> {
     sample: Sample,
 }
 
-fn stop() -> Error {
-    de::Error::custom("")
-}
-
-impl Probe<'_> {
+impl<'a> Probe<'a> {
     /// Reports `node` if the path ends here. Otherwise returns the way on, and the probe for there.
-    fn step(self, node: Node, name: Option<&'static str>) -> Result<(usize, Self), Error> {
+    fn step(self, node: Node, name: Option<&'static str>) -> Result<(usize, Self)> {
         let Some((&index, path)) = self.path.split_first() else {
-            let wrapper = self.wrapper.filter(|_| !matches!(node, Node::Leaf(_)));
+            let wrapper = self.wrapper.filter(|_| !matches!(node, Node::Leaf(..)));
             let (rust_type, member) = (self.rust_type, self.member.get());
             self.found.set(Some(Found { node, name: name.or(wrapper), rust_type, member }));
             return Err(stop());
@@ -94,7 +101,7 @@ impl Probe<'_> {
         Ok((index, Self { path, wrapper: None, ..self }))
     }
 
-    fn feed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value, Error> {
+    fn feed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value> {
         // A derive's own helpers have names that mean nothing to the user.
         let name = Some(type_name::<S::Value>()).filter(|name| !name.contains("::__"));
         seed.deserialize(Self { rust_type: name.unwrap_or(self.rust_type), ..self })
@@ -106,125 +113,73 @@ impl Probe<'_> {
         self,
         seed: S,
         name: &'static str,
-    ) -> Result<S::Value, Error> {
+    ) -> Result<S::Value> {
         let member = seed.deserialize(BorrowedStrDeserializer::new(name))?;
         let hash = FixedState::default().hash_one(mem::discriminant(&member));
         self.member.set((size_of::<S::Value>() <= size_of::<u16>()).then_some(hash));
         Ok(member)
     }
 
-    fn leaf<T>(self, what: &'static str) -> Result<T, Error> {
-        self.step(Node::Leaf(what), None).and(Err(stop()))
+    fn leaf<T>(self, kind: Kind, what: &'static str) -> Result<T> {
+        self.step(Node::Leaf(kind, what), None).and(Err(stop()))
     }
 
-    fn tuple<V: Visitor<'static>>(
-        self,
-        len: usize,
-        name: Option<&'static str>,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        let (skip, probe) = self.step(Node::Tuple(len), name)?;
-        visitor.visit_seq(Elements { skip, probe })
+    /// Steps into a node whose parts go by position.
+    fn elements(self, node: Node, name: Option<&'static str>) -> Result<Elements<'a>> {
+        self.step(node, name).map(|(skip, probe)| Elements { skip, probe })
     }
 
-    fn fields<V: Visitor<'static>>(
-        self,
-        fields: &'static [&'static str],
-        name: Option<&'static str>,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        let (index, probe) = self.step(Node::Struct(fields), name)?;
-        visitor.visit_map(Named(fields[index], probe))
+    /// Steps into a node whose parts go by name.
+    fn named(self, node: Node, parts: Names, name: Option<&'static str>) -> Result<Named<'a>> {
+        self.step(node, name).map(|(index, probe)| Named(parts[index], probe))
     }
 }
 
-macro_rules! leaves {
-    ($($method:ident $what:tt)*) => {$(
-        fn $method<V: Visitor<'static>>(self, _: V) -> Result<V::Value, Error> {
-            self.leaf($what)
-        }
-    )*};
+/// The Rust name of the type that `V` builds.
+fn name_of<V: Visitor<'static>>() -> Option<&'static str> {
+    Some(type_name::<V::Value>())
 }
 
 impl Deserializer<'static> for Probe<'_> {
     type Error = Error;
 
-    leaves! {
-        deserialize_any ANY deserialize_ignored_any ANY deserialize_identifier IDENTIFIER
-        deserialize_unit "()" deserialize_bool "bool" deserialize_char "char"
-        deserialize_f32 "f32" deserialize_f64 "f64"
-        deserialize_i8 "i8" deserialize_i16 "i16" deserialize_i32 "i32" deserialize_i64 "i64" deserialize_i128 "i128"
-        deserialize_u8 "u8" deserialize_u16 "u16" deserialize_u32 "u32" deserialize_u64 "u64" deserialize_u128 "u128"
-        deserialize_str "string" deserialize_string "string"
-        deserialize_bytes "bytes" deserialize_byte_buf "bytes"
+    answer! { |self, _|
+        deserialize_any | deserialize_ignored_any => self.leaf(Kind::Any, ANY);
+        deserialize_identifier => self.leaf(Kind::Any, IDENTIFIER);
+        deserialize_unit | deserialize_unit_struct(_: &str) => self.leaf(Kind::Unit, "()");
+        deserialize_bool => self.leaf(Kind::Bool, "bool");
+        deserialize_char => self.leaf(Kind::Char, "char");
+        deserialize_f32 => self.leaf(Kind::F32, "f32");
+        deserialize_f64 => self.leaf(Kind::F64, "f64");
+        deserialize_i8 => self.leaf(Kind::I8, "i8");
+        deserialize_i16 => self.leaf(Kind::Signed, "i16");
+        deserialize_i32 => self.leaf(Kind::Signed, "i32");
+        deserialize_i64 => self.leaf(Kind::Signed, "i64");
+        deserialize_i128 => self.leaf(Kind::Signed, "i128");
+        deserialize_u8 => self.leaf(Kind::U8, "u8");
+        deserialize_u16 => self.leaf(Kind::Unsigned, "u16");
+        deserialize_u32 => self.leaf(Kind::Unsigned, "u32");
+        deserialize_u64 => self.leaf(Kind::Unsigned, "u64");
+        deserialize_u128 => self.leaf(Kind::Unsigned, "u128");
+        deserialize_str | deserialize_string => self.leaf(Kind::Text, "string");
+        deserialize_bytes | deserialize_byte_buf => self.leaf(Kind::Bytes, "bytes");
     }
 
-    fn deserialize_unit_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        _: V,
-    ) -> Result<V::Value, Error> {
-        self.leaf("()")
-    }
-
-    fn deserialize_newtype_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        match Some(type_name::<V::Value>()) {
+    answer! { |self, visitor|
+        deserialize_newtype_struct(_: &str) => match name_of::<V>() {
             wrapper if wrapper == self.wrapper => Err(stop()),
             wrapper => visitor.visit_newtype_struct(Self { wrapper, ..self }),
-        }
-    }
-
-    fn deserialize_option<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_some(self.step(Node::Option, None)?.1)
-    }
-
-    fn deserialize_seq<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_seq(Elements { skip: 0, probe: self.step(Node::List, None)?.1 })
-    }
-
-    fn deserialize_map<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
-        let (skip, probe) = self.step(Node::Map, None)?;
-        visitor.visit_map(Elements { skip, probe })
-    }
-
-    fn deserialize_tuple<V: Visitor<'static>>(
-        self,
-        len: usize,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        self.tuple(len, None, visitor)
-    }
-
-    fn deserialize_tuple_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        len: usize,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        self.tuple(len, Some(type_name::<V::Value>()), visitor)
-    }
-
-    fn deserialize_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        fields: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        self.fields(fields, Some(type_name::<V::Value>()), visitor)
-    }
-
-    fn deserialize_enum<V: Visitor<'static>>(
-        self,
-        _: &str,
-        variants: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        let (index, probe) = self.step(Node::Enum(variants), Some(type_name::<V::Value>()))?;
-        visitor.visit_enum(Named(variants[index], probe))
+        };
+        deserialize_option => visitor.visit_some(self.step(Node::Option, None)?.1);
+        deserialize_seq => visitor.visit_seq(self.elements(Node::List, None)?);
+        deserialize_map => visitor.visit_map(self.elements(Node::Map, None)?);
+        deserialize_tuple(len: usize) => visitor.visit_seq(self.elements(Node::Tuple(len), None)?);
+        deserialize_tuple_struct(_: &str, len: usize) =>
+            visitor.visit_seq(self.elements(Node::Tuple(len), name_of::<V>())?);
+        deserialize_struct(_: &str, fields: Names) =>
+            visitor.visit_map(self.named(Node::Struct(fields), fields, name_of::<V>())?);
+        deserialize_enum(_: &str, variants: Names) =>
+            visitor.visit_enum(self.named(Node::Enum(variants), variants, name_of::<V>())?);
     }
 
     fn is_human_readable(&self) -> bool {
@@ -239,7 +194,7 @@ struct Elements<'a> {
 }
 
 impl Elements<'_> {
-    fn next<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value, Error> {
+    fn next<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value> {
         let Some(left) = self.skip.checked_sub(1) else { return self.probe.feed(seed) };
         self.skip = left;
         seed.deserialize(self.probe.sample)
@@ -252,7 +207,7 @@ impl SeqAccess<'static> for Elements<'_> {
     fn next_element_seed<S: DeserializeSeed<'static>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Error> {
+    ) -> Result<Option<S::Value>> {
         self.next(seed).map(Some)
     }
 }
@@ -260,14 +215,11 @@ impl SeqAccess<'static> for Elements<'_> {
 impl MapAccess<'static> for Elements<'_> {
     type Error = Error;
 
-    fn next_key_seed<S: DeserializeSeed<'static>>(
-        &mut self,
-        seed: S,
-    ) -> Result<Option<S::Value>, Error> {
+    fn next_key_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         self.next(seed).map(Some)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value, Error> {
+    fn next_value_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value> {
         self.next(seed)
     }
 
@@ -276,7 +228,7 @@ impl MapAccess<'static> for Elements<'_> {
         &mut self,
         key: K,
         value: V,
-    ) -> Result<Option<(K::Value, V::Value)>, Error> {
+    ) -> Result<Option<(K::Value, V::Value)>> {
         if self.skip == 0 {
             self.probe.feed(key).map(drop)
         } else {
@@ -292,16 +244,13 @@ struct Named<'a>(&'static str, Probe<'a>);
 impl MapAccess<'static> for Named<'_> {
     type Error = Error;
 
-    fn next_key_seed<S: DeserializeSeed<'static>>(
-        &mut self,
-        seed: S,
-    ) -> Result<Option<S::Value>, Error> {
+    fn next_key_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         // A visitor that swallows the probe's error must not be fed for ever.
         let name = Some(mem::take(&mut self.0)).filter(|name| !name.is_empty()).ok_or_else(stop)?;
         self.1.identify(seed, name).map(Some)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value, Error> {
+    fn next_value_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value> {
         self.1.feed(seed)
     }
 }
@@ -310,10 +259,7 @@ impl<'a> EnumAccess<'static> for Named<'a> {
     type Error = Error;
     type Variant = Probe<'a>;
 
-    fn variant_seed<S: DeserializeSeed<'static>>(
-        self,
-        seed: S,
-    ) -> Result<(S::Value, Probe<'a>), Error> {
+    fn variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<(S::Value, Probe<'a>)> {
         Ok((self.1.identify(seed, self.0)?, self.1))
     }
 }
@@ -321,23 +267,16 @@ impl<'a> EnumAccess<'static> for Named<'a> {
 impl VariantAccess<'static> for Probe<'_> {
     type Error = Error;
 
-    fn unit_variant(self) -> Result<(), Error> {
-        self.leaf("()")
+    fn unit_variant(self) -> Result<()> {
+        self.leaf(Kind::Unit, "()")
     }
 
-    fn newtype_variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value, Error> {
+    fn newtype_variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value> {
         self.feed(seed)
     }
 
-    fn tuple_variant<V: Visitor<'static>>(self, len: usize, visitor: V) -> Result<V::Value, Error> {
-        self.tuple(len, None, visitor)
-    }
-
-    fn struct_variant<V: Visitor<'static>>(
-        self,
-        fields: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        self.fields(fields, None, visitor)
+    answer! { |self, visitor|
+        tuple_variant(len: usize) => self.deserialize_tuple(len, visitor);
+        struct_variant(fields: Names) => visitor.visit_map(self.named(Node::Struct(fields), fields, None)?);
     }
 }

@@ -1,12 +1,15 @@
 //! The smallest value of a type, to get past an element of a tuple or the key of a map.
 
+use std::iter;
 use std::panic::catch_unwind;
 
 use serde::Deserialize;
-use serde::de::value::{Error, MapDeserializer, SeqDeserializer};
+use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{
     self, DeserializeSeed, Deserializer, EnumAccess, IntoDeserializer, VariantAccess, Visitor,
 };
+
+use super::synthetic::{Error, Result, answer, stop};
 
 /// An enum gives its first variant, and from this depth on its last. One of them nearly always ends.
 const DEEP: u8 = 8;
@@ -48,106 +51,43 @@ impl Sample {
         Self { text, depth: 0, variant: 0, is_positional: false }
     }
 
-    fn deeper(self) -> Result<Self, Error> {
+    fn deeper(self) -> Result<Self> {
         if self.depth == TOO_DEEP {
-            Err(de::Error::custom(""))
+            Err(stop())
         } else {
             Ok(Self { depth: self.depth + 1, ..self })
         }
     }
 }
 
-macro_rules! give {
-    ($($method:ident)+ => $visit:ident $arguments:tt; $($rest:tt)*) => {
-        $(fn $method<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
-            visitor.$visit $arguments
-        })+
-        give!($($rest)*);
-    };
-    () => {};
-}
-
 impl Deserializer<'static> for Sample {
     type Error = Error;
 
     // Numbers are one, which `NonZero` takes too.
-    give! {
-        deserialize_unit => visit_unit();
-        deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128 => visit_u8(1);
-        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128 => visit_i8(1);
-        deserialize_f32 deserialize_f64 => visit_f32(1.0);
-        deserialize_bool => visit_bool(false);
-        deserialize_char => visit_char('1');
-        deserialize_bytes deserialize_byte_buf => visit_borrowed_bytes(&[1; 16]);
-        deserialize_option => visit_none();
-        deserialize_seq => visit_seq(SeqDeserializer::new(std::iter::empty::<()>()));
-        deserialize_map => visit_map(MapDeserializer::new(std::iter::empty::<((), ())>()));
-    }
-
-    fn deserialize_any<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
-        if self.is_positional { Err(de::Error::custom(UNTOLD)) } else { visitor.visit_unit() }
-    }
-
-    serde::forward_to_deserialize_any! { <W: Visitor<'static>> identifier ignored_any }
-
-    fn deserialize_str<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_borrowed_str(self.text)
-    }
-
-    fn deserialize_string<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value, Error> {
-        self.deserialize_str(visitor)
-    }
-
-    fn deserialize_unit_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        visitor.visit_unit()
-    }
-
-    fn deserialize_newtype_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        visitor.visit_newtype_struct(self.deeper()?)
-    }
-
-    fn deserialize_tuple<V: Visitor<'static>>(
-        self,
-        len: usize,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        visitor.visit_seq(SeqDeserializer::new(std::iter::repeat_n(self.deeper()?, len)))
-    }
-
-    fn deserialize_tuple_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        len: usize,
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        self.deserialize_tuple(len, visitor)
-    }
-
-    fn deserialize_struct<V: Visitor<'static>>(
-        self,
-        _: &str,
-        fields: &[&str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        self.deserialize_tuple(fields.len(), visitor)
-    }
-
-    fn deserialize_enum<V: Visitor<'static>>(
-        self,
-        _: &str,
-        variants: &[&str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        let variant = if self.depth < DEEP { 0 } else { variants.len().saturating_sub(1) as u32 };
-        visitor.visit_enum(Self { variant, ..self.deeper()? })
+    answer! { |self, visitor|
+        deserialize_u8 | deserialize_u16 | deserialize_u32 | deserialize_u64 | deserialize_u128 =>
+            visitor.visit_u8(1);
+        deserialize_i8 | deserialize_i16 | deserialize_i32 | deserialize_i64 | deserialize_i128 =>
+            visitor.visit_i8(1);
+        deserialize_f32 | deserialize_f64 => visitor.visit_f32(1.0);
+        deserialize_unit | deserialize_unit_struct(_: &str) => visitor.visit_unit();
+        deserialize_bool => visitor.visit_bool(false);
+        deserialize_char => visitor.visit_char('1');
+        deserialize_str | deserialize_string => visitor.visit_borrowed_str(self.text);
+        deserialize_bytes | deserialize_byte_buf => visitor.visit_borrowed_bytes(&[1; 16]);
+        deserialize_option => visitor.visit_none();
+        deserialize_seq => visitor.visit_seq(SeqDeserializer::new(iter::empty::<()>()));
+        deserialize_map => visitor.visit_map(MapDeserializer::new(iter::empty::<((), ())>()));
+        deserialize_newtype_struct(_: &str) => visitor.visit_newtype_struct(self.deeper()?);
+        deserialize_tuple(len: usize) | deserialize_tuple_struct(_: &str, len: usize) =>
+            visitor.visit_seq(SeqDeserializer::new(iter::repeat_n(self.deeper()?, len)));
+        deserialize_struct(_: &str, fields: &[&str]) => self.deserialize_tuple(fields.len(), visitor);
+        deserialize_enum(_: &str, variants: &[&str]) => {
+            let variant = if self.depth < DEEP { 0 } else { variants.len().saturating_sub(1) as u32 };
+            visitor.visit_enum(Self { variant, ..self.deeper()? })
+        };
+        deserialize_any | deserialize_identifier | deserialize_ignored_any =>
+            if self.is_positional { Err(de::Error::custom(UNTOLD)) } else { visitor.visit_unit() };
     }
 
     fn is_human_readable(&self) -> bool {
@@ -167,7 +107,7 @@ impl EnumAccess<'static> for Sample {
     type Error = Error;
     type Variant = Self;
 
-    fn variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<(S::Value, Self), Error> {
+    fn variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<(S::Value, Self)> {
         seed.deserialize(self.variant.into_deserializer()).map(|variant| (variant, self))
     }
 }
@@ -175,23 +115,16 @@ impl EnumAccess<'static> for Sample {
 impl VariantAccess<'static> for Sample {
     type Error = Error;
 
-    fn unit_variant(self) -> Result<(), Error> {
+    fn unit_variant(self) -> Result<()> {
         Ok(())
     }
 
-    fn newtype_variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value, Error> {
+    fn newtype_variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value> {
         seed.deserialize(self)
     }
 
-    fn tuple_variant<V: Visitor<'static>>(self, len: usize, visitor: V) -> Result<V::Value, Error> {
-        self.deserialize_tuple(len, visitor)
-    }
-
-    fn struct_variant<V: Visitor<'static>>(
-        self,
-        fields: &[&str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        self.deserialize_tuple(fields.len(), visitor)
+    answer! { |self, visitor|
+        tuple_variant(len: usize) => self.deserialize_tuple(len, visitor);
+        struct_variant(fields: &[&str]) => self.deserialize_tuple(fields.len(), visitor);
     }
 }

@@ -159,11 +159,22 @@ fn exact_len(items: &impl Iterator) -> Option<usize> {
 }
 
 macro_rules! leaves {
-    ($($method:ident($value:ident: $ty:ty) is $kind:ident, $token:expr;)*) => {$(
+    ($($method:ident($($value:ident: $ty:ty)?) is $kind:ident, $token:expr;)*) => {$(
         #[inline]
-        fn $method(self, $value: $ty) -> Result<S::Ok, S::Error> {
-            self.place.expect(Kind::$kind, (size_of::<$ty>(), $token));
-            self.inner.$method($value)
+        fn $method(self, $($value: $ty)?) -> Result<S::Ok, S::Error> {
+            self.place.expect(Kind::$kind, ($(size_of::<$ty>(),)? $token,));
+            self.inner.$method($($value)?)
+        }
+    )*};
+}
+
+/// Implements the methods that begin a compound other than a variant. Each finds the compound's place.
+macro_rules! beginnings {
+    ($this:ident: $($method:ident($($argument:ident: $ty:ty),*) -> $compound:ident at $place:expr;)*) => {$(
+        #[inline]
+        fn $method($this, $($argument: $ty),*) -> Result<Self::$compound, S::Error> {
+            let place = $place;
+            Ok(Compound::new($this.inner.$method($($argument),*)?, place))
         }
     )*};
 }
@@ -196,6 +207,18 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
         serialize_i128(value: i128) is Signed, value;
         serialize_str(value: &str) is Text, value;
         serialize_unit_struct(name: &'static str) is Unit, name;
+        serialize_unit() is Unit, ();
+        serialize_none() is Option, false;
+    }
+
+    beginnings! { self:
+        serialize_seq(len: Option<usize>) -> SerializeSeq at self.place.expect(Kind::List, ()).part(0);
+        serialize_map(len: Option<usize>) -> SerializeMap at self.place.expect(Kind::Map, ());
+        serialize_tuple(len: usize) -> SerializeTuple at self.place.tuple("", len);
+        serialize_tuple_struct(name: &'static str, len: usize) -> SerializeTupleStruct
+            at self.place.tuple(name, len);
+        serialize_struct(name: &'static str, len: usize) -> SerializeStruct
+            at self.place.expect(Kind::Struct, name);
     }
 
     #[inline]
@@ -244,18 +267,6 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
     }
 
     #[inline]
-    fn serialize_unit(self) -> Result<S::Ok, S::Error> {
-        self.place.expect(Kind::Unit, ());
-        self.inner.serialize_unit()
-    }
-
-    #[inline]
-    fn serialize_none(self) -> Result<S::Ok, S::Error> {
-        self.place.expect(Kind::Option, false);
-        self.inner.serialize_none()
-    }
-
-    #[inline]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<S::Ok, S::Error> {
         let place = self.place.expect(Kind::Option, true).part(0);
         self.inner.serialize_some(&Guided { value, place })
@@ -298,35 +309,6 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
     }
 
     #[inline]
-    fn serialize_seq(self, len: Option<usize>) -> Result<Self::SerializeSeq, S::Error> {
-        let elements = self.place.expect(Kind::List, ()).part(0);
-        Ok(Compound::new(self.inner.serialize_seq(len)?, elements))
-    }
-
-    #[inline]
-    fn serialize_map(self, len: Option<usize>) -> Result<Self::SerializeMap, S::Error> {
-        let place = self.place.expect(Kind::Map, ());
-        Ok(Compound::new(self.inner.serialize_map(len)?, place))
-    }
-
-    #[inline]
-    fn serialize_tuple(self, len: usize) -> Result<Self::SerializeTuple, S::Error> {
-        Ok(Compound::new(self.inner.serialize_tuple(len)?, self.place.tuple("", len)))
-    }
-
-    #[inline]
-    fn serialize_tuple_struct(
-        self,
-        name: &'static str,
-        len: usize,
-    ) -> Result<Self::SerializeTupleStruct, S::Error> {
-        Ok(Compound::new(
-            self.inner.serialize_tuple_struct(name, len)?,
-            self.place.tuple(name, len),
-        ))
-    }
-
-    #[inline]
     fn serialize_tuple_variant(
         self,
         name: &'static str,
@@ -337,16 +319,6 @@ impl<'a, 'b, S: Serializer> Serializer for Checked<'a, 'b, S> {
         let (index, place) = self.place.variant(index, variant);
         let inner = self.inner.serialize_tuple_variant(name, index, variant, len)?;
         Ok(Compound::new(inner, place.tuple(name, len)))
-    }
-
-    #[inline]
-    fn serialize_struct(
-        self,
-        name: &'static str,
-        len: usize,
-    ) -> Result<Self::SerializeStruct, S::Error> {
-        let place = self.place.expect(Kind::Struct, name);
-        Ok(Compound::new(self.inner.serialize_struct(name, len)?, place))
     }
 
     #[inline]

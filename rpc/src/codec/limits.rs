@@ -127,10 +127,10 @@ impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Limited<'_, 'de, S> 
 
 /// For types without parts, whose visitors need no watching.
 macro_rules! forward_leaves {
-    ($($method:ident)*) => {$(
+    ($($method:ident $(($argument:ident: $ty:ty))?)*) => {$(
         #[inline]
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
-            self.inner.$method(visitor)
+        fn $method<V: Visitor<'de>>(self, $($argument: $ty,)? visitor: V) -> Result<V::Value, Self::Error> {
+            self.inner.$method($($argument,)? visitor)
         }
     )*};
 }
@@ -148,7 +148,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, 'de, D> {
     type Error = D::Error;
 
     forward_leaves! {
-        deserialize_identifier deserialize_unit
+        deserialize_identifier deserialize_unit deserialize_unit_struct(name: &'static str)
         deserialize_bool deserialize_char deserialize_f32 deserialize_f64
         deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
@@ -176,15 +176,6 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, 'de, D> {
     }
 
     #[inline]
-    fn deserialize_unit_struct<V: Visitor<'de>>(
-        self,
-        name: &'static str,
-        visitor: V,
-    ) -> Result<V::Value, D::Error> {
-        self.inner.deserialize_unit_struct(name, visitor)
-    }
-
-    #[inline]
     fn is_human_readable(&self) -> bool {
         self.inner.is_human_readable()
     }
@@ -204,12 +195,8 @@ impl<'b, 'de, V, const IS_COLLECTION: bool> LimitedVisitor<'b, 'de, V, IS_COLLEC
             spend(elements, count, message_bytes + EXTRA_ELEMENTS, why)?;
         }
         let slots = slots_for::<T>(count);
-        Ok(Elements {
-            inner,
-            scope: self.scope.deeper()?,
-            unpaid_keys: slots,
-            unpaid_values: slots,
-        })
+        let scope = self.scope.deeper()?;
+        Ok(Elements { inner, scope, unpaid_keys: slots, unpaid_values: slots })
     }
 }
 

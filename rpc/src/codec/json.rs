@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::codec::{CodecError, within_limits};
+use super::CodecError;
+use super::limits::Budget;
 
 /// A tree of JSON takes many times the memory of its text, and holds the worker up while it is built.
 pub(crate) const MAX_JSON_BYTES: usize = 1 << 20;
@@ -36,7 +37,8 @@ impl<'a> Argument<'a> {
     /// One that was left out is `None`, if it is an `Option`.
     pub fn read<T: Deserialize<'a>>(&self) -> Result<T, CodecError> {
         let Self(name, value) = *self;
-        within_limits(value.unwrap_or(&Value::Null), MAX_JSON_BYTES).map_err(|error| match value {
+        let budget = Budget::new(MAX_JSON_BYTES, &[]);
+        budget.decode(value.unwrap_or(&Value::Null)).map_err(|error| match value {
             Some(_) => CodecError::custom(format_args!("`{name}`: {error}")),
             None => CodecError::custom(format_args!("`{name}` is missing")),
         })

@@ -20,7 +20,7 @@ use std::fmt;
 
 use bincode::Options;
 use serde::de::{DeserializeOwned, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use spinrpc_transport::engine::{append, append_after};
 
 use self::audit::Place;
@@ -124,13 +124,9 @@ fn explain(error: bincode::Error) -> CodecError {
 }
 
 /// A `Vec<u8>` that is decoded in one copy.
-pub struct ByteVec(pub Vec<u8>);
-
-impl Serialize for ByteVec {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&self.0)
-    }
-}
+#[derive(Serialize)]
+#[serde(transparent)]
+pub struct ByteVec(#[serde(with = "serde_bytes")] pub Vec<u8>);
 
 impl<'de> Deserialize<'de> for ByteVec {
     #[inline(always)]
@@ -188,15 +184,6 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, CodecError> 
 #[inline]
 pub fn decode_one<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T,), CodecError> {
     decode(bytes).map(|value| (value,))
-}
-
-/// Decodes from another format, within the limits for an input of this many bytes.
-#[cfg(feature = "reflection")]
-pub(crate) fn within_limits<'a, T: Deserialize<'a>, D: Deserializer<'a>>(
-    input: D,
-    bytes: usize,
-) -> Result<T, D::Error> {
-    Budget::new(bytes, &[]).decode(input)
 }
 
 #[cfg(test)]

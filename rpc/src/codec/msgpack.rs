@@ -5,6 +5,7 @@
 //! So a value that does not survive in the compact form is written in the other, after `READABLE`.
 
 use rmp::Marker;
+use rmp::decode::{read_map_len, read_str_from_slice};
 use serde::{Deserialize, Serialize};
 
 use super::audit::Place;
@@ -121,28 +122,21 @@ impl<'a> Reader<'a> {
         bytes: &'a [u8],
         read: impl FnOnce(&Self) -> Result<T, CodecError>,
     ) -> Result<T, CodecError> {
-        read(
-            &Self::parse(bytes)
-                .ok_or_else(|| CodecError::custom("it is not a MessagePack map of arguments"))?,
-        )
+        let malformed = || CodecError::custom("it is not a MessagePack map of arguments");
+        read(&Self::parse(bytes).ok_or_else(malformed)?)
     }
 
     fn parse(mut rest: &'a [u8]) -> Option<Self> {
         let budget = Budget::new(rest.len(), &[]);
-        let count = rmp::decode::read_map_len(&mut rest)
-            .ok()
-            .filter(|count| *count <= Self::MAX_ARGUMENTS)?;
-        let entry = |_| {
-            let (name, after) = rmp::decode::read_str_from_slice(rest).ok()?;
+        let count = read_map_len(&mut rest).ok().filter(|count| *count <= Self::MAX_ARGUMENTS)?;
+        let mut entries = Vec::new();
+        for _ in 0..count {
+            let (name, after) = read_str_from_slice(rest).ok()?;
             let (value, after) = split_value(after)?;
+            entries.push((name, value));
             rest = after;
-            Some((name, value))
-        };
-        (0..count)
-            .map(entry)
-            .collect::<Option<_>>()
-            .filter(|_| rest.is_empty())
-            .map(|entries| Self(entries, budget))
+        }
+        rest.is_empty().then_some(Self(entries, budget))
     }
 
     /// One that the client did not send is `None`, if it is an `Option`.

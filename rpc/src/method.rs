@@ -179,7 +179,9 @@ impl Method {
     fn find_callable_id(&self) -> Result<MethodId> {
         let Identity { id, types } = self.identity();
         if let Some(rust_type) = types.uncarried_result {
-            return Err(uncarried_result(rust_type));
+            let why = needs_self_describing(rust_type);
+            let message = format!("no result could be returned: {why}");
+            return Err(Error::new(ErrorKind::BadReply, message));
         }
         self.callable_id.store(id.0, Relaxed);
         Ok(*id)
@@ -206,11 +208,6 @@ impl Method {
             Box::new(Identity { id: MethodId(id), types })
         })
     }
-}
-
-fn uncarried_result(rust_type: &str) -> Error {
-    let why = needs_self_describing(rust_type);
-    Error::new(ErrorKind::BadReply, format_args!("no result could be returned: {why}"))
 }
 
 impl MethodId {

@@ -168,17 +168,14 @@ fn refusal(doubt: Doubt, failure: Option<CodecError>, is_positional: bool) -> Co
         }
         _ => AGREE,
     };
-    match failure {
-        None => CodecError::custom(format_args!("it would arrive changed: {doubt}; {cure}")),
-        Some(_) if is_positional && doubt.layout.kind == Kind::Any => {
-            CodecError::new(Cause::Unreadable, needs_self_describing(doubt.layout.rust_type))
-        }
-        Some(failure) if failure.cause() == Cause::Codec => {
-            CodecError::new(Cause::Unreadable, needs_self_describing(doubt.layout.rust_type))
-        }
-        Some(failure) => CodecError::new(
-            Cause::Unreadable,
-            format_args!("the peer could not decode it ({failure}): {doubt}; {cure}"),
-        ),
-    }
+    let Some(failure) = failure else {
+        return CodecError::custom(format_args!("it would arrive changed: {doubt}; {cure}"));
+    };
+    let why =
+        if failure.cause() == Cause::Codec || (is_positional && doubt.layout.kind == Kind::Any) {
+            needs_self_describing(doubt.layout.rust_type)
+        } else {
+            format!("the peer could not decode it ({failure}): {doubt}; {cure}")
+        };
+    CodecError::new(Cause::Unreadable, why)
 }

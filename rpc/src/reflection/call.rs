@@ -24,9 +24,8 @@ impl MethodInfo {
             failed(ErrorKind::SchemaMismatch, "its codec is unknown here; upgrade this program")
         })?;
         let [service, own_name] = [&self.service, &self.name].map(|text| &*printable(text).leak());
-        let method = Box::leak(Box::new(
-            Method::new(service, own_name, shape, codec, |_| {}).with_id(MethodId(self.id)),
-        ));
+        let method = Method::new(service, own_name, shape, codec, |_| {});
+        let method = Box::leak(Box::new(method.with_id(MethodId(self.id))));
 
         let encode = |buffer: &mut Vec<u8>| {
             buffer.extend_from_slice(&request);
@@ -38,17 +37,10 @@ impl MethodInfo {
         if shape == Shape::OneWay {
             return connection.flush().wait().map(|()| "null".into());
         }
-        let unreadable = |why: &str| {
-            failed(
-                ErrorKind::BadReply,
-                &format!("it has run, but its result cannot be shown: {why}"),
-            )
-            .with_may_have_run(true)
-        };
-        reflection
-            .decode(&name, &result)
-            .wait()
-            .map_err(|error| unreadable(&error.to_string()))?
-            .map_err(|why| unreadable(&why))
+        let json = reflection.decode(&name, &result).wait();
+        json.unwrap_or_else(|error| Err(error.to_string())).map_err(|why| {
+            let why = format!("it has run, but its result cannot be shown: {why}");
+            failed(ErrorKind::BadReply, &why).with_may_have_run(true)
+        })
     }
 }

@@ -1,12 +1,11 @@
 //! The threads that run blocking jobs. They start on demand, and end once they have been idle a while.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Condvar, Mutex, PoisonError};
+use std::thread;
 use std::time::Duration;
-use std::{mem, thread};
 
-use spinrpc_transport::engine::Process;
+use spinrpc_transport::engine::{Process, contain};
 
 use super::{affinity, lock};
 use crate::{Error, ErrorKind, Result};
@@ -85,7 +84,8 @@ impl Pool {
         affinity::avoid_workers();
         let process = Process::current();
         while let Some(job) = self.next_job() {
-            contain_panics(job);
+            // A job may panic in a waker or a destructor.
+            contain(job);
             // A job that forked returns in the child too, where the other jobs are the parent's to run.
             if process.is_ancestor() {
                 return;
@@ -107,13 +107,6 @@ impl Pool {
         }
         debug_assert!(state.busy_threads <= state.threads);
         job
-    }
-}
-
-/// Runs a job, which may panic in a waker or a destructor. The panic's payload may panic in turn.
-fn contain_panics(job: Job) {
-    if let Err(payload) = catch_unwind(AssertUnwindSafe(job)) {
-        mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
     }
 }
 

@@ -135,35 +135,27 @@ pub(crate) fn allowed_cores() -> Arc<[usize]> {
 pub(crate) struct Placement {
     core: Option<usize>,
     cpuset: Arc<[usize]>,
-    pinning: Pinning,
-}
-
-enum Pinning {
-    Unpinned,
-    /// The worker is pinned to a core that the user named, whether or not it gets the claim.
-    Named,
-    Claimed(Claim),
+    is_pinned: bool,
+    /// A core that the user named is claimed only on entering, and is used even if that fails.
+    claim: Option<Claim>,
 }
 
 impl Placement {
     /// Lets a worker run on all of `cpuset`. It reports the `allotted` core as its own.
     pub fn unpinned(cpuset: &Arc<[usize]>, allotted: Option<usize>) -> Self {
-        Self { core: allotted, cpuset: cpuset.clone(), pinning: Pinning::Unpinned }
+        Self { core: allotted, cpuset: cpuset.clone(), is_pinned: false, claim: None }
     }
 
     /// Pins a worker to a core that the user named.
     pub fn named(cpuset: &Arc<[usize]>, core: usize) -> Self {
-        Self { core: Some(core), cpuset: cpuset.clone(), pinning: Pinning::Named }
+        Self { core: Some(core), cpuset: cpuset.clone(), is_pinned: true, claim: None }
     }
 
     /// Pins `count` workers to the highest free cores of `cpuset`. One that finds none is not pinned.
     pub fn on_free_cores(cpuset: &Arc<[usize]>, count: usize) -> Vec<Self> {
         let place = |(core, claim): (usize, Result<Claim, Errno>)| {
-            let pinning = claim.map(Pinning::Claimed).unwrap_or_else(|cause| {
-                warn_of_no_core(cpuset, cause);
-                Pinning::Unpinned
-            });
-            Self { core: Some(core), cpuset: cpuset.clone(), pinning }
+            let claim = claim.inspect_err(|&cause| warn_of_no_core(cpuset, cause)).ok();
+            Self { core: Some(core), cpuset: cpuset.clone(), is_pinned: claim.is_some(), claim }
         };
         claim::allot(claim::PREFIX, cpuset, count).into_iter().map(place).collect()
     }
@@ -178,14 +170,10 @@ impl Placement {
         if Host::current().is_simulated() {
             return Ok(());
         }
-        let Self { core, cpuset, pinning } = self;
-        let (core, claim) = match (core, pinning) {
-            (Some(core), Pinning::Named) => (core, None),
-            (Some(core), Pinning::Claimed(claim)) => (core, Some(Arc::new(claim))),
-            (None, _) | (_, Pinning::Unpinned) => {
-                confine(gettid(), &cpuset);
-                return Ok(());
-            }
+        let Self { core, cpuset, is_pinned, claim } = self;
+        let Some(core) = core.filter(|_| is_pinned) else {
+            confine(gettid(), &cpuset);
+            return Ok(());
         };
         if core >= CpuSet::MAX_CPU || !core_affinity::set_for_current(CoreId { id: core }) {
             let message = format!("cannot pin a worker to core {core}; is it in the cpuset?");
@@ -193,7 +181,7 @@ impl Placement {
         }
         Registration::hold_until_thread_ends();
         let mut registry = registry();
-        let claim = claim.or_else(|| registry.claim_named(core));
+        let claim = claim.map(Arc::new).or_else(|| registry.claim_named(core));
         registry.workers.push(PinnedWorker { thread: gettid(), core, cpuset, claim });
         registry.move_pool_threads();
         Ok(())

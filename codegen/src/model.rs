@@ -35,7 +35,6 @@ pub struct Method {
 }
 
 /// Where a `#[fallible]` method has a `Result` whose `Err` fails the call. Its [`Output`] is without those.
-#[derive(Clone, Copy, Default)]
 pub struct Fallibility {
     /// Around all that it returns.
     pub result: bool,

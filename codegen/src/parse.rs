@@ -38,27 +38,20 @@ pub fn service(arguments: TokenStream, input: TokenStream) -> syn::Result<Servic
         checker
             .refuse(&item.generics, "a service cannot be generic: both peers must know its types");
     }
-    if let Some(mark) = item.attrs.iter().find(|attr| attr.path().is_ident("fallible")) {
+    if let Some(mark) = named(&item.attrs, &["fallible"]).next() {
         checker.refuse(mark, "`#[fallible]` goes on each method whose `Err` is to fail its call");
     }
     let (wire_name, codec) = checker.wire(&item.attrs, &item.ident);
-    let mut methods = Vec::new();
+    let (codec, mut methods) = (codec.unwrap_or(Codec::Bincode), Vec::new());
     for member in &item.items {
-        match member {
-            TraitItem::Fn(method) => {
-                methods.push(checker.method(method, codec.unwrap_or(Codec::Bincode)))
-            }
-            other => {
-                checker.refuse(other, "a service has only methods; move this out of the trait")
-            }
+        if let TraitItem::Fn(method) = member {
+            methods.push(checker.method(method, codec));
+        } else {
+            checker.refuse(member, "a service has only methods; move this out of the trait");
         }
     }
-    checker.refuse_doubles(
-        methods
-            .iter()
-            .filter(|method| method.conditions.is_empty())
-            .map(|method| (&method.name, &method.wire_name)),
-    );
+    let unconditional = methods.iter().filter(|method| method.conditions.is_empty());
+    checker.refuse_doubles(unconditional.map(|method| (&method.name, &method.wire_name)));
     remove_marks(&mut item);
     checker.0.map_or(Ok(Service { item, wire_name, methods }), Err)
 }
@@ -76,6 +69,11 @@ pub fn remove_marks(item: &mut ItemTrait) {
             }
         }
     }
+}
+
+/// The attributes that have one of these names.
+fn named<'a>(attrs: &'a [Attribute], names: &[&str]) -> impl Iterator<Item = &'a Attribute> {
+    attrs.iter().filter(|attr| names.iter().any(|name| attr.path().is_ident(name)))
 }
 
 impl Checker {
@@ -97,7 +95,7 @@ impl Checker {
     /// Reads `#[wire(name = "…", codec = "…")]`. Without a name, it is `ident`'s.
     fn wire(&mut self, attrs: &[Attribute], ident: &Ident) -> (String, Option<Codec>) {
         let (mut name, mut codec) = (ident.unraw().to_string(), None);
-        for attr in attrs.iter().filter(|attr| attr.path().is_ident(WIRE)) {
+        for attr in named(attrs, &[WIRE]) {
             let parsed = attr.parse_nested_meta(|meta| {
                 let value = meta.value()?.parse::<LitStr>()?.value();
                 match (meta.path.require_ident()?.to_string().as_str(), value.as_str()) {
@@ -120,34 +118,21 @@ impl Checker {
 
     fn method(&mut self, TraitItemFn { attrs, sig, .. }: &TraitItemFn, codec: Codec) -> Method {
         self.signature(sig);
-        let named = |names: &[&str]| -> Vec<Attribute> {
-            attrs
-                .iter()
-                .filter(|attr| names.iter().any(|name| attr.path().is_ident(name)))
-                .cloned()
-                .collect()
-        };
         let (wire_name, own_codec) = self.wire(attrs, &sig.ident);
-        let [one_way, run_to_completion, idempotent, fallible] =
-            MARKS.map(|mark| named(&[mark]).pop());
-        for mark in one_way
-            .iter()
-            .chain(&run_to_completion)
-            .chain(&idempotent)
-            .chain(&fallible)
-            .filter(|mark| mark.meta.require_path_only().is_err())
-        {
+        let marks = MARKS.map(|mark| named(attrs, &[mark]).last());
+        for mark in marks.iter().flatten().filter(|mark| mark.meta.require_path_only().is_err()) {
             self.refuse(mark, "this attribute takes no arguments");
         }
+        let [one_way, run_to_completion, idempotent, fallible] = marks;
         let (parameters, reply) = self.parameters(sig);
-        let (output, fallibility) = self.output(sig, reply, fallible.as_ref());
+        let (output, fallibility) = self.output(sig, reply, fallible);
         let method = Method {
             name: sig.ident.clone(),
             wire_name,
             codec: own_codec.unwrap_or(codec),
             is_idempotent: idempotent.is_some(),
-            conditions: named(&["cfg"]),
-            notes: named(&["doc", "deprecated", "allow"]),
+            conditions: named(attrs, &["cfg"]).cloned().collect(),
+            notes: named(attrs, &["doc", "deprecated", "allow"]).cloned().collect(),
             is_async: sig.asyncness.is_some(),
             is_one_way: one_way.is_some(),
             runs_to_completion: run_to_completion.is_some(),
@@ -192,21 +177,20 @@ impl Checker {
             ReturnType::Default => parse_quote_spanned!(sig.ident.span()=> ()),
             ReturnType::Type(_, ty) => (**ty).clone(),
         };
-        let mut fallibility = Fallibility::default();
         let peel = |ty: &mut Type, takes_alias: bool| {
             let success = types::success(ty, takes_alias).cloned();
             success.filter(|_| fallible.is_some()).map(|success| *ty = success).is_some()
         };
-        fallibility.result = peel(&mut returned, true);
+        let result = peel(&mut returned, true);
         let mut item = types::stream_item(&returned).cloned();
         // Inside a `Result`, an item need not be one, and may be a `SearchResult<T>`.
-        fallibility.items = item.as_mut().is_some_and(|item| peel(item, !fallibility.result));
+        let items = item.as_mut().is_some_and(|item| peel(item, !result));
         if fallible.is_none()
             && types::success(&returned, true).and_then(types::stream_item).is_some()
         {
             self.refuse(&returned, "a method whose stream may fail to open needs `#[fallible]`");
         }
-        if let Some(mark) = fallible.filter(|_| !fallibility.result && !fallibility.items) {
+        if let Some(mark) = fallible.filter(|_| !result && !items) {
             self.refuse(mark, "a `#[fallible]` method returns a `Result<T>`, or a stream of them; a `Reply` has `fail`");
         }
         if reply.is_some() && !types::is_unit(&returned) {
@@ -220,7 +204,7 @@ impl Checker {
             (None, Some(item)) => Output::Stream(self.checked(&item)),
             (None, None) => Output::Returned(self.checked(&returned)),
         };
-        (output, fallibility)
+        (output, Fallibility { result, items })
     }
 
     fn checked(&mut self, ty: &Type) -> Type {
@@ -260,7 +244,7 @@ impl Checker {
             (Vec::new(), None, false, 0);
         for input in &sig.inputs {
             let FnArg::Typed(input) = input else { continue };
-            if let Some(condition) = input.attrs.iter().find(|attr| attr.path().is_ident("cfg")) {
+            if let Some(condition) = named(&input.attrs, &["cfg"]).next() {
                 self.refuse(
                     condition,
                     "an argument cannot be conditional; put `cfg` on the method",
@@ -319,22 +303,20 @@ impl Checker {
 /// Finds types that cannot cross the wire, at any depth.
 impl VisitMut for Checker {
     fn visit_type_mut(&mut self, ty: &mut Type) {
-        match &*ty {
+        let message = match &*ty {
             Type::ImplTrait(_) => {
-                self.refuse(ty, "name the type: the peer cannot decode an `impl Trait`, but for a whole result of `impl Stream<Item = T>`")
+                "name the type: the peer cannot decode an `impl Trait`, but for a whole result of `impl Stream<Item = T>`"
             }
             Type::Reference(reference) if reference.mutability.is_some() => {
-                self.refuse(
-                    ty,
-                    "a change through `&mut` would not reach the peer; return the value",
-                );
+                "a change through `&mut` would not reach the peer; return the value"
             }
             Type::Path(path)
                 if path.path.segments.first().is_some_and(|first| first.ident == "Self") =>
             {
-                self.refuse(ty, "name the type: the client does not know `Self`");
+                "name the type: the client does not know `Self`"
             }
-            _ => visit_mut::visit_type_mut(self, ty),
-        }
+            _ => return visit_mut::visit_type_mut(self, ty),
+        };
+        self.refuse(ty, message);
     }
 }

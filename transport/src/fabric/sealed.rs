@@ -120,6 +120,15 @@ impl SealedLink {
     }
 }
 
+/// Implements methods of [`Sender`] that sealing does not change, by calling those of the inner link.
+macro_rules! forward_to_inner {
+    ($(fn $name:ident(self: $this:ty $(, $argument:ident: $kind:ty)*) $(-> $output:ty)?;)*) => {$(
+        fn $name(self: $this $(, $argument: $kind)*) $(-> $output)? {
+            self.inner.$name($($argument),*)
+        }
+    )*};
+}
+
 impl Sender for SealedLink {
     fn post(&mut self, head: &[u8], body: &[u8]) -> Result<()> {
         self.seal(head, body)?;
@@ -147,52 +156,19 @@ impl Sender for SealedLink {
         self.inner.trim();
     }
 
-    fn has_room(&self) -> bool {
-        self.inner.has_room()
-    }
-
-    fn is_clear(&self) -> bool {
-        self.inner.is_clear()
-    }
-
-    fn confirm(&mut self) {
-        self.inner.confirm();
-    }
-
-    fn is_confirmed(&self) -> bool {
-        self.inner.is_confirmed()
-    }
-
-    fn can_vanish(&self) -> bool {
-        self.inner.can_vanish()
-    }
-
-    fn proves_life(&self, slot: u16) -> bool {
-        self.inner.proves_life(slot)
-    }
-
-    fn resize_ring(&mut self, borrowed: u16, wanted: u16) -> u16 {
-        self.inner.resize_ring(borrowed, wanted)
-    }
-
-    fn registered_bytes(&self) -> usize {
-        self.inner.registered_bytes()
-    }
-
-    fn is_alive(&mut self) -> bool {
-        self.inner.is_alive()
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.inner.flush()
-    }
-
-    fn held_bytes(&self) -> usize {
-        self.inner.held_bytes()
-    }
-
-    fn complete(&mut self, slot: u16) -> Option<Token> {
-        self.inner.complete(slot)
+    forward_to_inner! {
+        fn has_room(self: &Self) -> bool;
+        fn is_clear(self: &Self) -> bool;
+        fn confirm(self: &mut Self);
+        fn is_confirmed(self: &Self) -> bool;
+        fn can_vanish(self: &Self) -> bool;
+        fn proves_life(self: &Self, slot: u16) -> bool;
+        fn resize_ring(self: &mut Self, borrowed: u16, wanted: u16) -> u16;
+        fn registered_bytes(self: &Self) -> usize;
+        fn is_alive(self: &mut Self) -> bool;
+        fn flush(self: &mut Self) -> Result<()>;
+        fn held_bytes(self: &Self) -> usize;
+        fn complete(self: &mut Self, slot: u16) -> Option<Token>;
     }
 }
 

@@ -20,6 +20,9 @@ use crate::ring::Ring;
 use crate::terms::{Features, Terms};
 use crate::{Result, Settings};
 
+/// A handshake message states its own length in one byte.
+pub(super) const MAX_HANDSHAKE_BYTES: usize = 256;
+
 /// The call of [`Manager`] that a handshake message stands for. `tcp` sends these numbers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Call {

@@ -13,13 +13,11 @@ use rustix::net::{
 };
 use rustix::process::{Pid, geteuid};
 
+use crate::fabric::socket_manager::MAX_HANDSHAKE_BYTES;
 use crate::os::acceptor::{BACKLOG, SOCKET_FLAGS};
 use crate::os::fork::CloseOnFork;
 
 pub(super) type UnixSocket = CloseOnFork<OwnedFd>;
-
-/// A handshake message states its length in one byte.
-const MAX_MESSAGE_BYTES: usize = 256;
 
 fn open(name: &str) -> Result<(UnixSocket, SocketAddrUnix)> {
     let address = SocketAddrUnix::new_abstract_name(format!("spinrpc/{name}").as_bytes())?;
@@ -50,17 +48,11 @@ pub(super) fn send(socket: &OwnedFd, data: &[u8], files: &[BorrowedFd<'_>]) -> R
 
 /// Receives what [`send`] sent. The peer's close is `ECONNRESET`.
 pub(super) fn receive(socket: &OwnedFd) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let mut data = [0; MAX_MESSAGE_BYTES];
+    let mut data = [0; MAX_HANDSHAKE_BYTES];
+    let mut buffers = [IoSliceMut::new(&mut data)];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut receive = || {
-        net::recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut data)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-    };
+    let mut receive = || net::recvmsg(socket, &mut buffers, &mut control, RecvFlags::CMSG_CLOEXEC);
     // A server that closes without reading leaves this error in front of its reject.
     let got = receive()
         .or_else(|error| if error == Errno::CONNRESET { receive() } else { Err(error) })?;

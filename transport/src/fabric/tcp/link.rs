@@ -9,9 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::kernel;
-use super::socket::Descriptor;
 use super::transfers::Transfers;
+use super::{Descriptor, kernel};
 use crate::fabric::meter::Meters;
 use crate::fabric::{Access, DeviceMeter, Lease, OneSided, Progress, Remote, RemoteKey, Token};
 use crate::fabric::{Key, Link, PendingLink, Pollers, Sender};

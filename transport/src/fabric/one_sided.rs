@@ -140,6 +140,15 @@ pub(crate) struct Piece {
     pub key: Option<u32>,
 }
 
+/// Names some bytes for a system call.
+pub(super) fn iovec(bytes: *const [u8]) -> libc::iovec {
+    libc::iovec { iov_base: bytes.cast_mut().cast(), iov_len: bytes.len() }
+}
+
+pub(super) fn total_bytes(iovecs: &[libc::iovec]) -> usize {
+    iovecs.iter().map(|iovec| iovec.iov_len).sum()
+}
+
 impl Remote<'_> {
     /// The ranges of the loan that hold the next `len` bytes.
     pub fn next_ranges(&self, len: usize) -> impl Iterator<Item = Range<usize>> {

@@ -17,6 +17,7 @@ use slab::Slab;
 
 use super::segment::Latch;
 use crate::fabric::meter::Meters;
+use crate::fabric::one_sided::{iovec, total_bytes};
 use crate::fabric::{Access, DeviceMeter, Lease, OneSided, Progress, Remote, RemoteKey, Token};
 use crate::memory::{Loan, Rights};
 use crate::{Error, Result};
@@ -64,12 +65,12 @@ impl ProcessVm {
 
     /// The peer's process, if we may reach it and it has the lender's cookie.
     fn lender(&mut self, RemoteKey([_, cookie, cookie_address]): RemoteKey) -> Option<Pid> {
-        let mut found = 0u64;
-        let (ours, theirs) = (iovec((&raw mut found).cast(), 8), remote_iovec(cookie_address, 8));
+        let mut found = [0; 8];
+        let (ours, theirs) = (iovec(&raw mut found[..]), remote_iovec(cookie_address, 8));
         // SAFETY: `found` is eight bytes of ours.
         let is_read =
             self.peer.is_some_and(|peer| unsafe { copy(peer, true, &[ours], &[theirs]) }.is_ok());
-        self.peer.take_if(|_| !is_read || found != cookie);
+        self.peer.take_if(|_| !is_read || u64::from_ne_bytes(found) != cookie);
         self.peer
     }
 
@@ -97,12 +98,8 @@ impl ProcessVm {
     }
 }
 
-fn iovec(start: *mut u8, len: usize) -> libc::iovec {
-    libc::iovec { iov_base: start.cast(), iov_len: len }
-}
-
 fn remote_iovec(address: u64, len: usize) -> libc::iovec {
-    iovec(ptr::without_provenance_mut(address as usize), len)
+    libc::iovec { iov_base: ptr::without_provenance_mut(address as usize), iov_len: len }
 }
 
 /// Copies between ranges here and as many bytes in another process.
@@ -117,14 +114,13 @@ unsafe fn copy(
     theirs: &[libc::iovec],
 ) -> io::Result<()> {
     let call = if is_read { libc::process_vm_readv } else { libc::process_vm_writev };
-    let (pid, len) =
-        (peer.as_raw_nonzero().get(), ours.iter().map(|iovec| iovec.iov_len).sum::<usize>());
+    let pid = peer.as_raw_nonzero().get();
     // SAFETY: the caller vouches for our side, and the kernel checks the other.
-    match unsafe {
-        call(pid, ours.as_ptr(), ours.len() as _, theirs.as_ptr(), theirs.len() as _, 0)
-    } {
+    let copied =
+        unsafe { call(pid, ours.as_ptr(), ours.len() as _, theirs.as_ptr(), theirs.len() as _, 0) };
+    match copied {
         ..0 => Err(io::Error::last_os_error()),
-        copied if copied as usize == len => Ok(()),
+        _ if copied as usize == total_bytes(ours) => Ok(()),
         _ => Err(io::ErrorKind::UnexpectedEof.into()),
     }
 }
@@ -141,10 +137,8 @@ impl OneSided for ProcessVm {
         Ok((self.peer_exit.is_some() && !loan.is_on_device()).then(|| {
             let (address, layout) = loan.layout();
             let key = RemoteKey([address, cookie(), COOKIE.as_ptr().expose_provenance() as u64]);
-            (
-                Access { key, layout, range_keys: Vec::new() },
-                Lease(self.leases.insert(loan.clone())),
-            )
+            let lease = Lease(self.leases.insert(loan.clone()));
+            (Access { key, layout, range_keys: Vec::new() }, lease)
         }))
     }
 
@@ -163,7 +157,7 @@ impl OneSided for ProcessVm {
         let pieces = remote.pieces(&local, usize::MAX).take(MAX_IOVECS);
         let theirs: Vec<_> =
             pieces.map(|piece| remote_iovec(piece.remote_address, piece.local.len())).collect();
-        let local = local.slice(0, theirs.iter().map(|iovec| iovec.iov_len).sum())?;
+        let local = local.slice(0, total_bytes(&theirs))?;
         let (len, is_read) = (local.size(), local.rights() == Rights::Write);
         if !local.is_on_device() {
             let (ours, _copying) =
@@ -177,7 +171,7 @@ impl OneSided for ProcessVm {
             local.append_to(&mut staged)?;
         }
         // SAFETY: the buffer is ours, and is that long.
-        unsafe { self.copy_lent(peer, is_read, &[iovec(staged.as_mut_ptr(), len)], &theirs) }?;
+        unsafe { self.copy_lent(peer, is_read, &[iovec(&raw mut staged[..len])], &theirs) }?;
         if is_read {
             local.fill(&staged)?;
         }

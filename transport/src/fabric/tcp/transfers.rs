@@ -11,6 +11,7 @@ use std::{io, mem};
 
 use bytes::{Buf, BufMut};
 
+use crate::fabric::one_sided::{iovec, total_bytes};
 use crate::fabric::{Progress, Remote, Token};
 use crate::memory::{Loan, Rights, Span};
 use crate::{Error, Result};
@@ -105,7 +106,6 @@ pub(super) struct Transfers {
     queued_answers: usize,
     /// Our records that have no answer yet, oldest first. A READ has the loan that its answer lands in.
     unanswered: VecDeque<(Token, usize, Body)>,
-    unanswered_bytes: usize,
     /// Where the next bytes from the socket go. They answer our transfer, or are to be answered.
     landing: Option<(Body, Cause)>,
     /// The transfers that have ended, and that the sending half has yet to report.
@@ -114,14 +114,6 @@ pub(super) struct Transfers {
 
 fn not_lent() -> Error {
     Error::protocol("it reached for memory that was not lent to it")
-}
-
-fn iovec(bytes: *const [u8]) -> libc::iovec {
-    libc::iovec { iov_base: bytes.cast_mut().cast(), iov_len: bytes.len() }
-}
-
-fn total_bytes(iovecs: &[libc::iovec]) -> usize {
-    iovecs.iter().map(|iovec| iovec.iov_len).sum()
 }
 
 impl Transfers {
@@ -151,8 +143,8 @@ impl Transfers {
 
     /// Queues a record for the start of `local`.
     pub fn start(&mut self, local: &Loan, remote: Remote<'_>, token: Token) -> Result<Progress> {
-        if self.unanswered.len() == MAX_UNANSWERED || self.unanswered_bytes >= MAX_UNANSWERED_BYTES
-        {
+        let unanswered_bytes: usize = self.unanswered.iter().map(|(_, len, _)| len).sum();
+        if self.unanswered.len() == MAX_UNANSWERED || unanswered_bytes >= MAX_UNANSWERED_BYTES {
             return Ok(Progress::Full);
         }
         let is_read = local.rights() == Rights::Write;
@@ -167,14 +159,10 @@ impl Transfers {
         }
         let local = local.slice(0, ranges.iter().map(|range| range.len()).sum())?;
         let len = local.size();
-        let (target, body) = if is_read {
-            (Body([local].into()), Body::default())
-        } else {
-            (Body::default(), Body([local].into()))
-        };
+        let (lent, empty) = (Body([local].into()), Body::default());
+        let (target, body) = if is_read { (lent, empty) } else { (empty, lent) };
         self.outgoing.push_back(Record { head, body, cause: Cause::Transfer(token) });
         self.unanswered.push_back((token, len, target));
-        self.unanswered_bytes += len;
         Ok(Progress::Started(len))
     }
 
@@ -259,20 +247,16 @@ impl Transfers {
     fn take_answer(&mut self) -> Result<()> {
         let is_sent = self.unanswered.len() > self.outgoing.len() - self.queued_answers;
         let oldest = if is_sent { self.unanswered.pop_front() } else { None };
-        let (token, len, target) =
+        let (token, _, target) =
             oldest.ok_or_else(|| Error::protocol("it moved bytes that were not asked for"))?;
-        self.unanswered_bytes -= len;
         self.landing = Some((target, Cause::Transfer(token)));
         Ok(())
     }
 
     fn answer(&mut self, key: usize, body: Body) {
         self.queued_answers += 1;
-        self.outgoing.push_back(Record {
-            head: [&ESCAPE[..], &[ANSWER]].concat(),
-            body,
-            cause: Cause::Answer(key),
-        });
+        let head = [&ESCAPE[..], &[ANSWER]].concat();
+        self.outgoing.push_back(Record { head, body, cause: Cause::Answer(key) });
     }
 
     /// Copies what has been read ahead of the bytes that are landing, and ends their record if it is whole.

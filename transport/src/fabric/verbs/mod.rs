@@ -332,22 +332,14 @@ impl Manager for Verbs {
         ring: Ring,
         may_be_lean: bool,
     ) -> Result<Features> {
-        let (cm_id, read_depth) = (self.socket(id).id.clone(), self.socket(id).reads.served);
+        let socket = self.sockets.get_mut(&id).expect("an id is used only until it is destroyed");
+        let Socket { id, settings, reads, .. } = &*socket;
         // SAFETY: the device goes to a queue pair, which drops it before its id.
-        let device = unsafe { self.devices.of(&cm_id) }?;
-        let kind = if self.socket(id).settings.seals_loans() {
-            DomainKind::Sealed
-        } else {
-            DomainKind::Lending
-        };
-        let (link, queue_pair) = Primed::new(QueuePair::new(
-            &cm_id,
-            (&device, kind),
-            worker,
-            (ring, may_be_lean),
-            read_depth,
-        )?)?;
-        let (features, socket) = (link.features(may_be_lean, queue_pair.roce_mtu), self.socket(id));
+        let device = unsafe { self.devices.of(id) }?;
+        let kind = if settings.seals_loans() { DomainKind::Sealed } else { DomainKind::Lending };
+        let made = QueuePair::new(id, &device, kind, worker, ring, may_be_lean, reads.served)?;
+        let (link, queue_pair) = Primed::new(made)?;
+        let features = link.features(may_be_lean, queue_pair.roce_mtu);
         (socket.link, socket.queue_pair) = (Some(link), Some(queue_pair));
         Ok(features)
     }

@@ -15,7 +15,8 @@ use super::queue::CompletionQueue;
 use super::region::{ProbeTarget, Windows};
 use super::requests;
 use super::sys::{self, check, created};
-use super::workers::{Admitted, WorkerPlace, register_chunk};
+use super::thread_domain::ThreadDomain;
+use super::workers::{WorkerPlace, register_chunk};
 use crate::Result;
 use crate::fabric::rc::{
     self, Buffers, Limits, MAX_TRANSFER_BYTES, MemoryKeys, Operation, Posting, Reservation,
@@ -135,30 +136,35 @@ impl QueuePair {
     /// READs the peer will serve.
     pub fn new(
         id: &Arc<CmId>,
-        (device, kind): (&Arc<Device>, DomainKind),
+        device: &Arc<Device>,
+        kind: DomainKind,
         worker: WorkerId,
-        (ring, may_be_lean): (Ring, bool),
+        ring: Ring,
+        may_be_lean: bool,
         read_depth: u8,
     ) -> Result<Self> {
         let port = device.port(id.device().map_or(1, |(_, port)| port))?;
-        let Admitted { place, reservation, pool, operation_slots } =
-            device.domain(kind).workers().admit((device, kind), worker, (ring, may_be_lean))?;
+        let (domain, traits) = (device.domain(kind), &device.traits);
+        let place = domain.workers().place(device, kind, worker);
+        let pool = domain.workers().pool(worker, ring);
+        let operation_slots = rc::operation_slots(may_be_lean && pool.is_crowded());
+        let depths = rc::queue_depths(ring, operation_slots);
+        let vector = place.number % traits.completion_vectors;
+        let new_queue = |entries| CompletionQueue::new(device, entries, vector);
+        let reservation =
+            domain.workers().queues.reserve(worker, depths, traits.max_queue_entries, new_queue)?;
         let limits = Limits {
             operation_slots,
             max_transfer_bytes: port.max_message_bytes.min(MAX_TRANSFER_BYTES),
-            read_depth: read_depth.min(device.traits.read_depths.0),
-            has_windows: device.traits.has_windows,
-            is_iwarp: device.traits.is_iwarp,
+            read_depth: read_depth.min(traits.read_depths.0),
+            has_windows: traits.has_windows,
+            is_iwarp: traits.is_iwarp,
         };
-        let domain = place
-            .thread_domain
-            .as_ref()
-            .map_or(device.domain(kind).as_ptr(), |domain| domain.as_ptr());
+        let parent = place.thread_domain.as_ref().map_or(domain.as_ptr(), ThreadDomain::as_ptr);
         // SAFETY: the result holds all three.
-        let (raw, max_inline_bytes) = unsafe {
-            create(id, device, domain, reservation.queue(), rc::queue_depths(ring, operation_slots))
-        }
-        .map_err(|error| locking_failed("rdma_create_qp", error))?;
+        let (raw, max_inline_bytes) =
+            unsafe { create(id, device, parent, reservation.queue(), depths) }
+                .map_err(|error| locking_failed("rdma_create_qp", error))?;
         let register = |memory: &_| register_chunk(device, kind, memory);
         let buffers = Buffers::new(pool, ring, may_be_lean, max_inline_bytes, &register)
             // SAFETY: it has just been made, and has done nothing.
@@ -199,11 +205,8 @@ impl QueuePair {
         unsafe {
             let mut attributes = mem::zeroed::<sys::ibv_qp_attr>();
             attributes.qp_state = sys::ibv_qp_state::IBV_QPS_ERR;
-            sys::ibv_modify_qp(
-                self.as_ptr(),
-                &mut attributes,
-                sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32,
-            );
+            let mask = sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
+            sys::ibv_modify_qp(self.as_ptr(), &mut attributes, mask);
         }
     }
 }
@@ -250,10 +253,8 @@ impl rc::QueuePair for QueuePair {
     }
 
     fn is_far(&self, loan: &Loan) -> bool {
-        self.device
-            .traits
-            .numa_node
-            .is_some_and(|ours| loan.region().numa_node().is_some_and(|its| its != ours))
+        let Some(ours) = self.device.traits.numa_node else { return false };
+        loan.region().numa_node().is_some_and(|its| its != ours)
     }
 
     fn open_window(&self, loan: &Loan) -> Result<Window> {

@@ -13,9 +13,7 @@ use super::sys::ibv_access_flags as access;
 use super::thread_domain::ThreadDomain;
 use crate::Result;
 use crate::fabric::WorkerId;
-use crate::fabric::rc::{
-    Pool, PoolLimits, Pools, Queues, Registration, Reservation, operation_slots, queue_depths,
-};
+use crate::fabric::rc::{Pool, PoolLimits, Pools, Queues, Registration};
 use crate::memory::{HUGE_PAGE_BYTES, Mapping};
 use crate::ring::Ring;
 
@@ -28,16 +26,8 @@ pub(super) struct Workers {
 /// One worker's place in a domain. It lasts as long as a queue pair of that worker.
 pub(super) struct WorkerPlace {
     /// The lowest number that no other worker had when this one came.
-    number: u32,
+    pub number: u32,
     pub thread_domain: Option<ThreadDomain>,
-}
-
-/// What a new queue pair gets.
-pub(super) struct Admitted {
-    pub place: Arc<WorkerPlace>,
-    pub reservation: Reservation<CompletionQueue>,
-    pub pool: Arc<Pool>,
-    pub operation_slots: usize,
 }
 
 impl Workers {
@@ -49,37 +39,23 @@ impl Workers {
         }
     }
 
-    /// Finds what a new queue pair of `worker` needs, and makes what is missing.
-    pub fn admit(
-        &mut self,
-        (device, kind): (&Arc<Device>, DomainKind),
-        worker: WorkerId,
-        (ring, may_be_lean): (Ring, bool),
-    ) -> Result<Admitted> {
-        let known = self.places.get(&worker).and_then(Weak::upgrade);
-        let place = known.unwrap_or_else(|| self.new_place(device, kind, worker));
+    /// The pool of `worker` for slots of this size, within what the process may lock.
+    pub fn pool(&mut self, worker: WorkerId, ring: Ring) -> Arc<Pool> {
         let memlock = memlock_limit();
         let (spare_bytes, rounds_up) = (Ring::spare_bytes(memlock), memlock.is_none());
-        let pool = self.pools.get(
-            worker,
-            ring,
-            PoolLimits { spare_bytes, rounds_up, ..PoolLimits::DEFAULT },
-        );
-        let operation_slots = operation_slots(may_be_lean && pool.is_crowded());
-        let vector = place.number % device.traits.completion_vectors;
-        let create = |entries| CompletionQueue::new(device, entries, vector);
-        let depths = queue_depths(ring, operation_slots);
-        let reservation =
-            self.queues.reserve(worker, depths, device.traits.max_queue_entries, create)?;
-        Ok(Admitted { place, reservation, pool, operation_slots })
+        self.pools.get(worker, ring, PoolLimits { spare_bytes, rounds_up, ..PoolLimits::DEFAULT })
     }
 
-    fn new_place(
+    /// The place of `worker`, which is made if it has none.
+    pub fn place(
         &mut self,
         device: &Arc<Device>,
         kind: DomainKind,
         worker: WorkerId,
     ) -> Arc<WorkerPlace> {
+        if let Some(place) = self.places.get(&worker).and_then(Weak::upgrade) {
+            return place;
+        }
         self.places.retain(|_, place| place.strong_count() > 0);
         let mut taken: Vec<_> =
             self.places.values().filter_map(|place| Some(place.upgrade()?.number)).collect();
@@ -91,13 +67,11 @@ impl Workers {
         } else {
             ThreadDomain::new(device, kind).map_err(|error| error.to_string())
         };
-        device.traits.note(
-            "thread domains",
-            match &domain {
-                Ok(_) => Ok("each worker has one".into()),
-                Err(why) => Err(format!("{why}; the provider takes its own locks")),
-            },
-        );
+        let outcome = match &domain {
+            Ok(_) => Ok("each worker has one".into()),
+            Err(why) => Err(format!("{why}; the provider takes its own locks")),
+        };
+        device.traits.note("thread domains", outcome);
         let place = Arc::new(WorkerPlace { number, thread_domain: domain.ok() });
         self.places.insert(worker, Arc::downgrade(&place));
         place
@@ -126,13 +100,9 @@ pub(super) fn register_chunk(
         device.traits.note("huge pages", pages);
     }
     // No remote rights: a peer can reach this memory only through a receive that we posted.
+    let rights = access::IBV_ACCESS_LOCAL_WRITE;
     // SAFETY: the guard drops the region before the device, and the pool drops it before the memory.
-    let region = unsafe {
-        MemoryRegion::new(
-            device.domain(kind).as_ptr(),
-            memory.whole(),
-            access::IBV_ACCESS_LOCAL_WRITE,
-        )
-    }?;
+    let region =
+        unsafe { MemoryRegion::new(device.domain(kind).as_ptr(), memory.whole(), rights) }?;
     Ok(Registration { key: region.keys().local, guard: Box::new((region, device.clone())) })
 }

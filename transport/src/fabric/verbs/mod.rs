@@ -77,6 +77,10 @@ impl Socket {
     fn queue_pair(&self) -> &QueuePair {
         self.queue_pair.as_ref().expect("a socket is prepared before it connects or accepts")
     }
+
+    fn read_depths(&self) -> (u8, u8) {
+        self.queue_pair().read_depths(self.reads.wanted)
+    }
 }
 
 impl Verbs {
@@ -108,17 +112,19 @@ impl Verbs {
         })
     }
 
-    fn open(&mut self, place: &Place, settings: &Settings) -> Result<(Id, CmId, SocketAddr)> {
-        diagnose::check_address(place.socket())?;
+    fn open(&mut self, address: SocketAddr, settings: &Settings) -> Result<CmId> {
+        diagnose::check_address(address)?;
         let id = Id::next(&mut self.last_id);
         let cm_id = CmId::new(&self.channel, id).map_err(diagnose::no_device)?;
         if let Some(tos) = settings.tos {
             cm_id.set_tos(tos).map_err(|error| Error::os("setting `tos`", error))?;
         }
-        Ok((id, cm_id, place.socket()))
+        Ok(cm_id)
     }
 
-    fn add(&mut self, id: Id, cm_id: CmId, settings: Settings) {
+    /// Makes a socket of an id, and returns its name.
+    fn add(&mut self, cm_id: CmId, settings: Settings) -> Id {
+        let id = cm_id.name();
         let socket = Socket {
             link: None,
             queue_pair: None,
@@ -129,6 +135,7 @@ impl Verbs {
             is_abandoned: false,
         };
         self.sockets.insert(id, socket);
+        id
     }
 
     fn socket(&mut self, id: Id) -> &mut Socket {
@@ -154,21 +161,19 @@ impl Verbs {
         }
         let Some(socket) = self.sockets.get_mut(&id) else { return };
         if let Some(client) = client {
-            let settings = socket.settings.clone();
-            return self.on_request(id, client, settings, private_data, reads);
+            return self.on_request(id, client, private_data, reads);
         }
         socket.is_unanswered &= kind == RDMA_CM_EVENT_ADDR_CHANGE;
         if socket.is_abandoned {
             return self.destroy(id);
         }
         let errno = || io::Error::from_raw_os_error(status.abs());
+        let no_route = |error| Event::Failed(diagnose::no_route(error, socket.id.peer_address()));
         let event = match kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => {
                 match socket.id.resolve_route(socket.settings.connect_timeout) {
                     Ok(()) => return,
-                    Err(error) => {
-                        Event::Failed(diagnose::no_route(error, socket.id.peer_address()))
-                    }
+                    Err(error) => no_route(error),
                 }
             }
             RDMA_CM_EVENT_ROUTE_RESOLVED => Event::Resolved,
@@ -176,40 +181,26 @@ impl Verbs {
             RDMA_CM_EVENT_REJECTED => Event::Rejected(rejection(status, private_data)),
             RDMA_CM_EVENT_DISCONNECTED => Event::Disconnected,
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
-                Event::Failed(diagnose::no_route(errno(), socket.id.peer_address()))
+                no_route(errno())
             }
-            RDMA_CM_EVENT_CONNECT_ERROR => {
-                Event::Failed(Error::lost(format_args!("the handshake failed: {}", errno())))
-            }
-            RDMA_CM_EVENT_ADDR_CHANGE => {
-                Event::Failed(Error::lost("the address moved to another device; connect again"))
-            }
-            RDMA_CM_EVENT_DEVICE_REMOVAL => {
-                Event::Failed(Error::lost("the RDMA device was removed"))
-            }
+            RDMA_CM_EVENT_CONNECT_ERROR => lost(format_args!("the handshake failed: {}", errno())),
+            RDMA_CM_EVENT_ADDR_CHANGE => lost("the address moved to another device; connect again"),
+            RDMA_CM_EVENT_DEVICE_REMOVAL => lost("the RDMA device was removed"),
             // The rest include TIMEWAIT_EXIT, which matters only where a queue pair is used twice.
             _ => return,
         };
         self.events.push_back((id, event));
     }
 
-    fn on_request(
-        &mut self,
-        listener: Id,
-        client: CmId,
-        settings: Settings,
-        private_data: Vec<u8>,
-        reads: PeerReads,
-    ) {
-        let id = Id::next(&mut self.last_id);
+    fn on_request(&mut self, listener: Id, client: CmId, private_data: Vec<u8>, reads: PeerReads) {
+        let client = client.named(Id::next(&mut self.last_id));
         let peer = client.peer_address().map_or(Place::Name("unknown".into()), Place::Socket);
+        let settings = self.socket(listener).settings.clone();
         client.set_ack_timeout(settings.ack_timeout);
-        self.add(id, client.named(id), settings);
+        let id = self.add(client, settings);
         self.socket(id).reads = reads;
-        self.events.extend([
-            (id, Event::Arrived { listener, peer }),
-            (id, Event::Requested(private_data)),
-        ]);
+        self.events.push_back((id, Event::Arrived { listener, peer }));
+        self.events.push_back((id, Event::Requested(private_data)));
     }
 
     /// Passes a device's event on to each connection that it concerns.
@@ -230,27 +221,30 @@ impl Verbs {
             };
             let (our_pair, our_queue) =
                 (ours.as_ptr().addr(), ours.reservation().queue().as_ptr().addr());
-            let failed = |cause| Event::Failed(Error::lost(cause));
             let event = match *event {
                 _ if context != device.context() => continue,
                 DeviceEvent::DataArrived { queue_pair } if queue_pair == our_pair => {
                     Event::DataArrived
                 }
                 DeviceEvent::QueuePairFailed { queue_pair } if queue_pair == our_pair => {
-                    failed("the queue pair had a fatal error")
+                    lost("the queue pair had a fatal error")
                 }
                 DeviceEvent::QueueFailed { queue } if queue == our_queue => {
-                    failed("the completion queue had a fatal error")
+                    lost("the completion queue had a fatal error")
                 }
                 DeviceEvent::PortDown { port } if port == our_port => {
-                    failed("the RDMA port went down")
+                    lost("the RDMA port went down")
                 }
-                DeviceEvent::DeviceFailed => failed("the RDMA device had a fatal error"),
+                DeviceEvent::DeviceFailed => lost("the RDMA device had a fatal error"),
                 _ => continue,
             };
             self.events.push_back((id, event));
         }
     }
+}
+
+fn lost(cause: impl std::fmt::Display) -> Event {
+    Event::Failed(Error::lost(cause))
 }
 
 /// Classifies a reject. siw reports a closed port and an application's reject alike, so there only
@@ -305,15 +299,16 @@ impl Manager for Verbs {
 
     fn listen(&mut self, place: &Place, settings: &Settings) -> Result<(Id, Place)> {
         diagnose::check_memlock(crate::settings::locked_bytes(settings, 1, None))?;
-        let (id, cm_id, address) = self.open(place, settings)?;
+        let address = place.socket();
+        let cm_id = self.open(address, settings)?;
         cm_id.listen(address).map_err(diagnose::bind_failed)?;
         let bound = cm_id.local_address().unwrap_or(address);
-        self.add(id, cm_id, settings.clone());
-        Ok((id, Place::Socket(bound)))
+        Ok((self.add(cm_id, settings.clone()), Place::Socket(bound)))
     }
 
     fn resolve(&mut self, place: &Place, settings: &Settings) -> Result<Id> {
-        let (id, cm_id, address) = self.open(place, settings)?;
+        let address = place.socket();
+        let cm_id = self.open(address, settings)?;
         cm_id.set_ack_timeout(settings.ack_timeout);
         if let Some(source) = settings.source_for(address)? {
             cm_id.bind(source).map_err(|error| diagnose::bind_failed(error).context("`source`"))?;
@@ -321,8 +316,7 @@ impl Manager for Verbs {
         cm_id
             .resolve_address(address, settings.connect_timeout)
             .map_err(|error| diagnose::no_route(error, Some(address)))?;
-        self.add(id, cm_id, settings.clone());
-        Ok(id)
+        Ok(self.add(cm_id, settings.clone()))
     }
 
     fn prepare(
@@ -354,22 +348,18 @@ impl Manager for Verbs {
 
     fn connect(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
         let socket = self.socket(id);
-        match socket.id.connect(private_data, socket.queue_pair().read_depths(socket.reads.wanted))
-        {
+        match socket.id.connect(private_data, socket.read_depths()) {
+            Ok(()) => socket.is_unanswered = socket.queue_pair().device.traits.is_iwarp,
             // siw makes its TCP connection inside the call.
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 self.events.push_back((id, Event::Rejected(Rejection::NoListener)));
-                Ok(())
             }
-            Err(error) => Err(Error::new(
-                ErrorKind::Unreachable,
-                format_args!("rdma_connect failed: {error}"),
-            )),
-            Ok(()) => {
-                socket.is_unanswered = socket.queue_pair().device.traits.is_iwarp;
-                Ok(())
+            Err(error) => {
+                let message = format!("rdma_connect failed: {error}");
+                return Err(Error::new(ErrorKind::Unreachable, message));
             }
         }
+        Ok(())
     }
 
     /// The kernel sends a lost request again after 4 s on RoCE and 6 s on InfiniBand, which can be past
@@ -380,11 +370,8 @@ impl Manager for Verbs {
 
     fn accept(&mut self, id: Id, private_data: &[u8]) -> Result<()> {
         let socket = self.socket(id);
-        let accepted =
-            socket.id.accept(private_data, socket.queue_pair().read_depths(socket.reads.wanted));
-        accepted.map_err(|error| {
-            Error::lost(format_args!("the peer left during the handshake: {error}"))
-        })
+        let left = |error| Error::lost(format_args!("the peer left during the handshake: {error}"));
+        socket.id.accept(private_data, socket.read_depths()).map_err(left)
     }
 
     fn reject(&mut self, id: Id, private_data: &[u8]) {

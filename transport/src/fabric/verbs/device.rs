@@ -2,7 +2,7 @@
 
 use std::mem::{self, MaybeUninit};
 use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
@@ -116,11 +116,9 @@ impl Device {
         // SAFETY: the context is open, and all zeros is a valid value of the attributes.
         unsafe {
             let mut attributes = mem::zeroed::<sys::ibv_port_attr>();
-            let queried = sys::posted::<()>(
-                sys::___ibv_query_port(self.context.as_ptr(), port, &mut attributes),
-                std::ptr::null_mut(),
-            );
-            queried.map_err(|error| Error::os("ibv_query_port", error))?;
+            let errno = sys::___ibv_query_port(self.context.as_ptr(), port, &mut attributes);
+            sys::posted::<()>(errno, null_mut())
+                .map_err(|error| Error::os("ibv_query_port", error))?;
             let is_roce = attributes.link_layer == LINK_LAYER_ETHERNET && !self.traits.is_iwarp;
             let mtu = attributes.active_mtu;
             Ok(Port {

@@ -73,24 +73,15 @@ pub(super) fn bind_failed(error: io::Error) -> Error {
 
 /// Explains why no route to a host was found.
 pub(super) fn no_route(error: io::Error, peer: Option<SocketAddr>) -> Error {
-    match error.raw_os_error() {
-        _ if peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback()) => Error::new(
-            ErrorKind::Unreachable,
-            format_args!(
-                "no RDMA device serves the loopback address ({error}); {USE_THE_INTERFACE}"
-            ),
-        ),
-        Some(libc::ENODEV) => Error::new(
-            ErrorKind::NoDevice,
-            "the route to it does not go through an RDMA device; compare `rdma link` with `ip route`",
-        ),
-        _ => Error::new(
-            ErrorKind::Unreachable,
-            format_args!(
-                "the host cannot be reached ({error}); check that it is up and on the RDMA network"
-            ),
-        ),
-    }
+    let message = if peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback()) {
+        format!("no RDMA device serves the loopback address ({error}); {USE_THE_INTERFACE}")
+    } else if error.raw_os_error() == Some(libc::ENODEV) {
+        let message = "the route to it does not go through an RDMA device; compare `rdma link` with `ip route`";
+        return Error::new(ErrorKind::NoDevice, message);
+    } else {
+        format!("the host cannot be reached ({error}); check that it is up and on the RDMA network")
+    };
+    Error::new(ErrorKind::Unreachable, message)
 }
 
 /// RLIMIT_MEMLOCK in bytes, if it binds this process.

@@ -55,7 +55,9 @@ pub(super) unsafe fn create_queue(
     // SAFETY: those are their types in `mlx5dv.h`, where the extended queue that is returned starts
     // with the plain one. All zeros is a valid value of the attributes.
     unsafe {
-        if !transmute::<NonNull<c_void>, IsSupported>(is_supported)(context.as_ref().device) {
+        let is_supported = transmute::<NonNull<c_void>, IsSupported>(is_supported);
+        let create = transmute::<NonNull<c_void>, CreateQueue>(create);
+        if !is_supported(context.as_ref().device) {
             return Err(unsupported());
         }
         let mut queue = mem::zeroed::<sys::ibv_cq_init_attr_ex>();
@@ -67,10 +69,6 @@ pub(super) unsafe fn create_queue(
             flags: 0,
             cqe_size: 128,
         };
-        created(transmute::<NonNull<c_void>, CreateQueue>(create)(
-            context.as_ptr(),
-            &mut queue,
-            &mut ours,
-        ))
+        created(create(context.as_ptr(), &mut queue, &mut ours))
     }
 }

@@ -59,22 +59,15 @@ impl CompletionQueue {
         let (context, events) = (device.context(), channel.raw.as_ptr());
         // SAFETY: the context is open, and the queue holds the channel, which holds the device.
         let wide = unsafe { mlx5::create_queue(context, entries as u32, events, vector) };
-        device.traits.note(
-            "128-byte completions",
-            match &wide {
-                Ok(_) => Ok("a packet of up to 64 bytes arrives inside its completion".into()),
-                Err(error) => Err(format!("{error}; completions have the provider's usual size")),
-            },
-        );
+        let outcome = match &wide {
+            Ok(_) => Ok("a packet of up to 64 bytes arrives inside its completion".into()),
+            Err(error) => Err(format!("{error}; completions have the provider's usual size")),
+        };
+        device.traits.note("128-byte completions", outcome);
+        let (entries, vector) = (entries as i32, vector as i32);
         // SAFETY: as above.
         let raw = wide.or_else(|_| unsafe {
-            created(sys::ibv_create_cq(
-                context.as_ptr(),
-                entries as i32,
-                null_mut(),
-                events,
-                vector as i32,
-            ))
+            created(sys::ibv_create_cq(context.as_ptr(), entries, null_mut(), events, vector))
         });
         Ok(Self { raw: raw.map_err(|error| locking_failed("ibv_create_cq", error))?, channel })
     }

@@ -62,18 +62,11 @@ impl MemoryRegion {
             // SAFETY: the caller vouches for both.
             None => unsafe { Self::new(domain, (base, len), rights) }?,
             Some((fd, offset)) => {
-                let (offset, address) =
-                    (offset.wrapping_add(range.start as u64), base.addr() as u64);
+                let offset = offset.wrapping_add(range.start as u64);
+                let (address, rights) = (base.addr() as u64, rights.0 as i32);
                 // SAFETY: as above. The kernel checks the range against the dma-buf.
                 let raw = created(unsafe {
-                    sys::ibv_reg_dmabuf_mr(
-                        domain,
-                        offset,
-                        len,
-                        address,
-                        fd.as_raw_fd(),
-                        rights.0 as i32,
-                    )
+                    sys::ibv_reg_dmabuf_mr(domain, offset, len, address, fd.as_raw_fd(), rights)
                 });
                 let failed =
                     |error| Error::os(&format!("{} of a dma-buf", registering(len)), error);

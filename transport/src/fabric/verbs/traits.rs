@@ -8,7 +8,7 @@ use std::{fs, io, mem};
 use super::cm::CmId;
 use super::sys::{self, check, created, ibv_access_flags as access};
 use crate::contain::log;
-use crate::fabric::report;
+use crate::fabric::report::{self, DeviceReport};
 use crate::memory::Mapping;
 use crate::{Error, Result};
 
@@ -24,6 +24,9 @@ const MAX_READ_DEPTH: i32 = 16;
 
 /// `IBV_ACCESS_RELAXED_ORDERING`, which old headers lack.
 const RELAXED_ORDERING: access = access(1 << 20);
+
+/// The name of the choice of memory windows, in a device's report.
+const WINDOWS: &str = "memory windows";
 
 pub(super) struct Traits {
     pub name: String,
@@ -104,30 +107,28 @@ impl Traits {
         traits.note_windows(windows);
 
         // SAFETY: as above.
-        if unsafe { refuses_relaxed_ordering(domain) } {
-            traits.note(
-                "relaxed ordering",
-                Err("rdma-core refuses it; bulk memory is strictly ordered"),
-            );
+        let ordering = if unsafe { refuses_relaxed_ordering(domain) } {
+            Err("rdma-core refuses it; bulk memory is strictly ordered")
         } else {
             traits.bulk_ordering = RELAXED_ORDERING;
-            traits.note("relaxed ordering", Ok("asked for on bulk memory"));
-        }
-        traits.note(
-            "completion vectors",
-            match traits.completion_vectors {
-                1 => Err("the device has one, which all workers share".into()),
-                count => Ok(format!("workers take the device's {count} in turn")),
-            },
-        );
-        traits.note(
-            "quick teardown",
-            if traits.needs_reaping {
-                Err("the provider is not known to clean up, so each close polls its last completions first")
-            } else {
-                Ok("the provider cleans up a closed connection's completions")
-            },
-        );
+            Ok("asked for on bulk memory")
+        };
+        traits.note("relaxed ordering", ordering);
+
+        let vectors = match traits.completion_vectors {
+            1 => Err("the device has one, which all workers share".into()),
+            count => Ok(format!("workers take the device's {count} in turn")),
+        };
+        traits.note("completion vectors", vectors);
+
+        let teardown = if traits.needs_reaping {
+            Err(
+                "the provider is not known to clean up, so each close polls its last completions first",
+            )
+        } else {
+            Ok("the provider cleans up a closed connection's completions")
+        };
+        traits.note("quick teardown", teardown);
         Ok(traits)
     }
 
@@ -144,21 +145,16 @@ impl Traits {
     /// Notes the one cause of a loan without a window that the device does not give, unless another
     /// is known.
     pub fn note_loan_without_window(&self) {
-        if report::update(&self.name, |report| {
-            report.paths.get("memory windows").is_some_and(Result::is_ok)
-        }) {
-            self.note_windows(Err(
-                "the send queue was too full to try a longer bind than any before".into(),
-            ));
+        let are_used = |report: &mut DeviceReport| matches!(report.paths.get(WINDOWS), Some(Ok(_)));
+        if report::update(&self.name, are_used) {
+            let why = "the send queue was too full to try a longer bind than any before";
+            self.note_windows(Err(why.into()));
         }
     }
 
     pub fn note_windows(&self, outcome: Result<(), String>) {
         let outcome = outcome.map(|()| "a loan's bind goes in one chain with its request".into());
-        self.note(
-            "memory windows",
-            outcome.map_err(|why| why + "; such a loan is registered instead"),
-        );
+        self.note(WINDOWS, outcome.map_err(|why| why + "; such a loan is registered instead"));
     }
 }
 

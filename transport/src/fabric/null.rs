@@ -15,12 +15,10 @@ use super::rc::{
     self, Buffers, Failure, Limits, PoolLimits, Pools, Posting, Primed, Queues, Registration,
     Reservation, SendRequest, Window, WorkCompletion, WorkId,
 };
-use super::{Event, Id, Manager, PendingLink, Rejection, WorkerId};
+use super::{DeviceMeter, Event, Id, Manager, PendingLink, Rejection, WorkerId};
 use crate::address::Place;
-use crate::fabric::DeviceMeter;
-use crate::memory::Loan;
-use crate::memory::Mapping;
 use crate::memory::copy::copy;
+use crate::memory::{Loan, Mapping};
 use crate::os::lock::lock;
 use crate::os::wakeup::new_eventfd;
 use crate::ring::Ring;
@@ -110,15 +108,11 @@ impl Manager for NullDevice {
         may_be_lean: bool,
     ) -> Result<Features> {
         let pool = self.pools.get(worker, ring, PoolLimits::DEFAULT);
+        let depths = rc::queue_depths(ring, rc::operation_slots(false));
         let create = |_| Ok(CompletionQueue { entries: Mutex::default(), channel: new_eventfd()? });
         let (link, queue_pair) = Primed::new(QueuePair {
             buffers: Buffers::new(pool, ring, may_be_lean, 0, &register)?,
-            reservation: self.queues.reserve(
-                worker,
-                rc::queue_depths(ring, rc::operation_slots(false)),
-                usize::MAX,
-                create,
-            )?,
+            reservation: self.queues.reserve(worker, depths, usize::MAX, create)?,
             receives: Mutex::default(),
             peer: OnceLock::new(),
         })?;

@@ -193,8 +193,7 @@ impl Buffers {
 
     /// Whether the ring holds more than its share of the pool.
     pub(super) fn has_too_many_receives(&self) -> bool {
-        self.pool
-            .wants_back(Purpose::Receive, self.borrowed[Purpose::Receive as usize].load(Relaxed))
+        self.pool.wants_receives_back(self.borrowed[Purpose::Receive as usize].load(Relaxed))
     }
 
     /// Marks the slot of the packet that is lent out as not to be posted again.

@@ -29,7 +29,7 @@ const HAS_STASH: usize = 1 << (usize::BITS - 1);
 
 /// A completion queue, with the account of its entries that control and the worker share.
 pub(crate) struct Shared<C: ?Sized> {
-    capacity: usize,
+    pub(super) capacity: usize,
     /// Entries that may be in use, `retired` included.
     reserved: AtomicUsize,
     /// The entries of destroyed queue pairs. They count until the worker has seen the queue empty.
@@ -51,10 +51,6 @@ pub(super) struct State {
 }
 
 impl<C: CompletionQueue + ?Sized> Shared<C> {
-    pub fn capacity(&self) -> usize {
-        self.capacity
-    }
-
     /// Not zero if the queue must be polled through [`poll`](Self::poll), as when entries of destroyed
     /// queue pairs wait to be freed.
     #[inline]

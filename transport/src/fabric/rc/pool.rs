@@ -253,9 +253,9 @@ impl Pool {
         })
     }
 
-    /// Whether a connection that has borrowed `held` slots has more than its share.
-    pub(super) fn wants_back(&self, purpose: Purpose, held: usize) -> bool {
-        held > self.lendable(&lock_briefly(&self.state), purpose) + 1
+    /// Whether a connection that has borrowed `held` slots for receives has more than its share.
+    pub(super) fn wants_receives_back(&self, held: usize) -> bool {
+        held > self.lendable(&lock_briefly(&self.state), Purpose::Receive) + 1
     }
 
     pub(super) fn give_back(&self, purpose: Purpose, slot: Slot) {

@@ -221,13 +221,8 @@ impl QueuePoller {
         receivers.resize_with(receivers.len().max(id.seat() + 1), || None);
         let buffers = Handle::<dyn QueuePair, _>::to_part(queue_pair.clone(), |it| it.buffers());
         let (consumed, queue_pair) = ([id; BATCH], Handle::<dyn QueuePair>::new(queue_pair));
-        let earlier = receivers[id.seat()].replace(Box::new(Receiver {
-            key,
-            id,
-            queue_pair,
-            buffers,
-            consumed,
-        }));
+        let receiver = Receiver { key, id, queue_pair, buffers, consumed };
+        let earlier = receivers[id.seat()].replace(Box::new(receiver));
         debug_assert!(earlier.is_none(), "a seat is free only after its link is released");
     }
 
@@ -262,7 +257,7 @@ impl Poller for QueuePoller {
 
     fn drain(&mut self, key: Key) {
         if let Some(queue) = self.0.iter_mut().find(|queue| queue.seats.contains_key(&key)) {
-            queue.draining.insert(key, queue.shared.capacity() + BATCH);
+            queue.draining.insert(key, queue.shared.capacity + BATCH);
         }
     }
 

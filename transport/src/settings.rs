@@ -10,29 +10,114 @@ use crate::ring::Ring;
 use crate::tls::TlsSettings;
 use crate::{Error, ErrorKind, Result};
 
-/// How one side of a connection behaves. The two sides need not agree.
-///
-/// An [`Address`](crate::Address)'s query overrides them. Values are checked when the settings are
-/// used to listen or connect.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Settings {
-    pub(crate) window: Option<usize>,
-    pub(crate) shared_receives: Option<bool>,
-    pub(crate) slot_size: Option<usize>,
-    pub(crate) max_message_size: usize,
-    pub(crate) connect_timeout: Duration,
-    pub(crate) close_timeout: Duration,
-    pub(crate) keep_alive: Duration,
-    pub(crate) ack_timeout: Duration,
-    pub(crate) any_user: bool,
-    pub(crate) tos: Option<u8>,
-    pub(crate) source: Option<IpAddr>,
-    pub(crate) rails: usize,
-    pub(crate) idle: Option<Idle>,
-    pub(crate) control_core: Option<usize>,
-    pub(crate) tls: TlsSettings,
-    pub(crate) unencrypted_transfers: bool,
+/// Declares [`Settings`] from one line for each setting: `name(the setter's argument): the field's type = its default`.
+/// The settings of TLS have their setters only with that feature, so those are written out.
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident($value:ident: $given:ty): $kept:ty = $default:expr;)*) => {
+        /// How one side of a connection behaves. The two sides need not agree.
+        ///
+        /// An [`Address`](crate::Address)'s query overrides them. Values are checked when the settings are
+        /// used to listen or connect.
+        #[derive(Clone, Debug)]
+        #[must_use]
+        pub struct Settings {
+            $(pub(crate) $name: $kept,)*
+            pub(crate) tls: TlsSettings,
+            pub(crate) unencrypted_transfers: bool,
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($name: $default,)* tls: TlsSettings::default(), unencrypted_transfers: false }
+            }
+        }
+
+        impl Settings {
+            /// The defaults.
+            pub fn new() -> Self {
+                Self::default()
+            }
+
+            $(
+                $(#[$doc])*
+                pub fn $name(mut self, $value: $given) -> Self {
+                    self.$name = $value.into();
+                    self
+                }
+            )*
+        }
+    };
+}
+
+settings! {
+    /// How many packets the peer may send before it needs credit: 1 to 1,024.
+    ///
+    /// The default is 16 on `rdma` and 32 on the others.
+    window(packets: usize): Option<usize> = None;
+
+    /// Whether a worker's `rdma` connections after the first eight share their receive buffers.
+    ///
+    /// Such a connection locks 48 KiB and not 408. Its window is three packets while it is idle, and
+    /// grows up to [`window`](Self::window) while the peer has more to send. The default is to share,
+    /// unless `window` is set. If either side does not share, both windows of the connection are whole.
+    shared_receives(share: bool): Option<bool> = None;
+
+    /// The size of the largest packet: 64 to 65,535 bytes. Longer messages go in fragments.
+    ///
+    /// The default is 8,128 bytes on `rdma` and 16 KiB on the others.
+    slot_size(bytes: usize): Option<usize> = None;
+
+    /// The size of the largest message, up to 2 GiB. The lower of the two sides' limits applies in
+    /// both directions. The default is 64 MiB.
+    max_message_size(bytes: usize): usize = 64 << 20;
+
+    /// How long connecting may take in all, or a client may take over its handshake. The default
+    /// is 5 s.
+    connect_timeout(limit: Duration): Duration = Duration::from_secs(5);
+
+    /// How long closing waits for the peer to take what is still unsent. The default is 5 s.
+    close_timeout(limit: Duration): Duration = Duration::from_secs(5);
+
+    /// How soon a host that has vanished is noticed: at least 50 ms. The default is 5 s.
+    ///
+    /// The peer's device answers the probes, so a peer that is not polling is not dropped. A probe
+    /// has two fifths of the limit to be answered: keep that to several times the
+    /// [`ack_timeout`](Self::ack_timeout), or one lost packet ends the connection. On `tcp` the
+    /// kernel probes in whole seconds, so a limit under 5 s may be passed by up to one. It backs
+    /// off while the peer's window is closed, and then takes longer.
+    keep_alive(limit: Duration): Duration = Duration::from_secs(5);
+
+    /// How long an RDMA device waits before it sends a lost packet again, rounded up to
+    /// 4.096 µs × 2ⁿ. That is the least: a NIC may wait up to four times as long, or have a minimum
+    /// of its own. Eight losses in a row end the connection. The default gives 67 ms.
+    ack_timeout(limit: Duration): Duration = Duration::from_millis(60);
+
+    /// Lets an `shm` peer belong to another user. Both sides must allow it.
+    any_user(allow: bool): bool = false;
+
+    /// The traffic class of `rdma` and `tcp` packets: the DSCP times four, plus the ECN bits. On
+    /// RoCE the client's holds for both directions. By default it is the system's.
+    tos(tos: u8): Option<u8> = None;
+
+    /// The local address that a client connects from, and so its device. By default the route
+    /// decides.
+    source(address: IpAddr): Option<IpAddr> = None;
+
+    /// How many of the server's devices a client's bulk transfers on `rdma` may be striped over: 1 to 16.
+    /// The default is 1.
+    ///
+    /// The client makes a further queue pair to each of the other addresses that the server listens on, from
+    /// whichever device the route picks.
+    rails(count: usize): usize = 1;
+
+    /// Whether a waiting thread spins or sleeps. The default is to spin, but for the worker behind
+    /// a `SharedConnection`.
+    idle(idle: Idle): Option<Idle> = None;
+
+    /// Pins the fabric's control thread, which sets connections up and otherwise sleeps. A process
+    /// has one for each fabric, so the last choice holds. By default it may run wherever the
+    /// process may.
+    control_core(core: usize): Option<usize> = None;
 }
 
 /// Settings whose TLS every connection of the process takes, so that any test can run with TLS.
@@ -55,146 +140,7 @@ impl Idle {
     pub const SLEEP: Idle = Idle::SleepAfter(Duration::from_micros(50));
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            window: None,
-            shared_receives: None,
-            slot_size: None,
-            max_message_size: 64 << 20,
-            connect_timeout: Duration::from_secs(5),
-            close_timeout: Duration::from_secs(5),
-            keep_alive: Duration::from_secs(5),
-            ack_timeout: Duration::from_millis(60),
-            any_user: false,
-            tos: None,
-            source: None,
-            rails: 1,
-            idle: None,
-            control_core: None,
-            tls: TlsSettings::default(),
-            unencrypted_transfers: false,
-        }
-    }
-}
-
 impl Settings {
-    /// The defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// How many packets the peer may send before it needs credit: 1 to 1,024.
-    ///
-    /// The default is 16 on `rdma` and 32 on the others.
-    pub fn window(mut self, packets: usize) -> Self {
-        self.window = Some(packets);
-        self
-    }
-
-    /// Whether a worker's `rdma` connections after the first eight share their receive buffers.
-    ///
-    /// Such a connection locks 48 KiB and not 408. Its window is three packets while it is idle, and
-    /// grows up to [`window`](Self::window) while the peer has more to send. The default is to share,
-    /// unless `window` is set. If either side does not share, both windows of the connection are whole.
-    pub fn shared_receives(mut self, share: bool) -> Self {
-        self.shared_receives = Some(share);
-        self
-    }
-
-    /// The size of the largest packet: 64 to 65,535 bytes. Longer messages go in fragments.
-    ///
-    /// The default is 8,128 bytes on `rdma` and 16 KiB on the others.
-    pub fn slot_size(mut self, bytes: usize) -> Self {
-        self.slot_size = Some(bytes);
-        self
-    }
-
-    /// The size of the largest message, up to 2 GiB. The lower of the two sides' limits applies in
-    /// both directions. The default is 64 MiB.
-    pub fn max_message_size(mut self, bytes: usize) -> Self {
-        self.max_message_size = bytes;
-        self
-    }
-
-    /// How long connecting may take in all, or a client may take over its handshake. The default
-    /// is 5 s.
-    pub fn connect_timeout(mut self, limit: Duration) -> Self {
-        self.connect_timeout = limit;
-        self
-    }
-
-    /// How long closing waits for the peer to take what is still unsent. The default is 5 s.
-    pub fn close_timeout(mut self, limit: Duration) -> Self {
-        self.close_timeout = limit;
-        self
-    }
-
-    /// How soon a host that has vanished is noticed: at least 50 ms. The default is 5 s.
-    ///
-    /// The peer's device answers the probes, so a peer that is not polling is not dropped. A probe
-    /// has two fifths of the limit to be answered: keep that to several times the
-    /// [`ack_timeout`](Self::ack_timeout), or one lost packet ends the connection. On `tcp` the
-    /// kernel probes in whole seconds, so a limit under 5 s may be passed by up to one. It backs
-    /// off while the peer's window is closed, and then takes longer.
-    pub fn keep_alive(mut self, limit: Duration) -> Self {
-        self.keep_alive = limit;
-        self
-    }
-
-    /// How long an RDMA device waits before it sends a lost packet again, rounded up to
-    /// 4.096 µs × 2ⁿ. That is the least: a NIC may wait up to four times as long, or have a minimum
-    /// of its own. Eight losses in a row end the connection. The default gives 67 ms.
-    pub fn ack_timeout(mut self, limit: Duration) -> Self {
-        self.ack_timeout = limit;
-        self
-    }
-
-    /// Lets an `shm` peer belong to another user. Both sides must allow it.
-    pub fn any_user(mut self, allow: bool) -> Self {
-        self.any_user = allow;
-        self
-    }
-
-    /// The traffic class of `rdma` and `tcp` packets: the DSCP times four, plus the ECN bits. On
-    /// RoCE the client's holds for both directions. By default it is the system's.
-    pub fn tos(mut self, tos: u8) -> Self {
-        self.tos = Some(tos);
-        self
-    }
-
-    /// The local address that a client connects from, and so its device. By default the route
-    /// decides.
-    pub fn source(mut self, address: IpAddr) -> Self {
-        self.source = Some(address);
-        self
-    }
-
-    /// How many of the server's devices a client's bulk transfers on `rdma` may be striped over: 1 to 16.
-    /// The default is 1.
-    ///
-    /// The client makes a further queue pair to each of the other addresses that the server listens on, from
-    /// whichever device the route picks.
-    pub fn rails(mut self, count: usize) -> Self {
-        self.rails = count;
-        self
-    }
-
-    /// Whether a waiting thread spins or sleeps. The default is to spin, but for the worker behind
-    /// a `SharedConnection`.
-    pub fn idle(mut self, idle: Idle) -> Self {
-        self.idle = Some(idle);
-        self
-    }
-
-    /// Pins the fabric's control thread, which sets connections up and otherwise sleeps. A process
-    /// has one for each fabric, so the last choice holds. By default it may run wherever the
-    /// process may.
-    pub fn control_core(mut self, core: usize) -> Self {
-        self.control_core = Some(core);
-        self
-    }
-
     /// Connects only with TLS, and checks servers as `config` says. It needs the Cargo feature `tls`.
     ///
     /// The configuration must allow TLS 1.3 and `TLS13_AES_128_GCM_SHA256`, though it may prefer another cipher. Its

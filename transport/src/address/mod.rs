@@ -167,14 +167,12 @@ impl Address {
     #[doc(hidden)]
     pub fn with_tls_name(&self, settings: &Settings) -> Self {
         let tls = self.apply(settings).tls;
-        let name = (tls.is_wanted() && tls.name.is_none())
-            .then(|| format!("tls_name={}", self.host_for_tls()));
-        let pairs: Vec<_> = Some(self.query.clone())
-            .filter(|query| !query.is_empty())
-            .into_iter()
-            .chain(name)
-            .collect();
-        Self::new(self.scheme, self.place.clone(), pairs.join("&"))
+        if !tls.is_wanted() || tls.name.is_some() {
+            return self.clone();
+        }
+        let separator = if self.query.is_empty() { "" } else { "&" };
+        let query = format!("{}{separator}tls_name={}", self.query, self.host_for_tls());
+        Self::new(self.scheme, self.place.clone(), query)
     }
 
     /// Returns the address of a socket on the same fabric, with the same query.

@@ -15,7 +15,7 @@ use crate::address::{Address, Place};
 use crate::connect::Protocol;
 use crate::control::{ConnectionId, Control, Gate, Listening, Request};
 use crate::host::Host;
-use crate::tls::Acceptor;
+use crate::tls::Starter;
 use crate::{Result, Settings};
 
 /// An address that is listened on, until this is dropped.
@@ -49,7 +49,7 @@ impl Binding {
         let prepare = |address: &Address| {
             let settings = address.apply(settings);
             address.check_for_listening()?;
-            let tls = settings.tls.is_wanted().then(|| Acceptor::new(&settings.tls)).transpose()?;
+            let tls = settings.has_tls().then(|| Starter::server(&settings.tls)).transpose()?;
             Ok(((host.control(address, &settings)?, tls), host.look_up_place(address.place())?))
         };
         let (mut controls, mut wanted) = (Vec::new(), Vec::new());

@@ -3,23 +3,22 @@
 //! The worker knows a connect by one connection id, which belongs to the race while that lasts.
 //! Each attempt has an id of its own, and the winner takes the connect's as it is handed over.
 
-use std::sync::Arc;
-
 use super::driver::{Driver, Record};
 use super::{ConnectionId, Dialling, Notice, Request};
+use crate::Result;
 use crate::address::Place;
 use crate::connect::{Dial, Greeting, Input, Machine, Race, RaceAction, Rank};
 use crate::contain::log;
 use crate::fabric::Manager;
 use crate::terms::Features;
 use crate::time::Time;
-use crate::{Result, tls};
+use crate::tls::Starter;
 
 /// A connect that no attempt has won yet.
 pub(super) struct Connect {
     race: Race,
     request: Dialling,
-    tls: Option<Arc<tls::Dialler>>,
+    tls: Option<Starter>,
     deadline: Time,
     due: Time,
     /// The connection ids of the attempts that have been started, by rank.
@@ -39,10 +38,8 @@ pub(super) type Outcome = (Attempt, Result<()>);
 impl<M: Manager> Driver<M> {
     pub(super) fn dial(&mut self, connection_id: ConnectionId, request: Dialling, now: Time) {
         let Dialling { settings, address, .. } = &request;
-        let tls = settings
-            .tls
-            .is_wanted()
-            .then(|| tls::Dialler::new(&settings.tls, &address.host_for_tls()).map(Arc::new));
+        let tls =
+            settings.has_tls().then(|| Starter::client(&settings.tls, &address.host_for_tls()));
         let tls = match tls.transpose() {
             Ok(tls) => tls,
             Err(cause) => return request.worker.post(Notice::Ended(connection_id, cause)),
@@ -131,7 +128,7 @@ impl<M: Manager> Driver<M> {
         let connection_id = ConnectionId::new();
         connect.attempts.push(connection_id);
         let mut connection = Record::new(connection_id, machine, address.clone(), settings.clone());
-        connection.dialler = connect.tls.clone();
+        connection.starter = connect.tls.clone();
         (connection.worker, connection.attempt) = (Some(worker.clone()), Some(attempt));
         self.run(connection, actions, now);
     }

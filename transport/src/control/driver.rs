@@ -1,7 +1,6 @@
 //! Joins the state machines of one fabric's connections to that fabric's manager.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::dialling::{Attempt, Connect, Outcome};
@@ -14,7 +13,8 @@ use crate::fabric::{Event, Id, Manager};
 use crate::permit::Permit;
 use crate::terms::{Features, Side};
 use crate::time::{Time, Timers};
-use crate::{Error, Result, Settings, tls};
+use crate::tls::{Handshake, Starter};
+use crate::{Error, Result, Settings};
 
 /// Requests, events and timers each get this many steps in a turn, so none starves the others.
 const BATCH: usize = 64;
@@ -65,9 +65,9 @@ pub(super) struct Record {
     /// Counts a server's connection among the handshakes under way.
     handshake: Option<Permit>,
     /// What starts a client's TLS handshake.
-    pub dialler: Option<Arc<tls::Dialler>>,
+    pub starter: Option<Starter>,
     /// The TLS handshake, for as long as it can take bytes.
-    tls: Option<Box<tls::Handshake>>,
+    tls: Option<Box<Handshake>>,
     /// Whether a server's connection has TLS and no sealed packets yet. That lasts if its handshake fails.
     is_securing: bool,
 }
@@ -274,11 +274,7 @@ impl<M: Manager> Driver<M> {
             }
             Action::HandOver { hello, welcome } => {
                 welcome.expect_tls(Side::Server, hello.features.has_tls)?;
-                connection.tls = connection
-                    .dialler
-                    .take()
-                    .map(|dialler| dialler.start().map(Box::new))
-                    .transpose()?;
+                connection.tls = connection.starter.take().map(|tls| tls.start()).transpose()?;
                 self.hand_over(connection, &hello, welcome, None)?;
                 connection.continue_tls(&[]);
                 return Ok(Some(Input::HandedOver));
@@ -323,8 +319,7 @@ impl<M: Manager> Driver<M> {
         hello.expect_tls(Side::Client, listening.tls.is_some())?;
         let admission =
             listening.gate.admit(&hello.payload, self.manager.numa_node(connection.id()))?;
-        connection.tls =
-            listening.tls.as_ref().map(|acceptor| acceptor.start().map(Box::new)).transpose()?;
+        connection.tls = listening.tls.as_ref().map(Starter::start).transpose()?;
         connection.is_securing = connection.tls.is_some();
 
         let (ring, worker) = (connection.settings.ring(M::RING), admission.worker.worker_id());
@@ -425,7 +420,7 @@ impl Record {
             worker: None,
             permit: None,
             handshake: None,
-            dialler: None,
+            starter: None,
             tls: None,
             is_securing: false,
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::MailboxSender;
 use crate::connect::{Protocol, Refusal};
 use crate::permit::Permit;
-use crate::tls::Acceptor;
+use crate::tls::Starter;
 use crate::{Address, Result, Settings};
 
 /// Decides whether a client may connect, and to which worker. It runs on the control thread.
@@ -41,5 +41,5 @@ pub(crate) struct Listening {
     pub settings: Settings,
     pub protocol: Protocol,
     pub gate: Arc<dyn Gate>,
-    pub tls: Option<Acceptor>,
+    pub tls: Option<Starter>,
 }

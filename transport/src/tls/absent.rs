@@ -4,9 +4,7 @@ use super::{HandshakeStep, TlsSettings};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone)]
-pub(crate) enum Acceptor {}
-
-pub(crate) enum Dialler {}
+pub(crate) enum Starter {}
 
 pub(crate) enum Handshake {}
 
@@ -17,22 +15,16 @@ fn unsupported() -> Error {
     Error::new(ErrorKind::Unsupported, "this build has no TLS; rebuild with `--features tls`")
 }
 
-impl Acceptor {
-    pub fn new(_: &TlsSettings) -> Result<Self> {
+impl Starter {
+    pub fn client(_: &TlsSettings, _host: &str) -> Result<Self> {
         Err(unsupported())
     }
 
-    pub fn start(&self) -> Result<Handshake> {
-        match *self {}
-    }
-}
-
-impl Dialler {
-    pub fn new(_: &TlsSettings, _host: &str) -> Result<Self> {
+    pub fn server(_: &TlsSettings) -> Result<Self> {
         Err(unsupported())
     }
 
-    pub fn start(&self) -> Result<Handshake> {
+    pub fn start(&self) -> Result<Box<Handshake>> {
         match *self {}
     }
 }

@@ -4,7 +4,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
 
 use rustls::pki_types::ServerName;
-use rustls::quic::{ClientConnection, ServerConnection, Version};
+use rustls::quic::{ClientConnection, Connection, ServerConnection, Version};
 use rustls::server::ProducesTickets;
 use rustls::{ClientConfig, ServerConfig};
 
@@ -80,16 +80,21 @@ impl TlsSettings {
     }
 }
 
-/// Starts the handshakes of one connect.
-pub(crate) struct Dialler {
-    config: Arc<ClientConfig>,
-    name: ServerName<'static>,
+/// Starts the handshakes of one connect, or of one listener.
+#[derive(Clone)]
+pub(crate) struct Starter(Role);
+
+#[derive(Clone)]
+enum Role {
+    Client(Arc<ClientConfig>, ServerName<'static>),
+    Server(Arc<ServerConfig>),
+    ServerWithFiles(Arc<Mutex<ServerFiles>>),
 }
 
-impl Dialler {
+impl Starter {
     /// Reads the files, if there are any. The server's certificate must be for `host`, unless the settings
     /// have a name.
-    pub fn new(settings: &TlsSettings, host: &str) -> Result<Self> {
+    pub fn client(settings: &TlsSettings, host: &str) -> Result<Self> {
         let config = match &settings.client {
             Some(_) if settings.has_files() => return Err(both_given()),
             None if settings.has_files() => adapt_client(Files::read(settings)?.client()?),
@@ -106,50 +111,37 @@ impl Dialler {
                 "{name:?} cannot be in a certificate; set `tls_name` to a DNS name or an IP address"
             ))
         };
-        Ok(Self { config, name: name.to_owned().try_into().map_err(not_a_name)? })
+        Ok(Self(Role::Client(config, name.to_owned().try_into().map_err(not_a_name)?)))
     }
 
-    pub fn start(&self) -> Result<Handshake> {
-        let started =
-            ClientConnection::new(self.config.clone(), Version::V1, self.name.clone(), Vec::new());
-        Ok(Handshake::new(started.map_err(unusable)?.into()))
-    }
-}
-
-/// Starts the handshakes of one listener.
-#[derive(Clone)]
-pub(crate) struct Acceptor(Arc<Mutex<Source>>);
-
-enum Source {
-    Config(Arc<ServerConfig>),
-    Files(Box<ServerFiles>),
-}
-
-impl Acceptor {
-    /// Reads the files, if there are any.
-    pub fn new(settings: &TlsSettings) -> Result<Self> {
-        let source = match &settings.server {
-            Some(_) if settings.has_files() => return Err(both_given()),
-            None if settings.has_files() => Source::Files(Box::new(ServerFiles::new(settings)?)),
-            Some(config) => accept(config.0.clone()).map(|_| Source::Config(config.0.clone()))?,
-            None => {
-                return Err(invalid(
-                    "the settings ask for TLS, but have no certificate to serve with; add `tls_cert` and `tls_key`, or a server's configuration",
-                ));
+    /// Reads the files, if there are any. A configuration is tried at once, so that a bad one fails the listen.
+    pub fn server(settings: &TlsSettings) -> Result<Self> {
+        match &settings.server {
+            Some(_) if settings.has_files() => Err(both_given()),
+            None if settings.has_files() => {
+                let files = ServerFiles::new(settings)?;
+                Ok(Self(Role::ServerWithFiles(Arc::new(Mutex::new(files)))))
             }
+            Some(config) => {
+                let starter = Self(Role::Server(config.0.clone()));
+                starter.start().map(|_| starter)
+            }
+            None => Err(invalid(
+                "the settings ask for TLS, but have no certificate to serve with; add `tls_cert` and `tls_key`, or a server's configuration",
+            )),
+        }
+    }
+
+    pub fn start(&self) -> Result<Box<Handshake>> {
+        let serve =
+            |config| ServerConnection::new(config, Version::V1, Vec::new()).map(Connection::from);
+        let started = match self.0.clone() {
+            Role::Client(config, name) => {
+                ClientConnection::new(config, Version::V1, name, Vec::new()).map(Connection::from)
+            }
+            Role::Server(config) => serve(config),
+            Role::ServerWithFiles(files) => serve(adapt_server(lock(&files).config())),
         };
-        Ok(Self(Arc::new(Mutex::new(source))))
+        Ok(Box::new(Handshake::new(started.map_err(unusable)?)))
     }
-
-    pub fn start(&self) -> Result<Handshake> {
-        accept(match &mut *lock(&self.0) {
-            Source::Config(config) => config.clone(),
-            Source::Files(files) => adapt_server(files.config()),
-        })
-    }
-}
-
-fn accept(config: Arc<ServerConfig>) -> Result<Handshake> {
-    let started = ServerConnection::new(config, Version::V1, Vec::new());
-    Ok(Handshake::new(started.map_err(unusable)?.into()))
 }

@@ -23,14 +23,10 @@ mod renewal;
 mod settings;
 
 #[cfg(not(feature = "tls"))]
-pub(crate) use self::absent::{Acceptor, Dialler, Handshake, PacketKey};
+pub(crate) use self::absent::{Handshake, PacketKey, Starter};
 pub(crate) use self::settings::TlsSettings;
 #[cfg(feature = "tls")]
-pub(crate) use self::{
-    config::{Acceptor, Dialler},
-    handshake::Handshake,
-    key::PacketKey,
-};
+pub(crate) use self::{config::Starter, handshake::Handshake, key::PacketKey};
 use crate::{Error, ErrorKind, Result};
 
 /// What sealing adds to a packet. It is the same for every cipher of TLS 1.3 that QUIC allows.

@@ -57,7 +57,7 @@ pub fn packets(mut data: &[u8]) {
                 Frame::Whole(bytes) => Some(bytes.to_vec()),
                 Frame::Fragment(fragment) => {
                     let is_wanted = fragment.total != Some(100);
-                    channel.reassemble(fragment, is_wanted)?.map(|message| message.bytes)
+                    channel.reassembly.add(fragment, is_wanted)?.map(|message| message.bytes)
                 }
             };
             if let Some(mut message) = message {

@@ -23,7 +23,7 @@ use self::credits::{Credits, Resize};
 use self::departure::Departure;
 use self::outbound::Outbound;
 pub use self::outbound::{Lane, Payload};
-use self::packet::{FRAME_PREFIX_BYTES, Fragment, Frames, Header, Kind, whole_prefix};
+use self::packet::{FRAME_PREFIX_BYTES, Frames, Header, Kind, whole_prefix};
 pub use self::reassembly::Assembled;
 use self::reassembly::Reassembly;
 use crate::fabric::Sender;
@@ -46,7 +46,8 @@ enum Sending {
 pub(crate) struct Channel {
     credits: Credits,
     outbound: Outbound,
-    reassembly: Reassembly,
+    /// The long messages that are arriving. They have no part in credits or in steadiness.
+    pub reassembly: Reassembly,
     max_message_bytes: usize,
     next_stamp: u32,
     expected_stamp: u32,
@@ -360,22 +361,6 @@ impl Channel {
         Ok(())
     }
 
-    /// Returns the message if this fragment completes it. `is_wanted` counts only for a first
-    /// fragment.
-    pub fn reassemble(
-        &mut self,
-        fragment: Fragment<'_>,
-        is_wanted: bool,
-    ) -> Result<Option<Assembled>> {
-        self.reassembly.add(fragment, is_wanted)
-    }
-
-    /// The whole length of the messages that have begun to arrive, and are wanted.
-    #[inline]
-    pub fn arriving_bytes(&self) -> usize {
-        self.reassembly.bytes()
-    }
-
     /// A number that changes with each packet that is sent or received.
     pub fn progress(&self) -> u32 {
         self.next_stamp.wrapping_add(self.expected_stamp)
@@ -405,10 +390,6 @@ impl Channel {
     #[inline]
     pub fn lacks_credits(&self) -> bool {
         self.outbound.bytes() > 0 && !self.credits.can_send_data()
-    }
-
-    pub fn is_mid_message(&self) -> bool {
-        !self.reassembly.is_idle()
     }
 
     #[inline]

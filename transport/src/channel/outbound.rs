@@ -51,6 +51,7 @@ const MAX_SPARE_PACKETS: usize = 8;
 /// What an idle connection keeps, so that its next small message allocates nothing either.
 const IDLE_PACKET_BYTES: usize = 256;
 
+#[derive(Default)]
 pub(super) struct Outbound {
     /// The room for frames in one packet.
     max_frame_bytes: usize,
@@ -94,17 +95,7 @@ impl Packet {
 
 impl Outbound {
     pub fn new(packet_bytes: usize) -> Self {
-        Self {
-            max_frame_bytes: packet_bytes - Header::BYTES,
-            current: Vec::new(),
-            closed: VecDeque::new(),
-            closed_sent: 0,
-            spare: Vec::new(),
-            lanes: VecDeque::new(),
-            tracks_in_use: [false; TRACKS],
-            fragment_is_next: false,
-            backlog_bytes: 0,
-        }
+        Self { max_frame_bytes: packet_bytes - Header::BYTES, ..Self::default() }
     }
 
     /// Roughly the memory that waits here. It is zero only when nothing does.

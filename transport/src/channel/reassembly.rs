@@ -11,7 +11,7 @@ const PROOF_BYTES: usize = 256 << 10;
 /// How much is kept of a message that is not wanted: enough for any header.
 const START_BYTES: usize = 64;
 
-pub(super) struct Reassembly {
+pub(crate) struct Reassembly {
     tracks: [Option<Partial>; TRACKS],
     max_message_bytes: usize,
     /// The whole length of the messages that are being kept.

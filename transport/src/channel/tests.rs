@@ -104,9 +104,12 @@ impl End {
         while let Some(frame) = frames.next().unwrap() {
             let message = match frame {
                 Frame::Whole(bytes) => Some(bytes.to_vec()),
-                Frame::Fragment(fragment) => {
-                    self.channel.reassemble(fragment, true).unwrap().map(|message| message.bytes)
-                }
+                Frame::Fragment(fragment) => self
+                    .channel
+                    .reassembly
+                    .add(fragment, true)
+                    .unwrap()
+                    .map(|message| message.bytes),
             };
             if let Some(message) = message {
                 self.received.entry(message[0]).or_default().push(message);
@@ -271,7 +274,7 @@ fn each_lie_about_a_length_a_credit_or_a_fragment_is_caught() {
                     None => channel.receive(&packet, &mut Wire::default())?.unwrap(),
                 };
                 while let Some(Frame::Fragment(fragment)) = frames.next()? {
-                    channel.reassemble(fragment, true)?;
+                    channel.reassembly.add(fragment, true)?;
                 }
                 Ok::<_, Error>(())
             });

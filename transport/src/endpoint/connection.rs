@@ -178,7 +178,7 @@ impl Connection {
         fragment: Fragment<'_>,
         is_wanted: bool,
     ) -> Result<Option<Assembled>> {
-        self.channel.reassemble(fragment, is_wanted)
+        self.channel.reassembly.add(fragment, is_wanted)
     }
 
     /// Queues a small message for the next flush, and returns whether it could. If not, use
@@ -441,12 +441,12 @@ impl Connection {
     /// The whole length of the long messages that have begun to arrive, and are wanted.
     #[inline]
     pub fn arriving_bytes(&self) -> usize {
-        self.channel.arriving_bytes()
+        self.channel.reassembly.bytes()
     }
 
     /// Whether part of a message has arrived.
     pub fn is_mid_message(&self) -> bool {
-        self.channel.is_mid_message()
+        !self.channel.reassembly.is_idle()
     }
 
     /// Whether most of the peer's window is free.

@@ -1,12 +1,12 @@
 //! How the library writes a simulation's history. Outside a simulation nothing here does anything, and
 //! without the feature `sim` it takes no instruction and no byte.
 
-use super::simulated::{SimulatedThread, with_installed};
+use super::simulated::{SimulatedThread, with_thread};
 use crate::Address;
 
 #[inline(always)]
 fn if_recorded<T>(write: impl FnOnce(&dyn SimulatedThread) -> T) -> Option<T> {
-    with_installed(|host| host.simulation().filter(|thread| thread.is_recorded()).map(write))?
+    with_thread(|thread| thread.is_recorded().then(|| write(thread)))?
 }
 
 /// Adds a line to the history, for the calling thread.
@@ -55,7 +55,7 @@ impl Unfinished {
     pub fn end(&mut self, _how: impl FnOnce() -> String) {
         #[cfg(feature = "sim")]
         if let Some(number) = self.number.take() {
-            with_installed(|host| host.simulation().map(|thread| thread.end(number, &_how())));
+            with_thread(|thread| thread.end(number, &_how()));
         }
     }
 }

@@ -29,6 +29,12 @@ pub(super) fn with_installed<T>(_: impl FnOnce(&Host) -> T) -> Option<T> {
     None
 }
 
+/// Lends the calling thread to `read`, if it is a simulated one.
+#[inline(always)]
+pub(super) fn with_thread<T>(read: impl FnOnce(&dyn SimulatedThread) -> T) -> Option<T> {
+    with_installed(|host| host.simulation().map(read))?
+}
+
 /// What a simulated thread says as it lets the others run. It decides how far time may then move.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Pause {

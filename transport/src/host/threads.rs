@@ -5,7 +5,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::{Host, Pause, simulated};
+use super::simulated::with_thread;
+use super::{Host, Pause};
 use crate::os::lock::lock;
 use crate::time::{Nanos, Time};
 use crate::{Error, ErrorKind, Result};
@@ -39,9 +40,7 @@ impl Thread {
         match self.0 {
             Handle::Real(handle) => _ = handle.join(),
             Handle::Simulated { ended, .. } => {
-                _ = ended
-                    .into_inner()
-                    .map(|ended| Host::current().wait_within(&ended, Duration::MAX))
+                _ = Host::current().wait_within(&lock(&ended), Duration::MAX)
             }
         }
     }
@@ -140,22 +139,18 @@ impl Host {
     /// in case its earlier unwinding was caught as a handler's panic.
     #[inline(always)]
     pub fn unwind_if_crashed() {
-        simulated::with_installed(|host| {
-            host.simulation().map(|thread| thread.unwind_if_crashed())
-        });
+        with_thread(|thread| thread.unwind_if_crashed());
     }
 
     /// Whether the calling thread is a simulated one whose host has crashed.
     pub fn has_crashed() -> bool {
-        simulated::with_installed(|host| {
-            host.simulation().is_some_and(|thread| thread.has_crashed())
-        }) == Some(true)
+        with_thread(|thread| thread.has_crashed()) == Some(true)
     }
 
     /// Fails for a simulated thread that unwinds. No other thread would run while its destructors waited for one.
     #[inline(always)]
     pub fn check_is_not_unwinding() -> Result<()> {
-        if simulated::with_installed(|_| thread::panicking()) == Some(true) {
+        if with_thread(|_| thread::panicking()) == Some(true) {
             return Err(Error::new(
                 ErrorKind::Cancelled,
                 "the simulated thread is unwinding, after a crash or a panic",
@@ -167,9 +162,7 @@ impl Host {
     /// Takes the news of a panic in the user's code, and returns whether a simulation has dealt with it.
     #[inline(always)]
     pub fn note_panic(message: &str) -> bool {
-        simulated::with_installed(|host| {
-            host.simulation().is_some_and(|thread| thread.note_panic(message))
-        }) == Some(true)
+        with_thread(|thread| thread.note_panic(message)) == Some(true)
     }
 }
 

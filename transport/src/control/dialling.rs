@@ -52,16 +52,20 @@ impl<M: Manager> Driver<M> {
         self.settle_races(now);
     }
 
-    pub(super) fn step_race(&mut self, connection_id: ConnectionId, input: Input, now: Time) {
+    /// Gives an input to the race of this id while that lasts, and afterwards to the connection.
+    pub(super) fn step(&mut self, connection_id: ConnectionId, input: Input, now: Time) {
         if let Some(mut connect) = self.connects.remove(&connection_id) {
             let actions = connect.race.step(input, now);
             self.run_race(connection_id, connect, actions, now);
+        } else {
+            self.step_connection(connection_id, input, now);
         }
+        self.settle_races(now);
     }
 
     /// Tells races how their attempts have ended. It must run before the next request, event or
     /// timer, so that a winner's rivals are gone before they can win too.
-    pub(super) fn settle_races(&mut self, now: Time) {
+    fn settle_races(&mut self, now: Time) {
         while let Some((Attempt { connect: connection_id, rank }, outcome)) =
             self.outcomes.pop_front()
         {

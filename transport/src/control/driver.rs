@@ -9,7 +9,7 @@ use super::{Claim, ConnectionId, Control, Listening, Request};
 use crate::address::{Address, Place};
 use crate::connect::{Action, Greeting, Input, Machine, Refusal};
 use crate::contain::log;
-use crate::fabric::{Event, Id, Manager};
+use crate::fabric::{Event, Id, Manager, WorkerId};
 use crate::permit::Permit;
 use crate::terms::{Features, Side};
 use crate::time::{Time, Timers};
@@ -62,14 +62,13 @@ pub(super) struct Record {
     listener: Option<ConnectionId>,
     pub worker: Option<MailboxSender>,
     permit: Option<Permit>,
-    /// Counts a server's connection among the handshakes under way.
+    /// Counts a server's connection among the handshakes under way. With TLS that lasts until its packets are
+    /// sealed, and so to its end if the TLS handshake fails.
     handshake: Option<Permit>,
     /// What starts a client's TLS handshake.
     pub starter: Option<Starter>,
     /// The TLS handshake, for as long as it can take bytes.
     tls: Option<Box<Handshake>>,
-    /// Whether a server's connection has TLS and no sealed packets yet. That lasts if its handshake fails.
-    is_securing: bool,
 }
 
 impl<M: Manager> Driver<M> {
@@ -86,10 +85,6 @@ impl<M: Manager> Driver<M> {
             rng: fastrand::Rng::with_seed(seed),
             has_warned_of_mtu: false,
         }
-    }
-
-    pub fn manager(&self) -> &M {
-        &self.manager
     }
 
     /// Whether it has no listener, connect or connection.
@@ -139,14 +134,17 @@ impl<M: Manager> Driver<M> {
             Request::DeviceAddresses(reply) => _ = reply.send(self.manager.device_addresses()),
             Request::Registrars(reply) => _ = reply.send(self.manager.registrars()),
             Request::Step(input) => self.step(connection_id, input, now),
-            Request::Secured => {
-                self.connections.get_mut(&connection_id).into_iter().for_each(Record::finish_tls)
+            Request::Handshake(bytes) => {
+                if let Some(connection) = self.connections.get_mut(&connection_id) {
+                    connection.continue_tls(&bytes);
+                }
             }
-            Request::Handshake(bytes) => self
-                .connections
-                .get_mut(&connection_id)
-                .into_iter()
-                .for_each(|connection| connection.continue_tls(&bytes)),
+            Request::Secured => {
+                if let Some(connection) = self.connections.get_mut(&connection_id) {
+                    debug_assert!(!connection.machine.is_answering(), "data has arrived before");
+                    (connection.tls, connection.handshake) = (None, None);
+                }
+            }
         }
     }
 
@@ -210,15 +208,6 @@ impl<M: Manager> Driver<M> {
         self.run(connection, actions, now);
     }
 
-    fn step(&mut self, connection_id: ConnectionId, input: Input, now: Time) {
-        if self.connects.contains_key(&connection_id) {
-            self.step_race(connection_id, input, now);
-        } else {
-            self.step_connection(connection_id, input, now);
-        }
-        self.settle_races(now);
-    }
-
     pub(super) fn step_connection(&mut self, connection_id: ConnectionId, input: Input, now: Time) {
         if let Some(mut connection) = self.connections.remove(&connection_id) {
             let actions = connection.machine.step(input, now);
@@ -239,7 +228,9 @@ impl<M: Manager> Driver<M> {
         }
         let deadline = connection.machine.deadline();
         self.timers.reset(connection.connection_id, &mut connection.due, deadline);
-        connection.review_handshake();
+        if !connection.machine.is_answering() && !connection.settings.has_tls() {
+            connection.handshake = None;
+        }
         if !connection.machine.is_done() {
             self.connections.insert(connection.connection_id, connection);
         }
@@ -255,13 +246,7 @@ impl<M: Manager> Driver<M> {
             }
             Action::Connect(mut hello) => {
                 let worker = connection.worker().worker_id();
-                let may_be_lean = connection.settings.may_be_lean();
-                hello.features = connection.offer(self.manager.prepare(
-                    connection.id(),
-                    worker,
-                    hello.ring,
-                    may_be_lean,
-                )?);
+                hello.features = self.prepare(connection, worker, true)?;
                 self.destroy(connection.retired.take());
                 self.manager.connect(connection.id(), &hello.encode(Side::Client))?;
                 let patience = self.manager.patience(connection.id());
@@ -274,7 +259,8 @@ impl<M: Manager> Driver<M> {
             }
             Action::HandOver { hello, welcome } => {
                 welcome.expect_tls(Side::Server, hello.features.has_tls)?;
-                connection.tls = connection.starter.take().map(|tls| tls.start()).transpose()?;
+                connection.tls =
+                    connection.starter.take().as_ref().map(Starter::start).transpose()?;
                 self.hand_over(connection, &hello, welcome, None)?;
                 connection.continue_tls(&[]);
                 return Ok(Some(Input::HandedOver));
@@ -320,18 +306,11 @@ impl<M: Manager> Driver<M> {
         let admission =
             listening.gate.admit(&hello.payload, self.manager.numa_node(connection.id()))?;
         connection.tls = listening.tls.as_ref().map(Starter::start).transpose()?;
-        connection.is_securing = connection.tls.is_some();
 
-        let (ring, worker) = (connection.settings.ring(M::RING), admission.worker.worker_id());
-        let may_be_lean = connection.settings.may_be_lean() && hello.features.can_grow;
+        let worker = admission.worker.worker_id();
         let welcome = Greeting {
-            ring,
-            features: connection.offer(self.manager.prepare(
-                connection.id(),
-                worker,
-                ring,
-                may_be_lean,
-            )?),
+            ring: connection.settings.ring(M::RING),
+            features: self.prepare(connection, worker, hello.features.can_grow)?,
             max_message_bytes: connection.settings.max_message_size as u32,
             payload: admission.payload,
             as_received: Default::default(),
@@ -340,6 +319,20 @@ impl<M: Manager> Driver<M> {
         (connection.worker, connection.permit) = (Some(admission.worker), Some(admission.permit));
         self.hand_over(connection, &welcome, hello, Some(admission.tag))?;
         Ok(welcome)
+    }
+
+    /// Makes the queue pair, and returns what to offer the peer: the fabric's features, and those of TLS.
+    fn prepare(
+        &mut self,
+        connection: &Record,
+        worker: WorkerId,
+        may_grow: bool,
+    ) -> Result<Features> {
+        let settings = &connection.settings;
+        let (ring, may_be_lean) = (settings.ring(M::RING), settings.may_be_lean() && may_grow);
+        let features = self.manager.prepare(connection.id(), worker, ring, may_be_lean)?;
+        let has_tls = settings.has_tls();
+        Ok(Features { has_tls, allows_one_sided: has_tls && !settings.seals_loans(), ..features })
     }
 
     /// Gives the link to the worker. From here on, nothing is destroyed until the worker lets go.
@@ -351,9 +344,9 @@ impl<M: Manager> Driver<M> {
         tag: Option<u64>,
     ) -> Result<()> {
         let side = if tag.is_some() { Side::Server } else { Side::Client };
-        let (terms, mut greetings) =
-            (ours.agree(side, &theirs), [ours.encode(side), theirs.as_received.0]);
-        greetings.rotate_left(usize::from(side == Side::Server));
+        let terms = ours.agree(side, &theirs);
+        let (sent, heard) = (ours.encode(side), theirs.as_received.0);
+        let greetings = if side == Side::Client { [sent, heard] } else { [heard, sent] }.concat();
         let link = self.manager.link(connection.id(), &terms)?;
         if let Some(mtu) = terms.narrow_mtu()
             && !std::mem::replace(&mut self.has_warned_of_mtu, true)
@@ -377,8 +370,7 @@ impl<M: Manager> Driver<M> {
             certificates: Default::default(),
         };
         let settings = connection.settings.clone();
-        let adoption =
-            Adoption { link, claim, terms, settings, opened, greetings: greetings.concat() };
+        let adoption = Adoption { link, claim, terms, settings, opened, greetings };
         connection.worker().post(Notice::Adopt(Box::new(adoption)));
         Ok(())
     }
@@ -422,14 +414,7 @@ impl Record {
             handshake: None,
             starter: None,
             tls: None,
-            is_securing: false,
         }
-    }
-
-    /// Adds what the settings say of TLS to the features of the fabric.
-    fn offer(&self, features: Features) -> Features {
-        let has_tls = self.settings.tls.is_wanted();
-        Features { has_tls, allows_one_sided: has_tls && !self.settings.seals_loans(), ..features }
     }
 
     /// Gives the TLS handshake the peer's next bytes, and tells the worker what has come of them.
@@ -445,15 +430,6 @@ impl Record {
             step.outcome.as_ref().is_some_and(|outcome| outcome.is_err() || self.listener.is_some())
         });
         self.worker().post(Notice::Handshake(self.connection_id, Box::new(step)));
-    }
-
-    fn finish_tls(&mut self) {
-        (self.tls, self.is_securing) = (None, false);
-        self.review_handshake();
-    }
-
-    fn review_handshake(&mut self) {
-        self.handshake.take_if(|_| !self.machine.is_answering() && !self.is_securing);
     }
 
     fn id(&self) -> Id {

@@ -31,10 +31,8 @@ pub(crate) fn spawn(manager: impl Pollable) -> Result<Control> {
             }
             let due = Some(driver.next_deadline()).filter(|due| *due != Time::NEVER);
             let timeout = due.and_then(|due| due.since(clock.now()).try_into().ok());
-            let mut sources = [
-                PollFd::new(&eventfd, PollFlags::IN),
-                PollFd::new(driver.manager(), PollFlags::IN),
-            ];
+            let mut sources =
+                [PollFd::new(&eventfd, PollFlags::IN), PollFd::new(&driver.manager, PollFlags::IN)];
             // An interrupted or needless wake-up costs only a turn.
             let _ = poll(&mut sources, timeout.as_ref());
             wakeup::clear(&eventfd);

@@ -46,29 +46,23 @@ impl Binding {
         gate: Arc<dyn Gate>,
     ) -> Result<Vec<Self>> {
         let host = Host::current();
-        let prepare = |address: &Address| {
-            let settings = address.apply(settings);
-            address.check_for_listening()?;
-            let tls = settings.has_tls().then(|| Starter::server(&settings.tls)).transpose()?;
-            Ok(((host.control(address, &settings)?, tls), host.look_up_place(address.place())?))
-        };
-        let (mut controls, mut wanted) = (Vec::new(), Vec::new());
+        let (mut templates, mut wanted) = (Vec::new(), Vec::new());
         for address in addresses {
-            address.apply(settings).validate()?;
-            let (control, places) =
-                prepare(address).map_err(|error| cannot_listen(address, error))?;
-            controls.push(control);
-            wanted.push((address, places));
+            let settings = address.apply(settings);
+            settings.validate()?;
+            let fail = |error| cannot_listen(address, error);
+            address.check_for_listening().map_err(fail)?;
+            let tls = settings.has_tls().then(|| Starter::server(&settings.tls));
+            let tls = tls.transpose().map_err(fail)?;
+            let control = host.control(address, &settings).map_err(fail)?;
+            wanted.push((address, host.look_up_place(address.place()).map_err(fail)?));
+            let (address, gate) = (address.clone(), gate.clone());
+            templates.push((control, Listening { address, settings, protocol, gate, tls }));
         }
         let shares = share_out(&wanted, |index, place| {
-            let listening = Listening {
-                address: addresses[index].at(place.clone()),
-                settings: addresses[index].apply(settings),
-                protocol,
-                gate: gate.clone(),
-                tls: controls[index].1.clone(),
-            };
-            OpenListener::new(listening, &controls[index].0, &host)
+            let (control, template) = &templates[index];
+            let address = template.address.at(place.clone());
+            OpenListener::new(Listening { address, ..template.clone() }, control, &host)
         })?;
         let bindings = addresses.iter().zip(shares).map(|(address, share)| Self {
             address: address.at(share.place),

@@ -24,6 +24,16 @@ pub enum Notice {
     Handshake(ConnectionId, Box<HandshakeStep>),
 }
 
+impl Notice {
+    /// The connection that it is about.
+    pub fn id(&self) -> ConnectionId {
+        match self {
+            Self::Adopt(adoption) => adoption.id(),
+            Self::Ended(id, _) | Self::Handshake(id, _) => *id,
+        }
+    }
+}
+
 /// A new link on its way to a worker. Dropping it releases the link.
 pub struct Adoption {
     /// The link comes before `claim`, so that control frees nothing while the link exists.

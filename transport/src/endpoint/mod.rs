@@ -134,6 +134,18 @@ impl Endpoint {
         connection.open(key, adoption, &mut self.pollers.borrow_mut(), self.host.clock().now())
     }
 
+    /// Acts on a notice [about](Notice::id) `connection`, and returns its facts if that has opened it. Not for use
+    /// inside a poll.
+    pub fn apply(&self, key: Key, connection: &mut Connection, notice: Notice) -> Option<Opened> {
+        debug_assert_eq!(notice.id(), connection.id());
+        match notice {
+            Notice::Adopt(adoption) => return self.adopt(key, connection, adoption),
+            Notice::Ended(_, cause) => connection.drain(cause),
+            Notice::Handshake(_, step) => connection.continue_handshake(*step),
+        }
+        None
+    }
+
     /// Passes what has happened to `sink`, taking about `budget` packets at most from each fabric,
     /// and returns whether anything had. Every receive slot is posted again before it returns.
     #[inline(always)]

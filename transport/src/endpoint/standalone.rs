@@ -100,12 +100,10 @@ impl Standalone {
                     *earlier = Some(connection);
                     self.opened.set(opened);
                 }
-                (Notice::Adopt(adoption), Some(ours)) => {
-                    self.opened.set(self.endpoint.adopt(KEY, ours, adoption));
-                }
-                (Notice::Ended(id, cause), Some(ours)) if id == ours.id() => ours.drain(cause),
-                (Notice::Handshake(id, step), Some(ours)) if id == ours.id() => {
-                    ours.continue_handshake(*step)
+                (notice, Some(ours)) if notice.id() == ours.id() => {
+                    if let Some(opened) = self.endpoint.apply(KEY, ours, notice) {
+                        self.opened.set(Some(opened));
+                    }
                 }
                 _ => {}
             }

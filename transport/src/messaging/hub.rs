@@ -239,9 +239,7 @@ impl Hub {
     pub fn prepare_to_sleep(&mut self, events: &mut Events) -> Result<Duration> {
         let Parts { endpoint, peers, .. } = self.parts()?;
         events.clear();
-        let armed_until = endpoint.arm();
-        let until = Waiting { endpoint, peers, events, deadline: armed_until, is_over: |_| false }
-            .last_turn();
+        let until = endpoint.arm().min(peers.last_turn(endpoint, events));
         Ok(until.since(endpoint.host().clock().now()).min(LONGEST_SLEEP))
     }
 }
@@ -258,10 +256,8 @@ impl Parts {
 
     fn wait(&mut self, events: &mut Events, deadline: Time, is_over: fn(&Peers) -> bool) {
         let (endpoint, idle) = (&self.endpoint, self.peers.idle.unwrap_or_default());
-        endpoint.wait(
-            idle,
-            &mut Waiting { endpoint, peers: &mut self.peers, events, deadline, is_over },
-        );
+        let mut waiting = Waiting { endpoint, peers: &mut self.peers, events, deadline, is_over };
+        endpoint.wait(idle, &mut waiting);
     }
 }
 
@@ -288,7 +284,7 @@ impl Turns for Waiting<'_> {
     }
 
     fn last_turn(&mut self) -> Time {
-        if self.turn() { Time::default() } else { self.peers.next_turn().min(self.deadline) }
+        self.peers.last_turn(self.endpoint, self.events).min(self.deadline)
     }
 }
 

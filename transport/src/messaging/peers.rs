@@ -12,7 +12,7 @@ use super::delivered;
 use super::events::{Entry, Events, PeerId};
 use crate::address::Fallback;
 use crate::connect::Protocol;
-use crate::control::{Adoption, ConnectionId, Notice, Opened};
+use crate::control::{ConnectionId, Notice, Opened};
 use crate::endpoint::{Connection, Endpoint};
 use crate::fabric::{Completion, Key};
 use crate::host::Host;
@@ -41,6 +41,7 @@ pub(super) struct Peer {
     is_listed: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Peers {
     pub settings: Settings,
     pub max_backlog: usize,
@@ -57,16 +58,7 @@ pub(super) struct Peers {
 
 impl Peers {
     pub fn new(settings: Settings, max_backlog: usize) -> Self {
-        Self {
-            idle: settings.idle,
-            settings,
-            max_backlog,
-            all: Slab::new(),
-            keys: BTreeMap::new(),
-            timers: Timers::default(),
-            to_flush: Vec::new(),
-            to_report: Vec::new(),
-        }
+        Self { idle: settings.idle, settings, max_backlog, ..Self::default() }
     }
 
     pub fn adopt_idle(&mut self, address: &Address) {
@@ -179,13 +171,11 @@ impl Peers {
         busy
     }
 
-    /// When the next turn is due if nothing arrives.
-    pub fn next_turn(&self) -> Time {
-        if self.to_flush.is_empty() && self.to_report.is_empty() {
-            self.timers.next()
-        } else {
-            Time::default()
-        }
+    /// Takes a turn before a sleep, and returns when the next one is due if nothing arrives.
+    pub fn last_turn(&mut self, endpoint: &Endpoint, events: &mut Events) -> Time {
+        let busy = self.turn(endpoint, events);
+        let is_idle = !busy && self.to_flush.is_empty() && self.to_report.is_empty();
+        if is_idle { self.timers.next() } else { Time::default() }
     }
 
     #[cold]
@@ -198,30 +188,15 @@ impl Peers {
                 self.all[id.key].is_unannounced = true;
                 self.all[id.key].announce(opened, events);
             }
-            Notice::Handshake(id, step) => {
-                if let Some(peer) = self.keys.get(&id).map(|key| &mut self.all[*key]) {
-                    peer.connection.continue_handshake(*step);
-                    peer.list(&mut self.to_flush);
-                }
-            }
-            Notice::Adopt(adoption) => self.adopt(endpoint, adoption, events),
-            Notice::Ended(id, cause) => {
-                if let Some(peer) = self.keys.get(&id).map(|key| &mut self.all[*key]) {
-                    peer.connection.drain(cause);
-                    peer.list(&mut self.to_flush);
-                }
+            notice => {
+                // Without a peer, the connection has ended, or the connect was cancelled just as it succeeded.
+                let Some(&key) = self.keys.get(&notice.id()) else { return };
+                let peer = &mut self.all[key];
+                let opened = endpoint.apply(key, &mut peer.connection, notice);
+                peer.announce(opened, events);
+                peer.list(&mut self.to_flush);
             }
         }
-    }
-
-    /// Gives a connect its link, unless it was cancelled just as it succeeded.
-    fn adopt(&mut self, endpoint: &Endpoint, adoption: Box<Adoption>, events: &mut Events) {
-        let Some(peer) = self.keys.get(&adoption.id()).map(|key| &mut self.all[*key]) else {
-            return;
-        };
-        let opened = endpoint.adopt(peer.id.key, &mut peer.connection, adoption);
-        peer.announce(opened, events);
-        peer.list(&mut self.to_flush);
     }
 
     /// Posts what is queued, with one doorbell for each connection.

@@ -58,8 +58,10 @@ impl Endpoint {
                 if owner.is_done() {
                     return;
                 }
-                spinner.note_work(until == Time::default());
-                if until != Time::default() {
+                if until == Time::default() {
+                    // That turn has found work, so the idle stretch starts again.
+                    spinner.idle_turns = 0;
+                } else {
                     self.sleep(until);
                     owner.woke();
                 }
@@ -163,14 +165,6 @@ impl Spinner {
     pub fn pace(&mut self, host: &Host, idle: Idle, busy: bool) -> bool {
         self.idle_turns = if busy { 0 } else { self.idle_turns.wrapping_add(1) };
         !busy && self.idle_turns.is_multiple_of(Self::SHORT_PATIENCE) && self.rest(host, idle)
-    }
-
-    /// Takes the news of a turn that was not paced.
-    #[inline]
-    pub fn note_work(&mut self, busy: bool) {
-        if busy {
-            self.idle_turns = 0;
-        }
     }
 
     #[cold]

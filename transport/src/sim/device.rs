@@ -1,6 +1,6 @@
 //! The simulated device, behind the same traits as the real one.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -53,11 +53,8 @@ impl SimManager {
     fn registry(&self, node: usize) -> Registry {
         let number =
             self.world.lock().devices(self.host).take_while(|other| *other != node).count();
-        Registry {
-            world: self.world.clone(),
-            node,
-            meter: self.meters.get(&format!("sim{number}")),
-        }
+        let meter = self.meters.get(&format!("sim{number}"));
+        Registry { world: self.world.clone(), node, meter }
     }
 
     fn present_devices(&self) -> Vec<usize> {
@@ -143,24 +140,17 @@ impl Manager for SimManager {
         if world.nodes[node].ip != ip {
             return Err(cannot_bind(Errno::ADDRNOTAVAIL));
         }
-        let candidates = (49152..=u16::MAX).map(|port| match *place {
-            Place::Socket(socket) if socket.port() == 0 => {
-                Place::Socket((socket.ip(), port).into())
-            }
-            _ => place.clone(),
-        });
-        let tries = if matches!(place, Place::Socket(socket) if socket.port() == 0) {
-            usize::MAX
-        } else {
-            1
-        };
+        let at = |place| Service { scheme: self.scheme, place };
         let is_free = |ours: &Service| {
             world.listener(node, |theirs| theirs.covers(ours) || ours.covers(theirs)).is_none()
         };
-        let free = candidates
-            .take(tries)
-            .map(|place| Service { scheme: self.scheme, place })
-            .find(is_free);
+        let free = match *place {
+            Place::Socket(socket) if socket.port() == 0 => {
+                let at_port = |port| at(Place::Socket((socket.ip(), port).into()));
+                (49152..=u16::MAX).map(at_port).find(is_free)
+            }
+            _ => Some(at(place.clone())).filter(is_free),
+        };
         let service = free.ok_or_else(|| cannot_bind(Errno::ADDRINUSE))?;
         let bound = service.place.clone();
         Ok((world.open(node, State::Listening, (service, ip), settings.ack_timeout), bound))
@@ -196,46 +186,23 @@ impl Manager for SimManager {
         let new_device = || (Queues::new(profile.leaves_dangling), Pools::default());
         let pool =
             self.devices.entry(node).or_insert_with(new_device).1.get(worker, ring, profile.pool);
-        let operation_slots = rc::operation_slots(may_be_lean && has_features && pool.is_crowded());
+        let can_be_lean = may_be_lean && has_features;
+        let operation_slots = rc::operation_slots(can_be_lean && pool.is_crowded());
         let register = |memory: &_| self.register(id, memory);
         let buffers =
-            Buffers::new(pool, ring, may_be_lean && has_features, profile.inline_bytes, &register);
-        let buffers = Arc::new(buffers?);
+            Arc::new(Buffers::new(pool, ring, can_be_lean, profile.inline_bytes, &register)?);
         let (queues, _) = self.devices.get_mut(&node).expect("it has a pool");
         queues.retain(|queue| !world.lock().queues[&queue.handle].is_ruined);
         let limit = world.lock().faults.max_queue_entries.max(256);
-        let reservation =
-            queues.reserve(worker, rc::queue_depths(ring, operation_slots), limit, |capacity| {
-                let mut locked = world.lock();
-                locked.attempt(node, Operation::CreateQueue)?;
-                let handle = locked.new_handle();
-                locked.queues.insert(
-                    handle,
-                    Queue {
-                        node,
-                        capacity,
-                        entries: VecDeque::new(),
-                        is_ruined: false,
-                        armed: None,
-                    },
-                );
-                Ok(CompletionQueue { world: world.clone(), handle, channel: OnceLock::new() })
-            })?;
+        let create = |capacity| CompletionQueue::new(&world, node, capacity);
+        let depths = rc::queue_depths(ring, operation_slots);
+        let reservation = queues.reserve(worker, depths, limit, create)?;
         self.attempt(Operation::CreateQueuePair, id)?;
-        let handle = world.lock().create_queue_pair(
-            id,
-            reservation.queue().handle,
-            buffers.clone(),
-            operation_slots,
-        );
-        let (link, queue_pair) = Primed::new(QueuePair {
-            world,
-            registry: self.registry(node),
-            handle,
-            operation_slots,
-            reservation,
-            buffers,
-        })?;
+        let queue = reservation.queue().handle;
+        let handle = world.lock().create_queue_pair(id, queue, buffers.clone(), operation_slots);
+        let registry = self.registry(node);
+        let created = QueuePair { world, registry, handle, operation_slots, reservation, buffers };
+        let (link, queue_pair) = Primed::new(created)?;
         let features =
             if has_features { link.features(may_be_lean, None) } else { Features::default() };
         self.links.insert(id, link);
@@ -246,8 +213,7 @@ impl Manager for SimManager {
     fn link(&mut self, id: Id, terms: &Terms) -> Result<Box<dyn PendingLink>> {
         let link = self.links.remove(&id).expect("a link is taken once, after prepare");
         let handle = self.queue_pairs[&id].handle;
-        self.world.lock().queue_pairs.get_mut(&handle).expect("it has a link").audit =
-            Some(CreditAudit::new(terms));
+        self.world.lock().queue_pair(handle).audit = Some(CreditAudit::new(terms));
         link.agree(terms, &|memory| self.register(id, memory))
     }
 
@@ -307,6 +273,14 @@ struct CompletionQueue {
 }
 
 impl CompletionQueue {
+    fn new(world: &Shared, node: usize, capacity: usize) -> Result<Self> {
+        let mut locked = world.lock();
+        locked.attempt(node, Operation::CreateQueue)?;
+        let handle = locked.new_handle();
+        locked.queues.insert(handle, Queue { node, capacity, ..Queue::default() });
+        Ok(Self { world: world.clone(), handle, channel: OnceLock::new() })
+    }
+
     fn channel(&self) -> &Arc<OwnedFd> {
         self.channel.get_or_init(|| {
             Arc::new(wakeup::new_eventfd().expect("a test has descriptors to spare"))
@@ -441,13 +415,13 @@ impl rc::QueuePair for QueuePair {
 
     fn open_region(&self, loan: &Loan) -> Result<Window> {
         let key = self.registry.attempt()?;
-        self.world.lock().windows(self.handle).bind(key, loan);
+        self.world.lock().queue_pair(self.handle).windows.bind(key, loan);
         Ok(Window { handle: 0, key, local_key: 0, is_bound: false })
     }
 
     fn close_window(&self, window: Window) {
         if !window.is_bound {
-            self.world.lock().windows(self.handle).invalidate(window.key);
+            self.world.lock().queue_pair(self.handle).windows.invalidate(window.key);
         }
     }
 

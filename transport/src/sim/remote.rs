@@ -58,10 +58,8 @@ impl Access {
 
 impl Windows {
     pub fn bind(&mut self, key: u32, loan: &Loan) {
-        self.0.insert(
-            key,
-            (loan.address()..loan.address() + loan.size() as u64, Some(loan.rights())),
-        );
+        let start = loan.address();
+        self.0.insert(key, (start..start + loan.size() as u64, Some(loan.rights())));
     }
 
     pub fn open_whole(&mut self, key: u32, memory: &Region) {
@@ -86,16 +84,15 @@ impl Windows {
         let (range, rights) = self.0.get(&access.key)?;
         let is_inside =
             range.start <= access.remote && access.remote + access.len as u64 <= range.end;
-        (is_inside && rights.is_none_or(|rights| access.is_read == (rights == Rights::Read))).then(
-            || {
-                // SAFETY: a window that is bound covers them.
-                let bytes = unsafe { bytes(access.remote, access.len) };
-                if access.is_read {
-                    return bytes.to_vec();
-                }
-                bytes.copy_from_slice(written);
-                Vec::new()
-            },
-        )
+        if !is_inside || rights.is_some_and(|rights| access.is_read != (rights == Rights::Read)) {
+            return None;
+        }
+        // SAFETY: a window that is bound covers them.
+        let bytes = unsafe { bytes(access.remote, access.len) };
+        if access.is_read {
+            return Some(bytes.to_vec());
+        }
+        bytes.copy_from_slice(written);
+        Some(Vec::new())
     }
 }

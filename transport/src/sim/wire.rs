@@ -1,6 +1,7 @@
 //! Queue pairs and completion queues: go-back-N between two hosts.
 
 use std::collections::VecDeque;
+use std::mem::take;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use crate::time::Time;
 
 const RETRIES: u32 = 7;
 
+#[derive(Default)]
 pub(super) struct Queue {
     pub node: usize,
     pub capacity: usize,
@@ -46,7 +48,7 @@ pub(super) struct QueuePair {
     expected_sequence: u64,
     /// The requests that are posted and not yet acknowledged, oldest first.
     sends: VecDeque<Outgoing>,
-    windows: Windows,
+    pub windows: Windows,
     /// The windows whose binds are posted, and have not been carried out.
     binds: Windows,
     oldest_sequence: u64,
@@ -69,6 +71,16 @@ struct Outgoing {
     /// Whether it has completed already, as on iWARP, where that takes no acknowledgement.
     is_complete: bool,
     /// The bytes to send as they were when the request was posted, or what a READ has fetched.
+    bytes: Vec<u8>,
+}
+
+/// One transmission of an [`Outgoing`] request.
+struct Packet {
+    sender: u64,
+    sequence: u64,
+    /// Whether it takes a receive. If it has no `access` either, it is only acknowledged.
+    is_send: bool,
+    access: Option<Access>,
     bytes: Vec<u8>,
 }
 
@@ -142,12 +154,8 @@ impl World {
         }
     }
 
-    fn queue_pair(&mut self, handle: u64) -> &mut QueuePair {
+    pub fn queue_pair(&mut self, handle: u64) -> &mut QueuePair {
         self.queue_pairs.get_mut(&handle).expect("the queue pair exists")
-    }
-
-    pub fn windows(&mut self, handle: u64) -> &mut Windows {
-        &mut self.queue_pair(handle).windows
     }
 
     /// Checks that the first `len` bytes of a place are registered under its key.
@@ -188,33 +196,20 @@ impl World {
         let flushes = self.rng.u8(..4) > 0;
         let ours = self.queue_pair(handle);
         ours.is_stopped = true;
-        let sends: Vec<_> = ours
-            .sends
-            .drain(..)
-            .filter(|sent| !sent.is_complete)
-            .map(|sent| sent.request.id)
-            .collect();
-        let failed = sends.into_iter().chain(std::mem::take(&mut ours.receives));
-        let statuses = [cause].into_iter().chain(std::iter::repeat(status::FLUSHED));
-        for (id, status) in
-            failed.zip(statuses).filter(|(_, status)| flushes || *status != status::FLUSHED)
-        {
-            self.complete(handle, id, Err(Failure::new(status)), 0);
+        let sends = take(&mut ours.sends).into_iter().filter(|sent| !sent.is_complete);
+        let failed = sends.map(|sent| sent.request.id).chain(take(&mut ours.receives));
+        for (position, id) in failed.enumerate() {
+            let status = if position == 0 { cause } else { status::FLUSHED };
+            if flushes || status != status::FLUSHED {
+                self.complete(handle, WorkCompletion { id, outcome: Err(Failure::new(status)) }, 0);
+            }
         }
     }
 
-    fn complete(
-        &mut self,
-        handle: u64,
-        id: WorkId,
-        outcome: Result<u32, Failure>,
-        freed_slots: usize,
-    ) {
-        let queue = self
-            .queues
-            .get_mut(&self.queue_pairs[&handle].queue)
-            .expect("a queue outlasts its pairs");
-        queue.entries.push_back((WorkCompletion { id, outcome }, handle, freed_slots));
+    fn complete(&mut self, handle: u64, completion: WorkCompletion, freed_slots: usize) {
+        let queue = self.queue_pairs[&handle].queue;
+        let queue = self.queues.get_mut(&queue).expect("a queue outlasts its pairs");
+        queue.entries.push_back((completion, handle, freed_slots));
         self.nodes[queue.node].news.add();
         if let Some(channel) = queue.armed.take() {
             crate::os::wakeup::signal(&channel);
@@ -259,11 +254,8 @@ impl World {
 
     /// Posts a one-sided operation. A bind or an invalidation takes effect after a delay, and then completes.
     /// A bind is hurried by any request that is sent behind it.
-    pub fn post_operation(
-        &mut self,
-        handle: u64,
-        Posting { id, operation, signalled }: Posting<'_>,
-    ) {
+    pub fn post_operation(&mut self, handle: u64, posting: Posting<'_>) {
+        let Posting { id, operation, signalled } = posting;
         let is_bind = matches!(operation, Operation::Bind { .. });
         let key = match operation {
             Operation::Bind { window, loan } => {
@@ -276,12 +268,8 @@ impl World {
                 let is_read = access
                     .map_or(matches!(operation, Operation::Probe(_)), |access| access.is_read);
                 self.queue_pair(handle).has_transferred = true;
-                return self.post(
-                    handle,
-                    SendRequest { id, len: None, signalled },
-                    access,
-                    is_read,
-                );
+                let request = SendRequest { id, len: None, signalled };
+                return self.post(handle, request, access, is_read);
             }
         };
         let earliest = self.now() + self.travel_time();
@@ -295,7 +283,7 @@ impl World {
                     ours.windows.invalidate(key);
                 }
                 if signalled {
-                    world.complete(handle, id, Ok(0), 0);
+                    world.complete(handle, WorkCompletion { id, outcome: Ok(0) }, 0);
                 }
             }
         });
@@ -345,8 +333,8 @@ impl World {
         let ours = self.queue_pair(handle);
         ours.silent_sends += 1;
         if request.signalled {
-            let freed_slots = std::mem::take(&mut ours.silent_sends);
-            self.complete(handle, request.id, Ok(0), freed_slots);
+            let freed_slots = take(&mut ours.silent_sends);
+            self.complete(handle, WorkCompletion { id: request.id, outcome: Ok(0) }, freed_slots);
         }
     }
 
@@ -356,16 +344,16 @@ impl World {
         let Some(earliest) = self.send_time(node, ip).map(|time| self.now() + time) else { return };
         let is_lost = self.chance(self.faults.packet_loss);
         let ours = self.queue_pair(handle);
-        let (&Outgoing { request, access, ref bytes, .. }, sequence) =
-            (&ours.sends[position], ours.oldest_sequence + position as u64);
-        let payload = (request.len.is_some() || access.is_some()).then(|| bytes.clone());
+        let Outgoing { request, access, ref bytes, .. } = ours.sends[position];
+        let (sequence, is_send) = (ours.oldest_sequence + position as u64, request.len.is_some());
+        let packet = Packet { sender: handle, sequence, is_send, access, bytes: bytes.clone() };
         ours.last_arrival = ours.last_arrival.max(earliest);
         let arrival = ours.last_arrival;
         // Some virtual fabrics drop a SEND of no bytes.
         if self.is_online(node) && !is_lost && request.len != Some(0) {
             self.at(arrival, move |world| {
                 if let Some(target) = world.find_queue_pair(ip, number) {
-                    world.on_packet(target, (handle, sequence), payload, access);
+                    world.on_packet(target, packet);
                 }
             });
         }
@@ -373,9 +361,8 @@ impl World {
 
     fn find_queue_pair(&self, ip: IpAddr, number: u32) -> Option<u64> {
         let handle = *self.nodes[self.reach(ip)?].numbers.get(&number)?;
-        Some(handle).filter(|handle| {
-            self.queue_pairs[handle].peer.is_some() && !self.queue_pairs[handle].is_stopped
-        })
+        let found = &self.queue_pairs[&handle];
+        (found.peer.is_some() && !found.is_stopped).then_some(handle)
     }
 
     fn start_timer(&mut self, handle: u64) {
@@ -399,46 +386,31 @@ impl World {
 
     /// Serves a READ or a WRITE. A READ's bytes wait with its request, and land with the
     /// acknowledgement.
-    fn serve(
-        &mut self,
-        handle: u64,
-        (sender, sequence): (u64, u64),
-        access: Access,
-        written: &[u8],
-    ) {
+    fn serve(&mut self, handle: u64, access: Access, packet: &Packet) {
         let ours = &self.queue_pairs[&handle];
         let tables = [&ours.windows, &self.nodes[ours.node].lasting_keys];
-        let Some(read) = tables.iter().find_map(|keys| keys.serve(access, written)) else {
+        let Some(read) = tables.iter().find_map(|keys| keys.serve(access, &packet.bytes)) else {
             self.violation("a READ or a WRITE met no window that allows it");
             return self.stop(handle, status::FLUSHED);
         };
-        let theirs = self.queue_pairs.get_mut(&sender).filter(|_| access.is_read);
-        if let Some(sent) = theirs.and_then(|theirs| {
-            theirs.sends.get_mut(sequence.wrapping_sub(theirs.oldest_sequence) as usize)
-        }) {
+        if let Some(theirs) = self.queue_pairs.get_mut(&packet.sender).filter(|_| access.is_read)
+            && let Some(position) = packet.sequence.checked_sub(theirs.oldest_sequence)
+            && let Some(sent) = theirs.sends.get_mut(position as usize)
+        {
             sent.bytes = read;
         }
     }
 
-    fn on_packet(
-        &mut self,
-        handle: u64,
-        (sender, sequence): (u64, u64),
-        payload: Option<Vec<u8>>,
-        access: Option<Access>,
-    ) {
+    fn on_packet(&mut self, handle: u64, packet: Packet) {
         let ours = self.queue_pair(handle);
-        if sequence == ours.expected_sequence {
+        if packet.sequence == ours.expected_sequence {
             ours.expected_sequence += 1;
-            match (payload, access) {
-                (Some(bytes), Some(access)) => {
-                    self.serve(handle, (sender, sequence), access, &bytes)
+            if let Some(access) = packet.access {
+                self.serve(handle, access, &packet);
+            } else if packet.is_send {
+                for bytes in self.tamper(packet.bytes) {
+                    self.land(handle, bytes);
                 }
-
-                (Some(bytes), None) => {
-                    self.tamper(bytes).into_iter().for_each(|bytes| self.land(handle, bytes))
-                }
-                (None, _) => {}
             }
         }
         let QueuePair { node, peer, expected_sequence, is_stopped, .. } = *self.queue_pair(handle);
@@ -467,17 +439,13 @@ impl World {
             self.violation(breach);
         }
         self.check_registered(&buffers.receives, id, bytes.len());
-        let ours = self.queue_pair(handle);
+        let slot = buffers.receives.address(id.slot());
         // SAFETY: the slot is posted and long enough, and the simulation is one thread.
-        unsafe {
-            ours.buffers
-                .receives
-                .address(id.slot())
-                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        };
+        unsafe { slot.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        let ours = self.queue_pair(handle);
         let (was_first, socket, node) =
             (!std::mem::replace(&mut ours.may_send, true), ours.socket, ours.node);
-        self.complete(handle, id, Ok(bytes.len() as u32), 0);
+        self.complete(handle, WorkCompletion { id, outcome: Ok(bytes.len() as u32) }, 0);
         self.nodes[node].last_packet = bytes;
         if was_first
             && self.faults.raises_comm_est
@@ -517,20 +485,13 @@ impl World {
 
     /// How many READs and WRITEs have been posted, and not acknowledged.
     pub fn transfers_in_flight(&self) -> usize {
-        self.queue_pairs
-            .values()
-            .flat_map(|it| &it.sends)
-            .filter(|sent| sent.access.is_some())
-            .count()
+        let sends = self.queue_pairs.values().flat_map(|it| &it.sends);
+        sends.filter(|sent| sent.access.is_some()).count()
     }
 
     pub fn inject(&mut self, node: usize, packet: &[u8]) {
-        let ip = self.nodes[node].ip;
-        let targets: Vec<_> = self.nodes[node]
-            .numbers
-            .keys()
-            .filter_map(|number| self.find_queue_pair(ip, *number))
-            .collect();
+        let (ip, numbers) = (self.nodes[node].ip, self.nodes[node].numbers.keys());
+        let targets: Vec<_> = numbers.filter_map(|it| self.find_queue_pair(ip, *it)).collect();
         for target in targets {
             self.land(target, packet.to_vec());
         }

@@ -87,11 +87,15 @@ impl World {
         ack_timeout: Duration,
     ) -> Id {
         let id = Id(self.new_handle());
-        self.sockets.insert(
-            id,
-            Socket { node, state, service, remote, peer: None, queue_pair: None, ack_timeout },
-        );
+        let socket =
+            Socket { node, state, service, remote, peer: None, queue_pair: None, ack_timeout };
+        self.sockets.insert(id, socket);
         id
+    }
+
+    /// The ids of the sockets that `is_it` picks, oldest first.
+    pub fn find_sockets(&self, is_it: impl Fn(&Socket) -> bool) -> impl Iterator<Item = Id> {
+        self.sockets.iter().filter(move |(_, socket)| is_it(socket)).map(|(id, _)| *id)
     }
 
     /// The listener on a node whose service `is_it`.
@@ -101,7 +105,7 @@ impl World {
                 || (socket.is_wildcard() && socket.node == self.nodes[node].host);
             is_here && socket.state == State::Listening && is_it(&socket.service)
         };
-        self.sockets.iter().find(|(_, socket)| is_it(socket)).map(|(id, _)| *id)
+        self.find_sockets(is_it).next()
     }
 
     pub fn raise(&mut self, id: Id, event: Event) {
@@ -240,18 +244,13 @@ impl World {
 
     fn receive(&mut self, message: Message) {
         let Some(node) = self.reach(message.to) else { return };
-        let is_addressed = |(id, socket): &(&Id, &Socket)| {
-            let is_from_peer = socket.peer.map(|peer| peer.id == message.from.id);
-            socket.node == node
-                && message.to_id.map_or(is_from_peer == Some(true), |to| {
-                    **id == to && is_from_peer != Some(false)
-                })
-        };
+        let is_from = |peer: Peer| peer.id == message.from.id;
+        let takes_it = |it: &Socket| it.node == node && it.peer.is_none_or(is_from);
         let found = match message.to_id {
-            Some(to) => self.sockets.get_key_value(&to).filter(is_addressed),
-            None => self.sockets.iter().find(is_addressed),
+            Some(to) => self.sockets.get(&to).is_some_and(takes_it).then_some(to),
+            None => self.find_sockets(|it| it.node == node && it.peer.is_some_and(is_from)).next(),
         };
-        let Some((id, state)) = found.map(|(id, socket)| (*id, socket.state)) else {
+        let Some(id) = found else {
             return match message.kind {
                 Kind::Request => self.on_request(node, message),
                 Kind::Reply => self.bounce(node, &message, Kind::Reject, CONSUMER),
@@ -259,7 +258,7 @@ impl World {
                 _ => {}
             };
         };
-        let (next, event) = match (message.kind, state) {
+        let (next, event) = match (message.kind, self.sockets[&id].state) {
             (Kind::Reply, State::RequestSent) => {
                 self.sockets.get_mut(&id).expect("it was found").peer = Some(message.from);
                 self.start_queue_pair(id, false);
@@ -303,7 +302,7 @@ impl World {
             socket.node == node
                 && socket.peer.is_some_and(|peer| (peer.ip, peer.number) == (ip, number))
         };
-        let old = self.sockets.iter().find(|(_, socket)| is_on_record(socket)).map(|(id, _)| *id);
+        let old = self.find_sockets(is_on_record).next();
         let is_in_timewait =
             self.nodes[node].timewait.get(&(ip, number)).is_some_and(|end| self.now() < *end);
         // A real manager knows a late copy of an earlier request by its id, and only rejects it.

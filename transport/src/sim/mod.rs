@@ -33,6 +33,7 @@ pub use self::faults::{CmMessage, Faults, Operation, Trouble};
 pub use self::history::{History, Line};
 pub use self::network::Route;
 pub use self::node::Node;
+use self::process::Process;
 pub use self::profile::{MemoryWindows, Profile};
 use self::schedule::{Actor, Kind, Schedule};
 pub use self::world::Bill;
@@ -82,7 +83,8 @@ impl Sim {
     /// As [`boot`](Self::boot), with any name and address.
     pub fn boot_named(&self, name: &str, ip: IpAddr) -> Node {
         self.0.world.lock().network.names.entry(name.into()).or_insert_with(|| vec![ip]);
-        Node::boot(&self.0, name, ip)
+        let thread = Process::start(&self.0, name, ip);
+        Node { index: thread.process.node, thread }
     }
 
     /// Makes a name in lower case stand for these addresses.

@@ -4,8 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Trouble;
-use super::process::{Process, Thread, enter};
-use super::schedule::Schedule;
+use super::process::{Thread, enter};
 use crate::host::{Host, SimulatedThread};
 
 /// One thread of the process on a simulated host.
@@ -17,11 +16,6 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn boot(schedule: &Schedule, name: &str, ip: IpAddr) -> Self {
-        let thread = Process::start(schedule, name, ip);
-        Self { index: thread.process.node, thread }
-    }
-
     fn world(&self) -> std::sync::MutexGuard<'_, super::World> {
         self.thread.process.world.lock()
     }
@@ -35,15 +29,12 @@ impl Node {
     /// on. In the result, [`ip`](Self::ip) and [`suffer`](Self::suffer) are about that device.
     pub fn add_device(&self) -> Node {
         let mut world = self.world();
-        let (host, IpAddr::V4(ip)) = (world.nodes[self.index].host, world.nodes[self.index].ip)
-        else {
-            unreachable!("hosts boot with IPv4")
-        };
+        let host = self.thread.process.node;
+        let IpAddr::V4(ip) = world.nodes[host].ip else { unreachable!("hosts boot with IPv4") };
         let ip = [10, 0, world.devices(host).count() as u8, ip.octets()[3]];
         let (index, _) = world.add_node(ip.into(), &self.thread.process.name);
         world.nodes[index].host = host;
         world.nodes[index].news = self.thread.process.news.clone();
-        world.nodes[host].further_devices.push(index);
         Node { index, ..self.clone() }
     }
 
@@ -95,6 +86,11 @@ impl Node {
     /// Has each of the process's threads unwind, in place of its next turn.
     pub fn end_threads(&self) {
         self.thread.process.end_threads();
+    }
+
+    /// Whether the process's threads are [stopped](Self::set_frozen).
+    pub fn is_frozen(&self) -> bool {
+        self.thread.process.is_frozen()
     }
 
     /// Stops the process's threads, or lets them go on. Its device goes on all the while.

@@ -85,13 +85,11 @@ impl Process {
         });
         move || {
             let (mut is_busy, mut due) = (false, Time::NEVER);
-            for (driver, _) in drivers
-                .iter_mut()
-                .zip(&self.controls)
-                .filter(|(_, (_, is_used))| is_used.load(Relaxed))
-            {
-                is_busy |= driver.turn(self.clock.now());
-                due = due.min(driver.next_deadline());
+            for (driver, (_, is_used)) in drivers.iter_mut().zip(&self.controls) {
+                if is_used.load(Relaxed) {
+                    is_busy |= driver.turn(self.clock.now());
+                    due = due.min(driver.next_deadline());
+                }
             }
             if is_busy {
                 return Some(Pause::Busy);

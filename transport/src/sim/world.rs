@@ -67,8 +67,6 @@ pub struct Bill {
 pub(super) struct Node {
     /// The node of the host's first device. It takes the events of all.
     pub host: usize,
-    /// In that first node, the nodes of the others.
-    pub further_devices: Vec<usize>,
     pub name: String,
     pub news: News,
     pub ip: IpAddr,
@@ -136,7 +134,6 @@ impl World {
         }
         self.nodes.push(Node {
             host: self.nodes.len(),
-            further_devices: Vec::new(),
             name: name.into(),
             news: News::default(),
             ip,
@@ -157,7 +154,7 @@ impl World {
 
     /// The nodes of a host's devices.
     pub fn devices(&self, host: usize) -> impl Iterator<Item = usize> {
-        [host].into_iter().chain(self.nodes[host].further_devices.iter().copied())
+        (host..self.nodes.len()).filter(move |node| self.nodes[*node].host == host)
     }
 
     /// The device through which a host reaches `ip`: the one on that /24, or else the first.
@@ -238,10 +235,9 @@ impl World {
     }
 
     pub fn violation(&mut self, what: &str) {
-        if self.tamperer.is_some() {
-            return;
+        if self.tamperer.is_none() {
+            self.violations.push(format!("{what} at {:?}", self.now().since(Time::default())));
         }
-        self.violations.push(format!("{what} at {:?}", self.now().since(Time::default())));
     }
 
     /// Decides whether a call on `node` fails.
@@ -274,19 +270,19 @@ impl World {
     }
 
     fn inflict_on_device(&mut self, index: usize, trouble: Trouble) {
-        let mut sockets: Vec<_> = self
-            .sockets
-            .iter()
-            .filter(|(_, socket)| socket.node == index)
-            .map(|(id, _)| *id)
-            .collect();
+        let is_hit = |socket: &Socket| match trouble {
+            Trouble::Crash | Trouble::Kill => true,
+            Trouble::DeviceRemoval | Trouble::AddressChange => !socket.is_wildcard(),
+            _ => socket.queue_pair.is_some(),
+        };
+        let mut sockets: Vec<_> = self.find_sockets(|it| it.node == index && is_hit(it)).collect();
         let node = &mut self.nodes[index];
         let cause = match trouble {
             Trouble::Cut => return node.is_plugged = false,
             Trouble::Repair => return (node.is_plugged, node.has_device) = (true, true),
             Trouble::Crash | Trouble::Kill => {
-                (node.is_running, node.is_powered) =
-                    (false, node.is_powered && trouble == Trouble::Kill);
+                node.is_running = false;
+                node.is_powered &= trouble == Trouble::Kill;
                 for id in &sockets {
                     self.abandon(*id);
                 }
@@ -294,20 +290,14 @@ impl World {
             }
             Trouble::DeviceRemoval => {
                 node.has_device = false;
-                sockets.retain(|id| !self.sockets[id].is_wildcard());
                 "the RDMA device was removed"
             }
-            Trouble::AddressChange => {
-                sockets.retain(|id| !self.sockets[id].is_wildcard());
-                "the address moved to another device"
-            }
+            Trouble::AddressChange => "the address moved to another device",
             Trouble::PortDown => {
                 node.is_plugged = false;
-                sockets.retain(|id| self.sockets[id].queue_pair.is_some());
                 "the RDMA port went down"
             }
             Trouble::QueuePairFatal => {
-                sockets.retain(|id| self.sockets[id].queue_pair.is_some());
                 sockets = self.rng.choice(sockets).into_iter().collect();
                 if let Some(id) = sockets.first() {
                     self.stop_socket(*id);
@@ -318,7 +308,6 @@ impl World {
                 for queue in self.queues.values_mut() {
                     queue.is_ruined |= queue.node == index;
                 }
-                sockets.retain(|id| self.sockets[id].queue_pair.is_some());
                 "the completion queue had a fatal error"
             }
         };

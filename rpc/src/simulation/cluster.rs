@@ -3,18 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::state::{RunId, State, plain_name};
+use super::state::{RunId, plain_name};
 use super::{Host, note, random_faults};
 
 /// The hosts of one run, and the network between them. Any thread of the run may use it.
 #[derive(Clone)]
-pub struct Cluster(RunId);
+pub struct Cluster(pub(super) RunId);
 
 impl Cluster {
-    pub(super) fn of(state: &State) -> Self {
-        Self(state.run)
-    }
-
     /// The host of this name, which is made if it is new. Addresses can use the name, or the host's
     /// [`ip`](Host::ip). A name that is an IPv4 address gives the host that address.
     ///
@@ -85,10 +81,10 @@ impl Cluster {
         random_faults::stop(&state);
         state.sim.reset_routes();
         for host in state.hosts() {
-            if host.is_down_by_chance.get() {
-                Host::of(self.0, &host).restart();
+            if host.own_state().is_down_by_chance.get() {
+                host.restart();
             }
-            Host::of(self.0, &host).thaw();
+            host.thaw();
         }
     }
 

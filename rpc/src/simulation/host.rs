@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use spinrpc_transport::engine::{self, Unfinished};
-use spinrpc_transport::sim::Trouble;
+use spinrpc_transport::sim::{Node, Trouble};
 
 use super::state::{HostState, RunId, SCENARIO_HOST};
 use super::{Result, note};
@@ -42,6 +42,12 @@ impl Host {
     #[track_caller]
     pub(super) fn own_state(&self) -> Rc<HostState> {
         self.run.state().host(&self.name)
+    }
+
+    /// The process that runs on the host, or that ran there until it crashed.
+    #[track_caller]
+    pub(super) fn node(&self) -> Node {
+        self.own_state().node.borrow().clone()
     }
 
     /// The host's name, in lower case.
@@ -99,14 +105,11 @@ impl Host {
             Err(error) => {
                 // A thread whose host has crashed may have seen that as an error.
                 engine::Host::unwind_if_crashed();
-                host.run
-                    .state()
-                    .sim
-                    .fail(format!("a thread on {host} ({place}) returned an error: {error}"));
+                let why = format!("a thread on {host} ({place}) returned an error: {error}");
+                host.run.state().sim.fail(why);
             }
         };
-        let node = self.own_state().node.borrow().clone();
-        let spawned = node.enter(|| engine::Host::current().spawn(&place.to_string(), run));
+        let spawned = self.node().enter(|| engine::Host::current().spawn(&place.to_string(), run));
         spawned.unwrap_or_else(|error| panic!("{error}"));
         Thread { host: self.clone(), place, outcome }
     }
@@ -152,12 +155,10 @@ impl Host {
     }
 
     pub(super) fn end_process(&self, how: Trouble) {
-        let host = self.own_state();
-        host.is_down_by_chance.set(false);
-        let node = host.node.borrow().clone();
+        self.own_state().is_down_by_chance.set(false);
+        let node = self.node();
         if node.is_running() {
             self.note(if how == Trouble::Kill { "is killed" } else { "crashes" });
-            host.is_frozen.set(false);
             node.suffer(how);
             node.end_threads();
         }
@@ -177,10 +178,10 @@ impl Host {
     #[track_caller]
     pub fn restart(&self) {
         self.check_is_not_the_scenarios();
-        if self.own_state().node.borrow().is_current() {
+        if self.node().is_current() {
             // The calling thread will not survive the crash.
             let host = self.clone();
-            Self::of(self.run, &self.run.state().host(SCENARIO_HOST)).spawn(move || {
+            self.run.state().scenario_host().spawn(move || {
                 host.restart();
                 Ok(())
             });
@@ -192,14 +193,14 @@ impl Host {
             host.node.replace(self.run.state().sim.boot_named(&self.name, self.ip));
             self.note("restarts");
             let programs = host.programs.borrow().clone();
-            let node = host.node.borrow().clone();
+            let node = self.node();
             programs.iter().take_while(|_| node.is_running()).for_each(|start| start());
         }
     }
 
     /// Whether it has not crashed since it last booted. A frozen host is running.
     pub fn is_running(&self) -> bool {
-        self.own_state().node.borrow().is_running()
+        self.node().is_running()
     }
 
     /// Stops the host's threads until it is [thawed](Self::thaw), as `SIGSTOP` would. Its NIC goes on, so its
@@ -222,10 +223,9 @@ impl Host {
     }
 
     fn set_frozen(&self, is_frozen: bool, what: &str) {
-        let host = self.own_state();
-        if self.is_running() && host.is_frozen.replace(is_frozen) != is_frozen {
+        if self.is_running() && self.node().is_frozen() != is_frozen {
             self.note(what);
-            host.node.borrow().set_frozen(is_frozen);
+            self.node().set_frozen(is_frozen);
         }
     }
 
@@ -239,7 +239,7 @@ impl Host {
 
     /// Adds a line for this host to the history.
     fn note(&self, what: &str) {
-        self.own_state().node.borrow().enter(|| note(what));
+        self.node().enter(|| note(what));
     }
 }
 

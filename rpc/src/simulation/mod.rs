@@ -99,9 +99,9 @@ fn for_each_seed(seeds: impl IntoIterator<Item = u64>, test: impl Fn(u64, bool) 
 /// Inside another run.
 pub fn run(seed: u64, scenario: impl FnOnce(&Cluster) -> Result) -> Report {
     let state = State::begin(seed);
-    let cluster = Cluster::of(&state);
+    let cluster = Cluster(state.run);
     let attempt = || host::run_thread(|| scenario(&cluster)).map_err(|error| error.to_string());
-    let outcome = state.scenario_node().enter(|| catch_unwind(AssertUnwindSafe(attempt)));
+    let outcome = state.scenario_host().node().enter(|| catch_unwind(AssertUnwindSafe(attempt)));
     let own_failure = match outcome {
         Ok(outcome) => {
             outcome.err().map(|error| format!("the scenario returned an error: {error}"))

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use spinrpc_transport::engine;
 use spinrpc_transport::sim::Trouble;
 
-use super::state::{RunId, SCENARIO_HOST, State, calm_network};
+use super::state::{RunId, State, calm_network};
 use super::{Cluster, Host, note};
 use crate::random;
 
@@ -47,13 +47,9 @@ pub(super) fn stop(state: &State) {
 }
 
 impl Spell {
-    fn cluster(&self) -> Cluster {
-        Cluster::of(&self.run.state())
-    }
-
     fn in_background(&self, act: fn(&Self, &mut Rng)) {
         let spell = self.clone();
-        self.cluster().host(SCENARIO_HOST).spawn(move || {
+        self.run.state().scenario_host().spawn(move || {
             if spell.lasts() {
                 act(&spell, &mut Rng::with_seed(random()));
             }
@@ -67,24 +63,16 @@ impl Spell {
 
     /// Waits for up to two intervals, and returns whether the faults are still wanted.
     fn lasts_through_a_pause(&self, rng: &mut Rng) -> bool {
-        engine::Host::current().sleep(
-            self.interval
-                .saturating_mul(2)
-                .min(Duration::from_secs(u32::MAX.into()))
-                .mul_f64(rng.f64()),
-        );
+        let longest = self.interval.saturating_mul(2).min(Duration::from_secs(u32::MAX.into()));
+        engine::Host::current().sleep(longest.mul_f64(rng.f64()));
         self.lasts()
     }
 
     /// Makes one fault, and ends it unless [`Cluster::heal_all`] has.
     fn inflict(&self, rng: &mut Rng) {
-        let (cluster, victim) = (self.cluster(), &self.victims[rng.usize(..self.victims.len())]);
-        let hosts = self.run.state().hosts();
-        let others: Vec<_> = hosts
-            .iter()
-            .map(|host| Host::of(self.run, host))
-            .filter(|host| host != victim)
-            .collect();
+        let (cluster, victim) = (Cluster(self.run), &self.victims[rng.usize(..self.victims.len())]);
+        let mut others = self.run.state().hosts();
+        others.retain(|host| host != victim);
         let mut cut_off = &others[rng.usize(..others.len())..][..1];
         match rng.u8(..8) {
             0 | 1 => return self.crash(victim, rng),

@@ -36,10 +36,8 @@ impl Report {
     fn lines(&self, range: std::ops::Range<usize>) -> String {
         let left_out = Some(self.history.dropped + range.start).filter(|count| *count > 0);
         let start = left_out.map(|count| format!("({count} earlier lines are left out)\n"));
-        start
-            .into_iter()
-            .chain(self.history.lines.range(range).map(|line| format!("{line}\n")))
-            .collect()
+        let lines = self.history.lines.range(range).map(|line| format!("{line}\n"));
+        start.into_iter().chain(lines).collect()
     }
 
     fn how_to_replay(&self) -> String {

@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use spinrpc_transport::sim::{Faults, Node, Sim};
 
+use super::Host;
+
 /// The host that the scenario itself runs on.
 pub(super) const SCENARIO_HOST: &str = "test";
 
@@ -44,7 +46,6 @@ pub(super) struct HostState {
     pub node: RefCell<Node>,
     pub programs: RefCell<Vec<Program>>,
     pub stored: RefCell<BTreeMap<TypeId, Arc<dyn Any + Send + Sync>>>,
-    pub is_frozen: Cell<bool>,
     /// Whether a random fault has crashed it, and has yet to restart it.
     pub is_down_by_chance: Cell<bool>,
 }
@@ -72,29 +73,26 @@ impl State {
         state
     }
 
-    pub fn scenario_node(&self) -> Node {
-        self.host(SCENARIO_HOST).node.borrow().clone()
+    pub fn scenario_host(&self) -> Host {
+        Host::of(self.run, &self.host(SCENARIO_HOST))
     }
 
-    pub fn hosts(&self) -> Vec<Rc<HostState>> {
-        self.hosts.borrow().values().cloned().collect()
+    pub fn hosts(&self) -> Vec<Host> {
+        self.hosts.borrow().values().map(|host| Host::of(self.run, host)).collect()
     }
 
     /// The host of this name, which is booted if it is new.
     pub fn host(&self, name: &str) -> Rc<HostState> {
-        if let Some(known) = self.hosts.borrow().get(name) {
+        let mut hosts = self.hosts.borrow_mut();
+        if let Some(known) = hosts.get(name) {
             return known.clone();
         }
-        let hosts = self.hosts();
         assert!(hosts.len() < MAX_HOSTS, "a simulation has at most {MAX_HOSTS} hosts");
-        let is_free = |ip: &IpAddr| hosts.iter().all(|host| host.ip != *ip);
+        let is_free = |ip: &IpAddr| hosts.values().all(|host| host.ip != *ip);
         let mut usual =
             (hosts.len() as u32..).map(|n| Ipv4Addr::from_bits((10 << 24) | (n + 1)).into());
-        let ip = name
-            .parse()
-            .ok()
-            .or_else(|| usual.find(is_free))
-            .expect("there are more addresses than hosts");
+        let ip = name.parse().ok().or_else(|| usual.find(is_free));
+        let ip = ip.expect("there are more addresses than hosts");
         assert!(
             is_free(&ip),
             "another host has the address {ip}; make the hosts with addresses first"
@@ -105,10 +103,9 @@ impl State {
             node: RefCell::new(self.sim.boot_named(name, ip)),
             programs: RefCell::default(),
             stored: RefCell::default(),
-            is_frozen: Cell::new(false),
             is_down_by_chance: Cell::new(false),
         });
-        self.hosts.borrow_mut().insert(host.name.clone(), host.clone());
+        hosts.insert(host.name.clone(), host.clone());
         host
     }
 }

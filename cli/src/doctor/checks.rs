@@ -8,7 +8,7 @@ use rustix::fs::{Access, access};
 use serde::Serialize;
 use spinrpc::{ErrorKind, Settings};
 
-use super::devices::{Device, Port};
+use super::devices::{Device, Port, ports};
 use super::entries;
 use super::limits::{Limits, connections_within, locked_bytes};
 use super::trial::Fault;
@@ -65,32 +65,22 @@ fn problem(check: &'static str, message: impl Into<String>, cure: impl Into<Stri
     Finding { level: Level::Problem, ..warning(check, message, cure) }
 }
 
-fn ports(devices: &[Device]) -> impl Iterator<Item = (String, &Device, &Port)> {
-    devices.iter().flat_map(|device| {
-        device
-            .ports
-            .iter()
-            .map(move |port| (format!("{} port {}", device.name, port.number), device, port))
-    })
-}
-
-/// InfiniBand and iWARP find a device by its interface, and have no GID for each address.
-fn is_roce(device: &Device, port: &Port) -> bool {
-    port.link_layer == "Ethernet" && !device.is_iwarp
+fn port_name(device: &Device, port: &Port) -> String {
+    format!("{} port {}", device.name, port.number)
 }
 
 pub fn devices(root: &Path, devices: &[Device]) -> Vec<Finding> {
     if devices.is_empty() {
         return vec![problem("device", "this host has no RDMA device", SOFT_ROCE)];
     }
-    let mut findings: Vec<_> =
-        ports(devices).map(|(name, device, found)| port(&name, device, found)).collect();
+    let mut findings: Vec<_> = ports(devices)
+        .map(|(device, found)| port(&port_name(device, found), device, found))
+        .collect();
     // A host may well have a port that it does not use.
     if findings.iter().any(|finding| finding.level != Level::Problem) {
-        findings
-            .iter_mut()
-            .filter(|finding| finding.level == Level::Problem)
-            .for_each(|finding| finding.level = Level::Warning);
+        for finding in findings.iter_mut().filter(|finding| finding.level == Level::Problem) {
+            finding.level = Level::Warning;
+        }
     }
     findings.push(files(root));
     findings
@@ -99,14 +89,15 @@ pub fn devices(root: &Path, devices: &[Device]) -> Vec<Finding> {
 fn port(name: &str, device: &Device, port: &Port) -> Finding {
     let interface = port.interface.as_deref().unwrap_or("INTERFACE");
     if !port.is_active() {
-        let cure = match is_roce(device, port) || device.is_iwarp {
-            true => format!("check the cable, and run `sudo ip link set {interface} up`"),
-            false => "check the cable, and that a subnet manager such as `opensm` runs".into(),
+        let cure = if port.is_roce || device.is_iwarp {
+            format!("check the cable, and run `sudo ip link set {interface} up`")
+        } else {
+            "check the cable, and that a subnet manager such as `opensm` runs".into()
         };
         problem("port", format!("{name} is {}", port.state), cure)
-    } else if is_roce(device, port) && port.usable_address().is_none() {
+    } else if port.is_roce && port.usable_address().is_none() {
         problem("gid", format!("{name} has no RoCE v2 GID for a routable address"), NEEDS_GID)
-    } else if is_roce(device, port) && port.roce_v2_addresses().next().is_none() {
+    } else if port.is_roce && port.roce_v2_addresses().next().is_none() {
         warning("gid", format!("{name} is active, but has only RoCE v1 GIDs"), ROCE_V1)
     } else if let Some(mtu @ ..4096) = port.mtu {
         let cure = format!(
@@ -128,7 +119,7 @@ pub fn why_untestable(device: &Device, found: &Port) -> (String, String) {
             "run `spinrpc serve` at that interface's address, and give that to `--test`".into(),
         ),
         _ => {
-            let cure = if is_roce(device, found) { NEEDS_GID } else { NEEDS_IP };
+            let cure = if found.is_roce { NEEDS_GID } else { NEEDS_IP };
             ("the port has no IP address in this network namespace".into(), cure.into())
         }
     }
@@ -146,11 +137,8 @@ fn files(root: &Path) -> Finding {
         }
         if named.iter().all(|(_, path)| access(path, Access::READ_OK | Access::WRITE_OK).is_err()) {
             let cure = "install `rdma-core` for its udev rules, or run `sudo chmod 666 /dev/infiniband/{rdma_cm,uverbs*}`";
-            return problem(
-                check,
-                format!("this user cannot open /dev/infiniband/{}", named[0].0),
-                cure,
-            );
+            let message = format!("this user cannot open /dev/infiniband/{}", named[0].0);
+            return problem(check, message, cure);
         }
     }
     ok(check, "/dev/infiniband can be opened")
@@ -159,16 +147,17 @@ fn files(root: &Path) -> Finding {
 /// `ip` is this host's end. Where a port needs no GID for it, only a call can tell.
 pub fn address(devices: &[Device], ip: IpAddr) -> Option<Finding> {
     let has_it = |port: &Port| port.is_active() && port.addresses.contains(&ip);
-    if let Some((name, device, port)) = ports(devices).find(|(.., port)| has_it(port)) {
+    if let Some((device, port)) = ports(devices).find(|(_, port)| has_it(port)) {
+        let name = port_name(device, port);
         return Some(if port.has_roce_v2_gid(ip) {
             ok("address", format!("{ip} has a RoCE v2 GID on {name}"))
-        } else if is_roce(device, port) {
+        } else if port.is_roce {
             warning("address", format!("{ip} has only a RoCE v1 GID on {name}"), ROCE_V1)
         } else {
             ok("address", format!("{ip} is an address of {name}"))
         });
     }
-    let other = ports(devices).find_map(|(.., port)| port.usable_address());
+    let other = ports(devices).find_map(|(_, port)| port.usable_address());
     let cure = other.map_or(NEEDS_GID.into(), |other| format!("use {other}, or {NEEDS_GID}"));
     has_only_roce(devices).then(|| {
         problem("address", format!("this host's end would be {ip}, which has no RoCE v2 GID"), cure)
@@ -176,8 +165,7 @@ pub fn address(devices: &[Device], ip: IpAddr) -> Option<Finding> {
 }
 
 fn has_only_roce(devices: &[Device]) -> bool {
-    !devices.is_empty()
-        && ports(devices).all(|(_, device, port)| !port.is_active() || is_roce(device, port))
+    !devices.is_empty() && ports(devices).all(|(_, port)| !port.is_active() || port.is_roce)
 }
 
 pub fn memlock(limits: &Limits, connections: u64, settings: &Settings) -> Finding {
@@ -186,30 +174,25 @@ pub fn memlock(limits: &Limits, connections: u64, settings: &Settings) -> Findin
     let Some(limit) = limits.memlock_bytes else {
         return ok("memlock", format!("locked memory is unlimited; {needed}"));
     };
-    let message = format!(
-        "RLIMIT_MEMLOCK is {} KiB, which fits {} connections; {needed}",
-        limit >> 10,
-        connections_within(limit, settings)
-    );
+    let (kib, count) = (limit >> 10, connections_within(limit, settings));
+    let message = format!("RLIMIT_MEMLOCK is {kib} KiB, which fits {count} connections; {needed}");
     // Both ends of the call that proves the rest must fit.
-    match limit {
-        _ if limit < 2 * locked_bytes(settings, 1, Some(limit)) => {
-            problem("memlock", message, RAISE_MEMLOCK)
-        }
-        _ if limit < need => warning("memlock", message, RAISE_MEMLOCK),
-        _ => ok("memlock", message),
+    if limit < 2 * locked_bytes(settings, 1, Some(limit)) {
+        problem("memlock", message, RAISE_MEMLOCK)
+    } else if limit < need {
+        warning("memlock", message, RAISE_MEMLOCK)
+    } else {
+        ok("memlock", message)
     }
 }
 
 pub fn cores(Limits { cpuset, quota, .. }: &Limits, devices: &[Device]) -> Vec<Finding> {
     let (count, message) = (cpuset.len(), format!("the cpuset is {}", Cores(cpuset.clone())));
-    let mut findings = vec![match count {
-        ..2 => warning(
-            "cpuset",
-            message + ", and a spinning worker takes that core whole",
-            "widen it, or use `idle=sleep`",
-        ),
-        _ => ok("cpuset", message),
+    let mut findings = vec![if count < 2 {
+        let message = message + ", and a spinning worker takes that core whole";
+        warning("cpuset", message, "widen it, or use `idle=sleep`")
+    } else {
+        ok("cpuset", message)
     }];
     findings.push(match *quota {
         Some(quota) if quota < count as f64 => warning(
@@ -223,11 +206,8 @@ pub fn cores(Limits { cpuset, quota, .. }: &Limits, devices: &[Device]) -> Vec<F
         if let Some(Ok(local)) = local_cores.as_deref().map(str::parse::<Cores>)
             && !local.0.iter().any(|core| cpuset.contains(core))
         {
-            findings.push(warning(
-                "numa",
-                format!("no core of the cpuset is on the NUMA node of {name}"),
-                format!("run the workers on {local}"),
-            ));
+            let message = format!("no core of the cpuset is on the NUMA node of {name}");
+            findings.push(warning("numa", message, format!("run the workers on {local}")));
         }
     }
     findings
@@ -272,15 +252,11 @@ pub fn no_test() -> Finding {
 
 /// No address was given, and none is known to be both this host's and a device's.
 pub fn no_call(devices: &[Device]) -> Finding {
-    match has_only_roce(devices) {
-        true => {
-            problem("call", "no address of this network namespace has a RoCE v2 GID", NEEDS_GID)
-        }
-        false => warning(
-            "call",
-            "no call was tried, as no IP address is known to be a device's",
-            format!("run `spinrpc doctor IP`, or {NEEDS_IP}"),
-        ),
+    if has_only_roce(devices) {
+        problem("call", "no address of this network namespace has a RoCE v2 GID", NEEDS_GID)
+    } else {
+        let cure = format!("run `spinrpc doctor IP`, or {NEEDS_IP}");
+        warning("call", "no call was tried, as no IP address is known to be a device's", cure)
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::interfaces::{self, Interface};
 use super::paths::{Model, PathTaken};
-use super::{entries, read};
+use super::{entries, read, read_value};
 
 /// The most that RoCE's headers take of an Ethernet frame's payload.
 const ROCE_HEADER_BYTES: u32 = 96;
@@ -34,6 +34,9 @@ pub struct Port {
     pub number: u32,
     pub state: String,
     pub link_layer: String,
+    /// InfiniBand and iWARP find a device by its interface, and have no GID for each address.
+    #[serde(skip)]
+    pub is_roce: bool,
     pub rate: Option<String>,
     pub interface: Option<String>,
     pub interface_mtu: Option<u32>,
@@ -58,10 +61,13 @@ pub fn survey(root: &Path, addresses: &[(u32, IpAddr)]) -> Vec<Device> {
     let interfaces = interfaces::survey(root, addresses);
     let device = |(name, path): (String, PathBuf)| {
         let is_iwarp = read(path.join("node_type")).is_some_and(|kind| kind.contains("RNIC"));
-        let numa_node = read(path.join("device/numa_node")).and_then(|node| node.parse().ok());
-        let ports = entries(path.join("ports")).into_iter();
+        let numa_node = read_value(path.join("device/numa_node"));
         // Soft-RoCE names its interface as its parent. Soft-iWARP does not on every kernel.
         let parent = read(path.join("parent"));
+        let port = |(number, path): (String, PathBuf)| {
+            let number = number.parse().ok()?;
+            Some(Port::survey(number, &path, is_iwarp, parent.as_deref(), &interfaces))
+        };
         Device {
             is_software: parent.is_some()
                 || read(path.join("node_desc")).is_some_and(|text| text.starts_with("Software")),
@@ -72,20 +78,15 @@ pub fn survey(root: &Path, addresses: &[(u32, IpAddr)]) -> Vec<Device> {
             paths: Vec::new(),
             numa_node,
             local_cores: numa_node.and(read(path.join("device/local_cpulist"))),
-            ports: ports
-                .filter_map(|(number, path)| {
-                    Some(Port::survey(
-                        number.parse().ok()?,
-                        &path,
-                        is_iwarp,
-                        parent.as_deref(),
-                        &interfaces,
-                    ))
-                })
-                .collect(),
+            ports: entries(path.join("ports")).into_iter().filter_map(port).collect(),
         }
     };
     entries(root.join("sys/class/infiniband")).into_iter().map(device).collect()
+}
+
+/// Every port, with its device.
+pub fn ports(devices: &[Device]) -> impl Iterator<Item = (&Device, &Port)> {
+    devices.iter().flat_map(|device| device.ports.iter().map(move |port| (device, port)))
 }
 
 impl Port {
@@ -99,23 +100,17 @@ impl Port {
         let link_layer = read(path.join("link_layer")).unwrap_or_default();
         let is_roce = link_layer == "Ethernet" && !is_iwarp;
         let gid = |(index, file): (String, PathBuf)| {
-            let gid =
-                read(file)?.parse::<Ipv6Addr>().ok().filter(|gid| gid.to_bits() as u64 != 0)?;
+            let gid = read_value::<Ipv6Addr>(file).filter(|gid| gid.to_bits() as u64 != 0)?;
             let [kind, interface] = ["types", "ndevs"]
                 .map(|table| read(path.join("gid_attrs").join(table).join(&index)));
-            Some(Gid {
-                index: index.parse().ok()?,
-                gid,
-                kind,
-                address: is_roce.then(|| gid.to_canonical()),
-                interface,
-            })
+            let address = is_roce.then(|| gid.to_canonical());
+            Some(Gid { index: index.parse().ok()?, gid, kind, address, interface })
         };
         let gids: Vec<_> = entries(path.join("gids")).into_iter().filter_map(gid).collect();
         let named = gids.iter().find_map(|gid| gid.interface.clone());
         let named =
             named.or(parent.map(Into::into)).or_else(|| read(path.join("gid_attrs/ndevs/0")));
-        let first_gid = read(path.join("gids/0")).and_then(|gid| gid.parse().ok());
+        let first_gid = read_value(path.join("gids/0"));
         let is_named = |interface: &&Interface| Some(&interface.name) == named.as_ref();
         let is_own = |interface: &&Interface| {
             is_named(interface)
@@ -140,6 +135,7 @@ impl Port {
                 .and_then(|state| Some(state.split_once(": ")?.1.into()))
                 .unwrap_or_default(),
             link_layer,
+            is_roce,
             rate: read(path.join("rate")),
             interface,
             interface_mtu,
@@ -154,10 +150,8 @@ impl Port {
     }
 
     pub fn roce_v2_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.gids
-            .iter()
-            .filter(|gid| gid.kind.as_deref() == Some("RoCE v2"))
-            .filter_map(|gid| gid.address)
+        let of_v2 = self.gids.iter().filter(|gid| gid.kind.as_deref() == Some("RoCE v2"));
+        of_v2.filter_map(|gid| gid.address)
     }
 
     /// The addresses that another host can name: those with a RoCE v2 GID first, and then IPv4.
@@ -200,15 +194,13 @@ impl fmt::Display for Device {
         ];
         writeln!(f, "{}: {}", self.name, list(facts))?;
         for port in &self.ports {
+            let interface = port.interface.as_ref().zip(port.interface_mtu);
             let facts = [
                 Some(port.state.clone()),
                 Some(port.link_layer.clone()),
                 port.rate.clone(),
                 port.mtu.map(|mtu| format!("MTU {mtu}")),
-                port.interface
-                    .as_ref()
-                    .zip(port.interface_mtu)
-                    .map(|(name, mtu)| format!("on {name} with MTU {mtu}")),
+                interface.map(|(name, mtu)| format!("on {name} with MTU {mtu}")),
             ];
             writeln!(f, "  port {}: {}", port.number, list(facts))?;
             if port.gids.iter().all(|gid| gid.address.is_none()) {
@@ -217,11 +209,8 @@ impl fmt::Display for Device {
             for Gid { index, gid, kind, address, interface } in &port.gids {
                 let [kind, interface] =
                     [kind, interface].map(|text| text.as_deref().unwrap_or_default());
-                writeln!(
-                    f,
-                    "    GID {index:<3} {kind:<10} {:<26} {interface}",
-                    address.unwrap_or((*gid).into())
-                )?;
+                let address = address.unwrap_or((*gid).into());
+                writeln!(f, "    GID {index:<3} {kind:<10} {address:<26} {interface}")?;
             }
         }
         Ok(())

@@ -6,7 +6,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
-use super::{entries, read};
+use super::{entries, read, read_value};
 
 pub struct Interface {
     pub name: String,
@@ -18,13 +18,13 @@ pub struct Interface {
 /// `addresses` has each IP address with the index of its interface.
 pub fn survey(root: &Path, addresses: &[(u32, IpAddr)]) -> Vec<Interface> {
     let interface = |(name, path): (String, PathBuf)| {
-        let index = read(path.join("ifindex")).and_then(|index| index.parse().ok());
+        let index = read_value(path.join("ifindex"));
         let hardware = read(path.join("address")).unwrap_or_default();
         let own = addresses.iter().filter(|(owner, _)| Some(*owner) == index);
         Interface {
             name,
             hardware_address: hardware.split(':').flat_map(|b| u8::from_str_radix(b, 16)).collect(),
-            mtu: read(path.join("mtu")).and_then(|mtu| mtu.parse().ok()),
+            mtu: read_value(path.join("mtu")),
             addresses: own.map(|(_, ip)| *ip).collect(),
         }
     };

@@ -62,11 +62,8 @@ fn quota(root: &Path) -> Option<f64> {
     let (groups, mounts) = (read(root.join("proc/self/cgroup"))?, root.join("sys/fs/cgroup"));
     let of_group = |group: &Path| {
         let first_version = || {
-            Some(
-                read(group.join("cpu.cfs_quota_us"))?
-                    + " "
-                    + &read(group.join("cpu.cfs_period_us"))?,
-            )
+            let quota = read(group.join("cpu.cfs_quota_us"))?;
+            Some(quota + " " + &read(group.join("cpu.cfs_period_us"))?)
         };
         let both = read(group.join("cpu.max")).or_else(first_version)?;
         let (quota, period) = both.split_once(' ')?;

@@ -14,6 +14,7 @@ mod trial;
 use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use spinrpc::Settings;
 
@@ -93,6 +94,11 @@ fn call_self(devices: &[Device], local: Option<SocketAddr>, settings: Settings) 
 /// A file of `/sys` or `/proc`, without its line feed.
 fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().into())
+}
+
+/// The one value in such a file.
+fn read_value<T: FromStr>(path: PathBuf) -> Option<T> {
+    read(path)?.parse().ok()
 }
 
 /// The names and paths in a folder, with numbers in their order.

@@ -25,7 +25,7 @@ use self::outcome::{Check, Context, Verdict};
 pub use self::outcome::{Fault, Status, Trial};
 use self::subject::Subject;
 use super::checks;
-use super::devices::{Device, Port};
+use super::devices::{Device, Port, ports};
 use super::limits::Limits;
 use crate::echo::EchoClient;
 
@@ -87,10 +87,6 @@ pub fn call_self(own: SocketAddr, settings: Settings) -> Result<(), Fault> {
     bulk::read_for(&connection, SMALL_LOAN_BYTES, Duration::ZERO).during("a bulk read")?;
     bulk::write_for(&connection, SMALL_LOAN_BYTES, Duration::ZERO).during("a bulk write")?;
     Ok(())
-}
-
-fn ports(devices: &[Device]) -> impl Iterator<Item = (&Device, &Port)> {
-    devices.iter().flat_map(|device| device.ports.iter().map(move |port| (device, port)))
 }
 
 fn run_all(subject: &Subject) -> Vec<Check> {

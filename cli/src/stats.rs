@@ -1,5 +1,6 @@
 //! `spinrpc stats`.
 
+use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::num::NonZeroU64;
 use std::thread;
@@ -54,12 +55,8 @@ pub fn run(Options { target, interval, count, json }: Options) -> Outcome {
             let workers: Vec<_> = now.workers.iter().map(as_json).collect();
             output::json(&json!({ "workers": workers, "devices": now.devices }))?
         } else {
-            format!(
-                "{}{}: {}",
-                if is_live { CLEAR_SCREEN } else { "" },
-                target.address,
-                as_text(&now, last.as_ref())
-            )
+            let clear = if is_live { CLEAR_SCREEN } else { "" };
+            format!("{clear}{}: {}", target.address, as_text(&now, last.as_ref()))
         };
         if !try_say(view)? {
             break;
@@ -80,38 +77,35 @@ fn as_json(worker: &WorkerStats) -> serde_json::Value {
     value
 }
 
+/// Puts each cell at the right of a column of this width.
+fn columns(width: usize, cells: &[impl Display]) -> String {
+    cells.iter().map(|cell| format!("{cell:>width$}")).collect()
+}
+
+fn rate(count: u64, seconds: f64) -> String {
+    format!("{:.0}", count as f64 / seconds)
+}
+
 /// The first view has counts, and each later one has rates.
 fn as_text(Snapshot { workers, devices, .. }: &Snapshot, last: Option<&Snapshot>) -> String {
     let seconds = last.map_or(1.0, |last| last.taken.elapsed().as_secs_f64());
-    let rate = |count: u64| format!("{:.0}", count as f64 / seconds);
-    let row = |first: &str, cells: &[&str], width: usize| {
-        cells.iter().fold(format!("{first:>6}"), |row, cell| format!("{row}{cell:>width$}"))
-    };
-    let mut upper = vec![row(
-        "worker",
-        &["connections", "busy turns", "registered", "rejected", "credit stalls", "window waits"],
-        14,
-    )];
-    let mut lower = vec![row("worker", &["calls", "errors", "p50", "p99"], 12) + "  method"];
+    let titles =
+        ["connections", "busy turns", "registered", "rejected", "credit stalls", "window waits"];
+    let mut upper = format!("worker{}\n", columns(14, &titles));
+    let mut lower = format!("worker{}  method\n", columns(12, &["calls", "errors", "p50", "p99"]));
 
     for (place, worker) in workers.iter().enumerate() {
-        let news = last
-            .and_then(|last| last.workers.get(place))
-            .map_or_else(|| worker.clone(), |last| worker.since(last));
-        let (index, busy) =
-            (news.worker.to_string(), 100.0 * news.busy_turns as f64 / news.turns.max(1) as f64);
-        let [connections, busy, registered] = [
+        let earlier = last.and_then(|last| last.workers.get(place));
+        let news = earlier.map_or_else(|| worker.clone(), |earlier| worker.since(earlier));
+        let cells = [
             news.connections.to_string(),
-            format!("{busy:.1}%"),
+            format!("{:.1}%", 100.0 * news.busy_turns as f64 / news.turns.max(1) as f64),
             format!("{} KiB", news.registered_bytes >> 10),
+            rate(news.rejected, seconds),
+            rate(news.credit_stalls, seconds),
+            rate(news.window_waits, seconds),
         ];
-        let [rejected, stalls, waits] =
-            [news.rejected, news.credit_stalls, news.window_waits].map(rate);
-        upper.push(row(
-            &index,
-            &[&connections, &busy, &registered, &rejected, &stalls, &waits],
-            14,
-        ));
+        upper += &format!("{:>6}{}\n", news.worker, columns(14, &cells));
 
         let is_shown =
             |(_, total): &(_, &MethodStats)| total.calls > 0 && !total.name.starts_with("spinrpc.");
@@ -119,45 +113,35 @@ fn as_text(Snapshot { workers, devices, .. }: &Snapshot, last: Option<&Snapshot>
             let [p50, p99] = [0.5, 0.99].map(|quantile| {
                 method.latency(quantile).map_or("-".into(), |time| format!("{time:.1?}"))
             });
-            lower.push(
-                row(&index, &[&rate(method.calls), &rate(method.errors), &p50, &p99], 12)
-                    + "  "
-                    + &escape(&method.name),
-            );
+            let cells = [rate(method.calls, seconds), rate(method.errors, seconds), p50, p99];
+            let name = escape(&method.name);
+            lower += &format!("{:>6}{}  {name}\n", news.worker, columns(12, &cells));
         }
     }
     let title = if last.is_some() { "per second" } else { "since the server started" };
     let bulk = devices_as_text(devices, last.map_or(&[], |last| &last.devices), seconds);
-    format!("{title}\n\n{}\n\n{}\n{bulk}", upper.join("\n"), lower.join("\n"))
+    format!("{title}\n\n{upper}\n{lower}{bulk}")
 }
 
 /// A table of what each device has counted since `last`, over these `seconds`. It is empty if there are none.
 fn devices_as_text(devices: &[DeviceStats], last: &[DeviceStats], seconds: f64) -> String {
-    let row = |cells: &[&str], name: &str| {
-        cells.iter().map(|cell| format!("{cell:>14}")).collect::<String>() + "  " + name + "\n"
-    };
     let titles = ["loans", "lent", "read", "written", "in messages", "registrations", "registered"];
-    let rate = |count: u64| format!("{:.0}", count as f64 / seconds);
-    let kib = |bytes: u64| rate(bytes.div_ceil(1024)) + " KiB";
+    let kib = |bytes: u64| rate(bytes.div_ceil(1024), seconds) + " KiB";
     let line = |device: &DeviceStats| {
-        let news = device.since(
-            last.iter().find(|it| it.name == device.name).unwrap_or(&DeviceStats::default()),
-        );
-        let [lent, read, written, in_messages] =
-            [news.lent_bytes, news.read_bytes, news.written_bytes, news.message_bytes].map(kib);
-        let registered = format!("{} KiB", news.registered_bytes >> 10);
-        let note = if news.message_bytes > 0 { " (has fallen back to messages)" } else { "" };
+        let earlier = last.iter().find(|it| it.name == device.name);
+        let news = device.since(earlier.unwrap_or(&DeviceStats::default()));
         let cells = [
-            &rate(news.loans),
-            &lent,
-            &read,
-            &written,
-            &in_messages,
-            &rate(news.registrations),
-            &registered,
+            rate(news.loans, seconds),
+            kib(news.lent_bytes),
+            kib(news.read_bytes),
+            kib(news.written_bytes),
+            kib(news.message_bytes),
+            rate(news.registrations, seconds),
+            format!("{} KiB", news.registered_bytes >> 10),
         ];
-        row(&cells.map(String::as_str), &(escape(&device.name) + note))
+        let note = if news.message_bytes > 0 { " (has fallen back to messages)" } else { "" };
+        format!("{}  {}{note}\n", columns(14, &cells), escape(&device.name))
     };
     let lines: String = devices.iter().map(line).collect();
-    if lines.is_empty() { lines } else { format!("\n{}{lines}", row(&titles, "device")) }
+    if lines.is_empty() { lines } else { format!("\n{}  device\n{lines}", columns(14, &titles)) }
 }

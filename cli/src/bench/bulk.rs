@@ -31,6 +31,7 @@ enum Reply {
 /// One place in the pipeline.
 pub struct Slot {
     client: EchoClient,
+    direction: Direction,
     pages: Vec<Page>,
     /// The length of each page's part of the loan. That is all of the page, unless it is zero.
     size: usize,
@@ -48,12 +49,12 @@ impl Slot {
         Ok(&mut last[self.size.saturating_sub(8)..self.size])
     }
 
-    fn start(&mut self, direction: Direction) -> Outcome<Reply> {
+    fn start(&mut self) -> Outcome<Reply> {
         // No byte of the pattern is this high.
         self.serial = 251 + (self.serial % 5 + 2) % 5;
         let (serial, len) = (self.serial, self.len());
         self.tail()?.fill(serial);
-        Ok(match direction {
+        Ok(match self.direction {
             Direction::Read => Reply::Read(
                 self.client.read(Writable::from_pages(&mut self.pages)?.truncated(len)).start(),
             ),
@@ -81,11 +82,8 @@ impl Slot {
     }
 
     fn has_pattern(&self) -> bool {
-        let bytes = self
-            .pages
-            .iter()
-            .flat_map(|page| page.get().unwrap_or_default().iter().take(self.size));
-        bytes.copied().eq(pattern(self.len()))
+        let pages = self.pages.iter().map(|page| page.get().unwrap_or_default());
+        pages.flat_map(|page| page.iter().take(self.size)).copied().eq(pattern(self.len()))
     }
 }
 
@@ -94,46 +92,36 @@ fn scattered(count: usize, options: &Options) -> Outcome<Arena> {
     let page_size = options.size.max(1);
     let mut memory = Memory::new(count.saturating_mul(page_size))?;
     memory.get_mut(..)?.fill(0xff);
-    let arena = Arena::new(
-        if options.lasting_key { memory.with_lasting_key() } else { memory },
-        page_size,
-    )?;
+    let memory = if options.lasting_key { memory.with_lasting_key() } else { memory };
+    let arena = Arena::new(memory, page_size)?;
     fastrand::shuffle(&mut arena.try_take(count)?);
     Ok(arena)
 }
 
-pub fn prepare(
-    connections: &[Connection],
-    direction: Direction,
-    options: &Options,
-) -> Outcome<Vec<Slot>> {
+/// The slots of a run with `--bulk`.
+pub fn prepare(connections: &[Connection], options: &Options) -> Outcome<Option<Vec<Slot>>> {
+    let Some(direction) = options.bulk else { return Ok(None) };
     let (mut slots, count) = (Vec::new(), connections.len() * options.depth());
     let arena = scattered(count.saturating_mul(options.pages), options)?;
     for connection in connections.iter().cycle().take(count) {
         let (client, pages) = (EchoClient::new(connection.clone()), arena.try_take(options.pages)?);
-        let mut slot = Slot { client, pages, size: options.size, serial: 0 };
+        let mut slot = Slot { client, direction, pages, size: options.size, serial: 0 };
         // A device registers the memory in this call, which is not timed.
-        let reply = slot.start(direction)?;
+        let reply = slot.start()?;
         let outcome = slot.finish(reply);
         if !is_survivable(&outcome) {
             outcome?;
         }
         slots.push(slot);
     }
-    Ok(slots)
+    Ok(Some(slots))
 }
 
-pub fn run(
-    mut slots: Vec<Slot>,
-    direction: Direction,
-    options: &Options,
-    ticker: Ticker,
-) -> Outcome<Tally> {
+pub fn run(mut slots: Vec<Slot>, options: &Options, ticker: Ticker) -> Outcome<Tally> {
     let (mut tally, begin) = (Tally::default(), Instant::now());
     let end = ticker.now().saturating_add(ticker.ticks(options.seconds));
-    let launch = |(index, slot): (usize, &mut Slot)| {
-        Outcome::Ok((index, ticker.now(), slot.start(direction)?))
-    };
+    let launch =
+        |(index, slot): (usize, &mut Slot)| Outcome::Ok((index, ticker.now(), slot.start()?));
     let mut flights = slots.iter_mut().enumerate().map(launch).collect::<Outcome<VecDeque<_>>>()?;
     while let Some((index, started, reply)) = flights.pop_front() {
         let (checked, now) = (slots[index].finish(reply), ticker.now());
@@ -145,7 +133,7 @@ pub fn run(
     }
     tally.elapsed = begin.elapsed();
 
-    if matches!(direction, Direction::Read)
+    if matches!(options.bulk, Some(Direction::Read))
         && tally.errors + tally.overloaded == 0
         && !slots.iter().all(Slot::has_pattern)
     {

@@ -57,11 +57,8 @@ impl fmt::Display for Histogram {
         for row in rows {
             let (below, count) = (Duration::from_nanos(row[row.len() - 1].to_ns), calls(row));
             let bar = "█".repeat((count * BAR_WIDTH / most) as usize);
-            let line = format!(
-                "  < {:>8} {:>6.2}% {bar}",
-                format!("{below:.1?}"),
-                100.0 * count as f64 / total as f64
-            );
+            let share = 100.0 * count as f64 / total as f64;
+            let line = format!("  < {:>8} {share:>6.2}% {bar}", format!("{below:.1?}"));
             write!(f, "\n{}", line.trim_end())?;
         }
         Ok(())

@@ -8,7 +8,7 @@ use spinrpc::{Connection, Pending};
 use super::Options;
 use super::tally::{Tally, is_survivable};
 use super::ticks::Ticker;
-use crate::echo::EchoClient;
+use crate::echo::{EchoClient, pattern};
 
 /// To check a reply longer than this takes so long that it would count towards the next call's time.
 const LONG_BYTES: usize = 4096;
@@ -18,7 +18,7 @@ pub struct Payload(Vec<u8>);
 
 impl Payload {
     pub fn new(size: usize) -> Self {
-        Self((0..size).map(|index| (index % 251) as u8).collect())
+        Self(pattern(size).collect())
     }
 
     pub fn numbered(&mut self, serial: u64) -> &[u8] {

@@ -163,17 +163,14 @@ fn run_thread(
         }
         let connect = |_| builder.connect(&options.target.address);
         let connections = (0..connections).map(connect).collect::<Result<Vec<_>, _>>()?;
-        let slots = options
-            .bulk
-            .map(|direction| bulk::prepare(&connections, direction, options))
-            .transpose()?;
+        let slots = bulk::prepare(&connections, options)?;
         Outcome::Ok((connections, slots))
     };
     let prepared = prepare();
     start.wait();
     let (connections, slots) = prepared?;
-    match (options.bulk.zip(slots), rate) {
-        (Some((direction, slots)), _) => bulk::run(slots, direction, options, ticker),
+    match (slots, rate) {
+        (Some(slots), _) => bulk::run(slots, options, ticker),
         (None, Some(rate)) => Ok(paced::run(&connections, rate, options, ticker)),
         (None, None) => Ok(load::run(&connections, options, ticker)),
     }

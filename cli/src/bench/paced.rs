@@ -58,10 +58,10 @@ pub fn run(connections: &[Connection], rate: f64, options: &Options, ticker: Tic
             match (flights.is_empty(), options.idle) {
                 (true, _) if !is_open => break,
                 (true, Idle::Sleep) => {
-                    let wait = Duration::from_nanos(
-                        ticker.nanos_between(ticker.now(), due(started).min(end)),
-                    );
-                    wait.checked_sub(SLEEP_MARGIN).into_iter().for_each(std::thread::sleep);
+                    let nanos = ticker.nanos_between(ticker.now(), due(started).min(end));
+                    if let Some(wait) = Duration::from_nanos(nanos).checked_sub(SLEEP_MARGIN) {
+                        std::thread::sleep(wait);
+                    }
                 }
                 _ => {}
             }

@@ -85,13 +85,11 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(options),
         Command::Completions { shell } => print_completions(shell),
     });
-    outcome.map_or_else(
-        |error| {
-            let _ = writeln!(io::stderr(), "spinrpc: {error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    if let Err(error) = outcome {
+        let _ = writeln!(io::stderr(), "spinrpc: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }
 
 fn start_logging() -> Outcome {

@@ -70,11 +70,10 @@ pub fn run(options: Options) -> Outcome {
     if let Some(limit) = options.idle_timeout {
         builder = builder.idle_timeout(limit);
     }
-    let server = options
-        .addresses
-        .iter()
-        .fold(builder, |builder, address| builder.listen(address))
-        .start()?;
+    for address in &options.addresses {
+        builder = builder.listen(address);
+    }
+    let server = builder.start()?;
     let bound: Vec<_> = server.addresses().iter().map(ToString::to_string).collect();
     if options.json {
         say(output::json(&serde_json::json!({ "listening": bound }))?)?;

@@ -16,11 +16,11 @@ mod network;
 mod node;
 mod process;
 mod profile;
+mod queue_pair;
 mod registry;
 mod remote;
 mod schedule;
 mod stack;
-mod wire;
 mod world;
 
 use std::any::Any;

@@ -26,9 +26,12 @@ pub trait Echo {
     async fn write(&self, from: Readable) -> Result<Vec<u8>, String>;
 }
 
+/// A prime, so that bytes which land a page or a slot away do not match.
+pub const PATTERN_PERIOD: usize = 251;
+
 /// The bytes that `read` gives.
 pub fn pattern(len: usize) -> impl Iterator<Item = u8> {
-    (0..251).cycle().take(len)
+    (0..PATTERN_PERIOD as u8).cycle().take(len)
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use spinrpc::{Connection, Pending};
 use super::Options;
 use super::tally::{Tally, is_survivable};
 use super::ticks::Ticker;
-use crate::echo::{EchoClient, pattern};
+use crate::echo::{EchoClient, PATTERN_PERIOD, pattern};
 
 /// To check a reply longer than this takes so long that it would count towards the next call's time.
 const LONG_BYTES: usize = 4096;
@@ -18,7 +18,11 @@ pub struct Payload(Vec<u8>);
 
 impl Payload {
     pub fn new(size: usize) -> Self {
-        Self(pattern(size).collect())
+        // Whole periods are copied, since a payload may have gigabytes.
+        let mut bytes =
+            pattern(PATTERN_PERIOD).collect::<Vec<_>>().repeat(size.div_ceil(PATTERN_PERIOD));
+        bytes.truncate(size);
+        Self(bytes)
     }
 
     pub fn numbered(&mut self, serial: u64) -> &[u8] {

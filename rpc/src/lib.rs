@@ -179,7 +179,9 @@ struct Manual;
 pub mod __private {
     pub use serde_bytes::Bytes as ByteSlice;
 
-    pub use spinrpc_transport::engine::{DeviceReport, device_reports, locked_bytes};
+    pub use spinrpc_transport::engine::{
+        DeviceReport, device_reports, locked_bytes, panic_message,
+    };
 
     pub use crate::client::{Ends, call, open};
     #[cfg(feature = "msgpack")]

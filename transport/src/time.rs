@@ -126,6 +126,11 @@ impl Clock {
         last_coarse_reading.0 + self.lag.0 >= due.0
     }
 
+    /// How long a thread may sleep if it must wake by `due`. It is at most an hour, which anyone's timer takes.
+    pub fn longest_sleep(&self, due: Time) -> Duration {
+        due.since(self.now()).min(Duration::from_secs(3600))
+    }
+
     /// A time that is at least `timeout` away.
     #[inline(always)]
     pub fn deadline(&self, timeout: Nanos) -> Time {

@@ -71,7 +71,7 @@ impl EventLoop {
             // That last poll may have queued a frame, or set a timer.
             let is_flushed = runtime.attention.get() & attention::DIRTY == 0;
             let until = if is_flushed { until.min(runtime.timers.next()) } else { Time::default() };
-            reactor.sleep_for(until.since(runtime.clock().now()));
+            reactor.sleep_for(runtime.clock().longest_sleep(until));
         }
         polled
     }

@@ -23,8 +23,6 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 /// How long the task that was woken has to take a turn.
 const PATIENCE: Duration = Duration::from_millis(1);
-/// Short enough for tokio's timers.
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 /// A loop's place in one runtime. The watcher ends when this is dropped.
 pub(super) struct Reactor {
@@ -75,8 +73,7 @@ impl Reactor {
 
     /// Takes the news that the loop is armed for this long. Zero asks for another turn.
     pub fn sleep_for(&self, limit: Duration) {
-        self.sleep
-            .send_replace((!limit.is_zero()).then(|| Instant::now() + limit.min(LONGEST_SLEEP)));
+        self.sleep.send_replace((!limit.is_zero()).then(|| Instant::now() + limit));
     }
 
     /// Takes the news that the loop is not armed, and has it turned again if any task waits.

@@ -15,9 +15,6 @@ use crate::event_loop::EventLoop;
 use crate::session::{Router, ServerConfig, ServerWorker};
 use crate::{Idle, Result, WorkerInfo};
 
-/// Short enough for any timer that a user hands it to.
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
-
 /// The place of an embedded [`Worker`]. Send it to the thread that will turn the worker.
 ///
 /// Connections that come for it in the meantime wait.
@@ -113,7 +110,7 @@ impl Worker {
         }
         let runtime = &self.event_loop.runtime;
         let until = runtime.endpoint.arm().min(self.event_loop.last_turn());
-        until.since(runtime.clock().now()).min(LONGEST_SLEEP)
+        runtime.clock().longest_sleep(until)
     }
 
     #[inline]

@@ -11,9 +11,6 @@ use crate::os::lock::lock;
 use crate::time::{Nanos, Time};
 use crate::{Error, ErrorKind, Result};
 
-/// As much as a main thread has, since the library's threads run the user's code.
-const STACK_BYTES: usize = 8 << 20;
-
 /// A thread that [`Host::spawn`] has started. Dropping it lets the thread run on.
 pub struct Thread(Handle);
 
@@ -47,6 +44,9 @@ impl Thread {
 }
 
 impl Host {
+    /// As much as a main thread has, since the library's threads run the user's code. Only used pages take memory.
+    pub(crate) const STACK_BYTES: usize = 8 << 20;
+
     /// Starts a thread on this host.
     pub fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread> {
         if let Some(parent) = self.simulation() {
@@ -54,7 +54,8 @@ impl Host {
             let id = parent.spawn(name, Box::new(move || (body(), drop(running)).0))?;
             return Ok(Thread(Handle::Simulated { id, ended: ended.into() }));
         }
-        let spawned = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(body);
+        let spawned =
+            thread::Builder::new().name(name.into()).stack_size(Self::STACK_BYTES).spawn(body);
         spawned.map(|handle| Thread(Handle::Real(handle))).map_err(|error| {
             Error::new(
                 ErrorKind::ResourceLimit,

@@ -19,8 +19,6 @@ use crate::{Address, Result, Settings};
 
 /// The most clients that a hub has at a time.
 const MAX_CLIENTS: usize = 1 << 16;
-/// Short enough for any timer that a user hands it to.
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 /// Many connections and listeners, which one thread polls at the cost of the active ones. It is `Send`.
 ///
@@ -240,7 +238,7 @@ impl Hub {
         let Parts { endpoint, peers, .. } = self.parts()?;
         events.clear();
         let until = endpoint.arm().min(peers.last_turn(endpoint, events));
-        Ok(until.since(endpoint.host().clock().now()).min(LONGEST_SLEEP))
+        Ok(endpoint.host().clock().longest_sleep(until))
     }
 }
 

@@ -7,11 +7,8 @@ use std::ptr::NonNull;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
-use crate::host::Pause;
+use crate::host::{Host, Pause};
 use crate::{Error, Result};
-
-/// As much as a main thread has. Only the pages that are used take memory.
-const STACK_BYTES: usize = 8 << 20;
 
 thread_local! {
     /// The way back from the stack that is running, unless that is the real thread's own.
@@ -24,7 +21,7 @@ pub(super) struct Stack(ManuallyDrop<Coroutine<(), Pause, ()>>);
 impl Stack {
     /// `body` must not panic.
     pub fn new(body: impl FnOnce() + 'static) -> Result<Self> {
-        let stack = DefaultStack::new(STACK_BYTES)
+        let stack = DefaultStack::new(Host::STACK_BYTES)
             .map_err(|error| Error::os("making a simulated thread's stack", error))?;
         Ok(Self(ManuallyDrop::new(Coroutine::with_stack(stack, |yielder, ()| {
             YIELDER.set(Some(yielder.into()));

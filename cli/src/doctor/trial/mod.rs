@@ -114,11 +114,8 @@ fn run_within(limit: Duration, subject: &Subject, run: Run) -> Verdict {
         Err(RecvTimeoutError::Timeout) => Err(Fault::new(format!("it did not end in {limit:?}"))),
         Err(RecvTimeoutError::Disconnected) => {
             let panic = thread.join().err();
-            let text = panic.as_ref().and_then(|panic| {
-                let owned = panic.downcast_ref::<String>().map(String::as_str);
-                owned.or_else(|| panic.downcast_ref::<&str>().copied())
-            });
-            Err(Fault::new(format!("it panicked: {}", text.unwrap_or("no message"))))
+            let text = panic.as_deref().map_or("no message", spinrpc::__private::panic_message);
+            Err(Fault::new(format!("it panicked: {text}")))
         }
     };
     outcome.unwrap_or_else(Verdict::from)

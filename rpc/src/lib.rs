@@ -52,7 +52,7 @@ mod client;
 mod codec;
 mod environment;
 mod event_loop;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzz;
 mod guard;

@@ -28,7 +28,7 @@ mod counter;
 mod endpoint;
 mod error;
 mod fabric;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzz;
 mod hint;

@@ -27,7 +27,8 @@ pub fn marks_test_only(attributes: &[Attribute]) -> bool {
 fn evaluate(predicate: &Meta) -> Option<bool> {
     let name = predicate.path().get_ident()?.to_string();
     let Meta::List(list) = predicate else {
-        return matches!(&*name, "test" | "doctest" | "fuzzing").then_some(false);
+        let text = predicate.to_token_stream().to_string();
+        return matches!(&*text, "test" | "doctest" | r#"feature = "fuzzing""#).then_some(false);
     };
     let values = operands(list);
     let deciding_value = match &*name {

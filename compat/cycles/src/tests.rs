@@ -61,7 +61,7 @@ fn tests_comments_and_other_crates_are_not_imports() {
         "#[cfg(test)] mod tests { use crate::a; }",
         "#![cfg(test)] use crate::a;",
         "#[cfg(all(test, feature = \"loom\"))] use crate::a;",
-        "#[cfg(any(test, fuzzing))] use crate::a;",
+        r#"#[cfg(any(test, feature = "fuzzing"))] use crate::a;"#,
         "#[test] fn f() { crate::a::g(); }",
         "impl T { #[cfg(test)] fn f(_: crate::Item) {} }",
         "struct S { #[cfg(test)] field: crate::Item }",

@@ -98,7 +98,7 @@ pub(crate) fn encode_owned<T: Serialize + DeserializeOwned>(
 }
 
 /// Appends `value` as stock bincode would.
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) fn encode_unchecked(
     buffer: &mut Vec<u8>,
     value: &impl Serialize,

@@ -3,8 +3,8 @@
 /// Implements `Debug` for a call or an end of a stream, as in `Pending(Kv.get)`. The second argument is the field
 /// that has its method.
 macro_rules! debug_with_method {
-    ($name:ident $(<$lifetime:lifetime>)?, $($field:ident).+) => {
-        impl<T, C: Caller> std::fmt::Debug for $name<$($lifetime,)? T, C> {
+    ($name:ident<$($lifetime:lifetime,)? $item:ident>, $($field:ident).+) => {
+        impl<$item, C: Caller> std::fmt::Debug for $name<$($lifetime,)? $item, C> {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 write!(f, "{}({})", stringify!($name), self.$($field).+)
             }

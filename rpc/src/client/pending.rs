@@ -213,7 +213,7 @@ impl<T, C: Caller> Future for WithMetadata<T, C> {
     }
 }
 
-debug_with_method!(Pending, method);
+debug_with_method!(Pending<T>, method);
 
 impl<T, C: Caller> fmt::Debug for WithMetadata<T, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -258,4 +258,4 @@ impl<T, C: Caller> IntoFuture for Call<T, C> {
     }
 }
 
-debug_with_method!(Call, method);
+debug_with_method!(Call<T>, method);

@@ -202,5 +202,5 @@ impl<S, C: Caller> Future for Opening<S, C> {
     }
 }
 
-debug_with_method!(StreamCall, call.method);
-debug_with_method!(Opening, pending.method);
+debug_with_method!(StreamCall<S>, call.method);
+debug_with_method!(Opening<S>, pending.method);

@@ -213,7 +213,7 @@ impl<T, C: Caller> Future for Response<T, C> {
     }
 }
 
-debug_with_method!(Receiver, ends.method);
+debug_with_method!(Receiver<T>, ends.method);
 
 impl<T, C: Caller> fmt::Debug for Items<T, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -221,4 +221,4 @@ impl<T, C: Caller> fmt::Debug for Items<T, C> {
     }
 }
 
-debug_with_method!(Response, receiver.ends.method);
+debug_with_method!(Response<T>, receiver.ends.method);

@@ -171,5 +171,5 @@ impl<T, C: Caller> Future for Sending<'_, T, C> {
     }
 }
 
-debug_with_method!(Sender, method);
-debug_with_method!(Sending<'_>, sender.method);
+debug_with_method!(Sender<T>, method);
+debug_with_method!(Sending<'_, T>, sender.method);

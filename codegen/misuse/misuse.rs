@@ -2,5 +2,5 @@
 
 #[test]
 fn the_macro_reports_every_misuse_where_it_stands() {
-    trybuild::TestCases::new().compile_fail("tests/misuse/*.rs");
+    trybuild::TestCases::new().compile_fail("cases/*.rs");
 }

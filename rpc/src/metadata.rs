@@ -19,7 +19,7 @@ const MAX_ENTRIES: usize = 64;
 const LONG: u16 = u16::MAX;
 
 /// Takes a field, which comes after its length, off the front of `bytes`.
-#[inline(always)]
+#[inline]
 fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let Some(rest) = bytes.strip_prefix(&LONG.to_le_bytes()) else {
         return take_short_field(bytes);

@@ -132,7 +132,7 @@ impl Clock {
     }
 
     /// A time that is at least `timeout` away.
-    #[inline(always)]
+    #[inline]
     pub fn deadline(&self, timeout: Nanos) -> Time {
         if timeout < Self::LONG {
             return self.short_deadline(timeout);
@@ -145,7 +145,7 @@ impl Clock {
         self.now() + timeout
     }
 
-    #[inline(always)]
+    #[inline]
     fn read(&self, id: ClockId) -> Time {
         #[cfg(feature = "sim")]
         if let Some(nanos) = &self.simulated {

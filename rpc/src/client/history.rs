@@ -12,7 +12,7 @@ pub(super) fn describe(bytes: &[u8]) -> String {
     format!("{} B, {:06x}", bytes.len(), xxh3_64(bytes) >> 40)
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn begin(
     transport: &impl CallTransport,
     method: &Method,
@@ -25,12 +25,12 @@ pub(super) fn begin(
     })
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn end_with_result(call: &mut Unfinished, result: &[u8]) {
     call.end(|| format!("returns ({})", describe(result)));
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn end_if_failed<T>(call: &mut Unfinished, outcome: Result<T>) -> Result<T> {
     if let Err(error) = &outcome {
         call.end(|| format!("fails with {:?}: {error}", error.kind()));

@@ -139,7 +139,7 @@ impl LocalHandle {
     }
 
     /// Turns the loop until a call ends, and lends its encoded result to `read`.
-    #[inline(always)]
+    #[inline]
     fn spin_for(&self, call: CallId, read: &mut dyn FnMut(&[u8])) -> Result<()> {
         let mut turn = self.event_loop.begin_turns(Waiter::new(read));
         turn.runtime.reset_stall_clock();
@@ -222,7 +222,7 @@ impl CallTransport for Rc<LocalHandle> {
         polled.map(|answer| answer.unwrap_or_else(|error| Err(self.give_up(call, error))))
     }
 
-    #[inline(always)]
+    #[inline]
     fn wait<T>(
         &self,
         ticket: usize,

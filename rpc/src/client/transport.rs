@@ -96,7 +96,7 @@ pub trait CallTransport: Clone + Unpin + 'static {
     ) -> Result<T>;
 
     /// Lends a reply's encoded result and metadata to `read`.
-    #[inline(always)]
+    #[inline]
     fn read_and_recycle<T>(
         &self,
         reply: Buffer,

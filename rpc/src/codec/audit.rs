@@ -105,7 +105,7 @@ impl io::Write for Output<'_, '_> {
         self.write_all(bytes).map(|()| bytes.len())
     }
 
-    #[inline(always)]
+    #[inline]
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.append(bytes);
         Ok(())

@@ -83,7 +83,7 @@ impl<F: Format> Encoder<F> {
     }
 
     /// Appends `value` to `buffer`.
-    #[inline(always)]
+    #[inline]
     pub fn encode<T: Serialize + ?Sized>(
         &self,
         buffer: &mut Vec<u8>,

@@ -26,7 +26,7 @@ impl<'de> Input<'de> {
 
     /// Consumes a length and that many bytes. Unlike bincode's own way, it passes `self` to no call, so
     /// a message of only bytes is decoded in registers and its budget is optimised away.
-    #[inline(always)]
+    #[inline]
     pub fn next_counted(&self) -> Result<&'de [u8]> {
         let start = self.position.get();
         if let Some((&len, rest)) = self.bytes.get(start..).and_then(<[u8]>::split_first)

@@ -155,7 +155,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, 'de, D> {
         deserialize_str deserialize_string deserialize_byte_buf
     }
 
-    #[inline(always)]
+    #[inline]
     fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
         if is_bincode::<D::Error>() {
             let bytes = self.scope.budget.input.next_counted().map_err(restate)?;

@@ -38,7 +38,7 @@ struct Scope<'a> {
 }
 
 impl Drop for Scope<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         let inner = NUMBERING.replace(self.outer);
         if let Some(loans) = &mut self.loans
@@ -59,7 +59,7 @@ fn take(into: &mut Vec<Loan>, count: u16) {
 }
 
 /// Runs `encode`, and adds to `loans` those that it came across. Unless it `may_lend`, they are refused.
-#[inline(always)]
+#[inline]
 pub(crate) fn collect<T>(loans: &mut Vec<Loan>, may_lend: bool, encode: impl FnOnce() -> T) -> T {
     let outer = NUMBERING.replace(if may_lend { LENDING } else { REFUSED });
     let _scope = Scope { outer, loans: Some(loans) };

@@ -148,7 +148,7 @@ impl EventLoop {
         self.begin_turns(Waiter::nobody()).work_in_place(budget) | self.fire_timers()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn begin_turns<'a>(&'a self, waiter: Waiter<'a>) -> Turn<'a> {
         Turn { event_loop: self, runtime: &self.runtime, waiter }
     }

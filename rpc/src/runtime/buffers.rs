@@ -76,7 +76,7 @@ impl Buffer {
     }
 
     /// Makes it fit for another frame.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn reset(&mut self) {
         debug_assert!(self.0.loans.is_empty() && self.0.metadata.is_empty());
         self.0.bytes.clear();

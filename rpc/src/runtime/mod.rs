@@ -151,7 +151,7 @@ impl Runtime {
     }
 
     /// Fails unless the caller may turn the loop.
-    #[inline(always)]
+    #[inline]
     pub fn check_can_wait(&self) -> Result<()> {
         self.endpoint.owned()?;
         if self.is_turning() { Err(would_deadlock()) } else { Ok(()) }

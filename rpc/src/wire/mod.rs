@@ -103,7 +103,7 @@ impl Timeout {
 }
 
 impl From<Nanos> for Timeout {
-    #[inline(always)]
+    #[inline]
     fn from(timeout: Nanos) -> Self {
         let micros = timeout.0 / 1_000;
         if micros < Self::MILLISECONDS.into() {
@@ -135,7 +135,7 @@ pub(crate) struct RequestHead {
 
 impl RequestHead {
     /// Reads any frame that is long enough as a request, and also returns the rest of it.
-    #[inline(always)]
+    #[inline]
     pub fn split(frame: &[u8]) -> Option<(Self, &[u8])> {
         let (header, rest) = frame.split_first_chunk::<REQUEST_HEADER_BYTES>()?;
         let head = Self {
@@ -193,7 +193,7 @@ pub(crate) fn frame(kind: u8, id: u32, body: &[u8]) -> Vec<u8> {
 pub(crate) type Tag = u16;
 
 /// Starts a request in an empty frame. Its id and its timeout are filled in when it is sent.
-#[inline(always)]
+#[inline]
 pub(crate) fn begin_request(frame: &mut Vec<u8>, method: &Method, id: MethodId) {
     let start = u128::from(method.tag) | u128::from(id.0) << (8 * HEADER_BYTES);
     frame.clear();
@@ -203,7 +203,7 @@ pub(crate) fn begin_request(frame: &mut Vec<u8>, method: &Method, id: MethodId) 
 }
 
 /// Starts a reply, in place of whatever the frame held.
-#[inline(always)]
+#[inline]
 pub(crate) fn begin_reply(frame: &mut Vec<u8>, call: CallId) {
     frame.clear();
     append_after(frame, [kind::REPLY, 0], &call.to_le_bytes());
@@ -217,7 +217,7 @@ pub(crate) fn bare_reply(frame: &[u8]) -> Option<(CallId, &[u8])> {
 }
 
 /// The encoded result in a reply, unless that has metadata.
-#[inline(always)]
+#[inline]
 pub(crate) fn bare_result(reply: &[u8]) -> Option<&[u8]> {
     let [_, 0, _, _, _, _, result @ ..] = reply else { return None };
     Some(result)
@@ -236,7 +236,7 @@ pub(crate) fn address_stream(frame: &mut [u8], stream: StreamId, window: u32) {
 }
 
 /// Fills in the rest of a request's header.
-#[inline(always)]
+#[inline]
 pub(crate) fn address_request(frame: &mut [u8], call: CallId, timeout: Timeout) {
     let header = &mut frame[..REQUEST_HEADER_BYTES];
     header[2..HEADER_BYTES].copy_from_slice(&call.to_le_bytes());

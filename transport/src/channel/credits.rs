@@ -167,7 +167,7 @@ impl Credits {
 
     /// Accounts for a data packet that states no backlog and leaves no grant due, and returns whether
     /// it was such a one. The credits must be steady.
-    #[inline(always)]
+    #[inline]
     pub fn receive_without_debt(&mut self, granted: u16) -> bool {
         debug_assert!(self.are_steady());
         let (owed, granted) = (self.owed + 1, u32::from(granted));

@@ -107,7 +107,7 @@ impl Channel {
         fits
     }
 
-    #[inline(always)]
+    #[inline]
     fn can_join(&self, len: usize, steady_bytes: usize) -> bool {
         // Twice the length, since a message that fills most of a packet is not to be copied.
         self.outbound.current_bytes() + FRAME_PREFIX_BYTES + 2 * len < steady_bytes
@@ -115,7 +115,7 @@ impl Channel {
     }
 
     /// As [`join`](Self::join), for a message that `fill` writes in place. It gives `fill` back if it cannot.
-    #[inline(always)]
+    #[inline]
     pub fn join_with<F: FnOnce(&mut [u8])>(
         &mut self,
         len: usize,
@@ -150,7 +150,7 @@ impl Channel {
 
     /// Posts the current packet of a steady channel, and rings the doorbell. It returns `None` if that is empty,
     /// or may not leave.
-    #[inline(always)]
+    #[inline]
     pub fn post_current(&mut self, sender: &mut impl Sender, is_early: bool) -> Option<Result<()>> {
         let frame_bytes = self.outbound.current_bytes();
         if frame_bytes == 0 || !sender.is_clear_for(Header::BYTES + frame_bytes) {

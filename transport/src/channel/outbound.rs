@@ -162,14 +162,14 @@ impl Outbound {
     }
 
     /// Adds a message to the current packet. It must fit, and nothing of its lane may be waiting.
-    #[inline(always)]
+    #[inline]
     pub fn join(&mut self, message: &[u8]) {
         append_after(&mut self.current, whole_prefix(message.len()), message);
         debug_assert!(self.current.len() <= self.max_frame_bytes);
     }
 
     /// As [`join`](Self::join), for a message that `fill` writes in place. If that panics, nothing is added.
-    #[inline(always)]
+    #[inline]
     pub fn join_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
         struct Rewind<'a>(&'a mut Vec<u8>, usize);
 
@@ -222,7 +222,7 @@ impl Outbound {
     }
 
     /// Sends the current packet, which must have a frame and must not overtake a closed one.
-    #[inline(always)]
+    #[inline]
     pub fn pop_current(
         &mut self,
         departure: Departure<'_, impl Sender + ?Sized>,

@@ -142,7 +142,7 @@ impl<'a> Frames<'a> {
     }
 
     /// Splits off the next frame if it is a whole message, as nearly all are.
-    #[inline(always)]
+    #[inline]
     pub fn split_whole(self) -> Option<(&'a [u8], Self)> {
         let (&[low, high, WHOLE], rest) = self.0.split_first_chunk()? else { return None };
         let (message, rest) = rest.split_at_checked(u16::from_le_bytes([low, high]).into())?;

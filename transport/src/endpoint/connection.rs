@@ -183,7 +183,7 @@ impl Connection {
 
     /// Queues a small message for the next flush, and returns whether it could. If not, use
     /// [`send`](Self::send).
-    #[inline(always)]
+    #[inline]
     pub fn join(&mut self, message: &[u8]) -> bool {
         self.debug_assert_steadiness();
         let has_joined = self.channel.join(message, self.steady_bytes);
@@ -263,7 +263,7 @@ impl Connection {
 
     /// As [`send`](Self::send), for a message of `len` bytes that `fill` writes. A small one is written in its packet.
     /// Any other is written in `spare`, which then trades buffers with the queue.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn send_with(
         &mut self,
         len: usize,

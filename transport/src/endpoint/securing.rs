@@ -81,7 +81,7 @@ fn out_of_turn() -> Error {
 impl Connection {
     /// Checks and decrypts a packet, if the connection has TLS. Every packet comes through here before it is
     /// [received](Self::receive). One that is refused ends the connection.
-    #[inline(always)]
+    #[inline]
     pub fn unseal<'a>(&mut self, packet: &'a mut [u8]) -> &'a [u8] {
         if self.link.sealed().is_some() { self.unseal_apart(packet) } else { packet }
     }

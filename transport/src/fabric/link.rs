@@ -33,7 +33,7 @@ pub(crate) enum Link {
 }
 
 impl Link {
-    #[inline(always)]
+    #[inline]
     pub fn sealed(&mut self) -> Option<&mut SealedLink> {
         match self {
             Self::Sealed(link) if cfg!(feature = "tls") => Some(link),
@@ -100,7 +100,7 @@ pub(crate) trait Sender: Send {
     }
 
     /// Whether a packet of this length can go by [`Sender::post_and_flush`].
-    #[inline(always)]
+    #[inline]
     fn is_clear_for(&self, _packet_bytes: usize) -> bool {
         self.is_clear()
     }
@@ -203,7 +203,7 @@ pub trait Sink {
     fn take(&mut self, key: Key, completion: Completion<'_>);
 
     /// Takes a packet, which can then pass in registers.
-    #[inline(always)]
+    #[inline]
     fn take_packet(&mut self, key: Key, packet: &mut [u8]) {
         self.take(key, Completion::Received(packet));
     }

@@ -4,13 +4,13 @@
 use super::simulated::{SimulatedThread, with_thread};
 use crate::Address;
 
-#[inline(always)]
+#[inline]
 fn if_recorded<T>(write: impl FnOnce(&dyn SimulatedThread) -> T) -> Option<T> {
     with_thread(|thread| thread.is_recorded().then(|| write(thread)))?
 }
 
 /// Adds a line to the history, for the calling thread.
-#[inline(always)]
+#[inline]
 pub fn record(line: impl FnOnce() -> String) {
     if_recorded(|thread| thread.record(line()));
 }
@@ -31,18 +31,18 @@ pub struct Unfinished {
 
 impl Unfinished {
     /// Begins something that has lines in the history.
-    #[inline(always)]
+    #[inline]
     pub fn shown(what: impl FnOnce() -> String) -> Self {
         Self::numbered(if_recorded(|thread| thread.begin(what(), true)))
     }
 
     /// Begins something that is named only if the run gets stuck.
-    #[inline(always)]
+    #[inline]
     pub fn hidden(what: impl FnOnce() -> String) -> Self {
         Self::numbered(if_recorded(|thread| thread.begin(what(), false)))
     }
 
-    #[inline(always)]
+    #[inline]
     fn numbered(_number: Option<u64>) -> Self {
         Self {
             #[cfg(feature = "sim")]
@@ -51,7 +51,7 @@ impl Unfinished {
     }
 
     /// Ends it, unless it has ended.
-    #[inline(always)]
+    #[inline]
     pub fn end(&mut self, _how: impl FnOnce() -> String) {
         #[cfg(feature = "sim")]
         if let Some(number) = self.number.take() {

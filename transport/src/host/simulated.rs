@@ -24,13 +24,13 @@ pub(super) fn with_installed<T>(read: impl FnOnce(&Host) -> T) -> Option<T> {
 }
 
 #[cfg(not(feature = "sim"))]
-#[inline(always)]
+#[inline]
 pub(super) fn with_installed<T>(_: impl FnOnce(&Host) -> T) -> Option<T> {
     None
 }
 
 /// Lends the calling thread to `read`, if it is a simulated one.
-#[inline(always)]
+#[inline]
 pub(super) fn with_thread<T>(read: impl FnOnce(&dyn SimulatedThread) -> T) -> Option<T> {
     with_installed(|host| host.simulation().map(read))?
 }

@@ -71,7 +71,7 @@ impl Host {
 
     /// Ends a poll that may be part of the user's own spinning loop. If it `has_found` nothing, the other threads
     /// of the user's simulation run, as they would on other cores.
-    #[inline(always)]
+    #[inline]
     pub fn end_poll(&self, has_found: bool) {
         if let Some(thread) = self.simulation().filter(|_| !has_found) {
             thread.unwind_if_crashed();
@@ -138,7 +138,7 @@ impl Host {
 
     /// Comes before the user's code is run. A simulated thread whose host has crashed unwinds from here,
     /// in case its earlier unwinding was caught as a handler's panic.
-    #[inline(always)]
+    #[inline]
     pub fn unwind_if_crashed() {
         with_thread(|thread| thread.unwind_if_crashed());
     }
@@ -149,7 +149,7 @@ impl Host {
     }
 
     /// Fails for a simulated thread that unwinds. No other thread would run while its destructors waited for one.
-    #[inline(always)]
+    #[inline]
     pub fn check_is_not_unwinding() -> Result<()> {
         if with_thread(|_| thread::panicking()) == Some(true) {
             return Err(Error::new(
@@ -161,7 +161,7 @@ impl Host {
     }
 
     /// Takes the news of a panic in the user's code, and returns whether a simulation has dealt with it.
-    #[inline(always)]
+    #[inline]
     pub fn note_panic(message: &str) -> bool {
         with_thread(|thread| thread.note_panic(message)) == Some(true)
     }

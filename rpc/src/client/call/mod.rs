@@ -109,7 +109,7 @@ fn start_with_options<T>(
 }
 
 /// Moves a request's metadata, if it has any, to the end of its frame.
-#[inline(always)]
+#[inline]
 fn attach_metadata(Contents { bytes, metadata, .. }: &mut Contents) -> Result<()> {
     fn attach(bytes: &mut Vec<u8>, metadata: &mut Metadata) -> Result<()> {
         wire::put_metadata(bytes, metadata)?;

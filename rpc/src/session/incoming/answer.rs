@@ -224,7 +224,7 @@ impl IncomingHalf {
 impl Context {
     /// Answers the request that opens a stream, if the call is one and that has not been done. Unless the stream
     /// opens late, an error that comes after the handler has begun belongs to the stream.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn answer_opening(&self, error: Option<&Error>) {
         if let Some(streaming) = &self.streaming {
             streaming.answer_opening(self, error);

@@ -11,7 +11,7 @@ use crate::wire::{self, CallId, CallWindow, Frame, MAX_PART_BYTES, Request, kind
 use crate::{Error, ErrorKind, Result};
 
 impl IncomingHalf {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check_room(&self, need: Need) -> Result<()> {
         if self.worker.in_flight.admits_anyone(need, self.io.runtime.buffered.get()) {
             return Ok(());

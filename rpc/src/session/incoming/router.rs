@@ -199,7 +199,7 @@ impl Routes {
         method.names() as usize % BUCKETS
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, method: MethodId) -> Option<&Route> {
         let mut route = self.0[Self::bucket(method)].as_deref()?;
         while route.id != method {

@@ -108,7 +108,7 @@ impl<'a> Waiter<'a> {
     }
 
     /// Shows the waiter its encoded result.
-    #[inline(always)]
+    #[inline]
     pub(super) fn lend(&mut self, result: &[u8]) {
         debug_assert!(self.is_waiting());
         if let Caller::Waiting(read) = mem::replace(&mut self.caller, Caller::Served)

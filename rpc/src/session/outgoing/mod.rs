@@ -365,7 +365,7 @@ impl OutgoingHalf {
     }
 
     /// Takes replies for as long as they have no metadata and answer plain calls, and returns the rest.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_replies<'a>(
         &self,
         runtime: &Runtime,
@@ -384,7 +384,7 @@ impl OutgoingHalf {
     }
 
     /// Ends a call whose reply has come, if its caller is there to read that at once.
-    #[inline(always)]
+    #[inline]
     fn finish_if_awaited(&self, call: CallId) -> bool {
         let mut state = self.state.borrow_mut();
         let Some(plain) = state.calls.plain(call).filter(PlainCall::is_awaited) else {

@@ -123,7 +123,7 @@ impl PlainCall<'_> {
     }
 
     /// Makes a copy of `reply` the call's outcome.
-    #[inline(always)]
+    #[inline]
     pub fn keep_reply(self, buffers: &Buffers, reply: &[u8]) {
         self.slot.settle(self.in_flight);
         let buffer = self.slot.room.take().unwrap_or_else(|| buffers.take());
@@ -189,7 +189,7 @@ impl Table {
 
     /// Fills in the next call's slot, but for its deadline. Unless its request has been `sent`, with this
     /// many bytes, it must then be [queued](Table::queue).
-    #[inline(always)]
+    #[inline]
     pub fn begin(
         &mut self,
         method: &'static Method,
@@ -276,7 +276,7 @@ impl Table {
         Some((call, request, slot.deadline.nanos_since(now_for(slot.deadline)).min(slot.timeout)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn plain(&mut self, call: CallId) -> Option<PlainCall<'_>> {
         let slot = self.slots.get_mut(call as usize).filter(|slot| slot.is_plain)?;
         debug_assert!(slot.is_waiting() && slot.listener.is_none());
@@ -312,7 +312,7 @@ impl Table {
     }
 
     /// Takes the outcome, if the call has one. That ends the caller's use of the id.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self, call: CallId, is_awaited: bool) -> Option<Result<Buffer>> {
         let slot = &mut self.slots[call as usize];
         if slot.outcome.is_none() {

@@ -74,7 +74,7 @@ impl Receiver {
         !is_retiring
     }
 
-    #[inline(always)]
+    #[inline]
     fn post_again(&self, receives: &[WorkId], sink: &mut impl Sink) {
         // SAFETY: a slot is read only by `lend`, after its completion.
         if let Err(error) = unsafe { self.queue_pair.post_receives(receives) } {

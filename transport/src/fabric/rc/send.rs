@@ -74,7 +74,7 @@ impl SendQueue {
 
     /// Makes a request of the next slot. Each half of the queue ends in a signalled send, so a full
     /// queue empties.
-    #[inline(always)]
+    #[inline]
     fn take_slot(&mut self, len: Option<usize>) -> SendRequest {
         let slot = self.head as u16;
         self.free = self.free.checked_sub(1).expect("the send queue has room");
@@ -130,7 +130,7 @@ impl Sender for SendQueue {
         self.free > 0 && !self.lending.operations.bars_packets()
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_clear(&self) -> bool {
         if self.free == 0 {
             return rarely(false);
@@ -141,7 +141,7 @@ impl Sender for SendQueue {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_clear_for(&self, packet_bytes: usize) -> bool {
         if packet_bytes > self.cell_bytes { rarely(false) } else { self.is_clear() }
     }

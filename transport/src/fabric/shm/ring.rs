@@ -87,7 +87,7 @@ impl<S: Slots> Reader<S> {
 
     /// Copies out as much of the next packet as `buffer` holds, and moves on. The packet must have
     /// come, and `buffer` must be no longer than a slot.
-    #[inline(always)]
+    #[inline]
     pub fn read(&mut self, buffer: &mut [u8]) {
         self.slots.copy_out(buffer);
         self.advance();

@@ -157,7 +157,7 @@ impl Slots for Segment {
         self.word(word).swap(value, Ordering::Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     fn copy_out(&self, into: &mut [u8]) {
         // SAFETY: `bytes` checks the source, and the target is private memory.
         unsafe { copy(self.bytes(0, into.len()), into.as_mut_ptr(), into.len()) };

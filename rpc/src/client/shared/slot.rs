@@ -49,7 +49,10 @@ struct State {
 pub(super) struct ReplySender(Option<Arc<ReplySlot>>);
 
 /// The caller's end.
-pub struct ReplyReceiver(Option<Arc<ReplySlot>>);
+pub struct ReplyReceiver {
+    slot: Option<Arc<ReplySlot>>,
+    was_polled: bool,
+}
 
 pub(super) fn reply_slot() -> (ReplySender, ReplyReceiver) {
     let slot = SPARES
@@ -57,7 +60,7 @@ pub(super) fn reply_slot() -> (ReplySender, ReplyReceiver) {
         .ok()
         .flatten()
         .unwrap_or_default();
-    (ReplySender(Some(slot.clone())), ReplyReceiver(Some(slot)))
+    (ReplySender(Some(slot.clone())), ReplyReceiver { slot: Some(slot), was_polled: false })
 }
 
 pub(super) fn worker_gone() -> Error {
@@ -81,7 +84,7 @@ impl ReplySender {
 
     /// Whether `receiver` is waiting for this.
     pub fn is_for(&self, receiver: &ReplyReceiver) -> bool {
-        matches!((&self.0, &receiver.0), (Some(ours), Some(theirs)) if Arc::ptr_eq(ours, theirs))
+        matches!((&self.0, &receiver.slot), (Some(ours), Some(theirs)) if Arc::ptr_eq(ours, theirs))
     }
 
     /// Sends the outcome, unless one has been sent. The slot may be another call's at once.
@@ -108,7 +111,7 @@ impl Drop for ReplySender {
 
 impl ReplyReceiver {
     fn slot(&self) -> &ReplySlot {
-        self.0.as_ref().expect("a call was used again after it ended")
+        self.slot.as_ref().expect("a call was used again after it ended")
     }
 
     pub(super) fn key(&self) -> u64 {
@@ -121,14 +124,17 @@ impl ReplyReceiver {
         let _ = SPARES.try_with(|spares| {
             let mut slots = spares.slots.borrow_mut();
             if slots.len() < MAX_SPARE {
-                slots.extend(self.0.take());
+                slots.extend(self.slot.take());
             }
         });
         Some(outcome)
     }
 
     pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<Buffer>> {
-        if let Some(outcome) = self.take() {
+        // The first poll seldom finds the outcome, so it takes the lock only once.
+        if std::mem::replace(&mut self.was_polled, true)
+            && let Some(outcome) = self.take()
+        {
             return Poll::Ready(outcome);
         }
         // The waker is the user's code, so it is cloned and dropped outside the lock.

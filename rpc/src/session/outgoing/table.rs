@@ -501,7 +501,9 @@ impl CallSlot {
     fn resolve(&mut self, outcome: Result<Buffer>, to_notify: &mut VecDeque<Listener>) {
         debug_assert!(self.is_waiting());
         (self.outcome, self.is_plain) = (Some(outcome), false);
-        to_notify.extend(self.listener.take());
+        if let Some(listener) = self.listener.take() {
+            to_notify.push_back(listener);
+        }
     }
 
     /// Keeps the failure of a one-way message, and gives it to the next flush.

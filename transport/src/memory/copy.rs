@@ -54,8 +54,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[cold]
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
-    let is_piecewise =
-        cfg!(target_arch = "x86_64") && (PIECE_BYTES + 1..=MAX_PIECEWISE_BYTES).contains(&len);
+    let is_piecewise = (PIECE_BYTES + 1..=MAX_PIECEWISE_BYTES).contains(&len) && uses_rep_movsb();
     // SAFETY: the caller vouches for it.
     unsafe {
         if is_piecewise {
@@ -64,6 +63,15 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
             copy_nonoverlapping(from, to, len)
         }
     }
+}
+
+/// Whether glibc copies with `rep movsb` on this processor. Where it does not, one `memcpy` is faster than pieces.
+#[inline]
+fn uses_rep_movsb() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("ermsb");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 #[inline(never)]
@@ -120,6 +128,18 @@ mod tests {
             let mut bytes = vec![255; 3];
             super::append_after(&mut bytes, [254], &source[..len]);
             assert!(bytes == [&[255, 255, 255, 254], &source[..len]].concat(), "{len}");
+        }
+    }
+
+    /// Only some processors get here by way of `copy`.
+    #[test]
+    fn pieces_cover_the_range_and_no_more() {
+        let source: Vec<_> = (0..5000).map(|index| (index % 251) as u8).collect();
+        for len in [2049, 4096, 4097] {
+            let mut target = [255; 5000];
+            // SAFETY: the two are apart, and both are longer than `len`.
+            unsafe { super::copy_in_pieces(source.as_ptr(), target.as_mut_ptr(), len) };
+            assert!(target[..len] == source[..len] && target[len] == 255, "{len}");
         }
     }
 }

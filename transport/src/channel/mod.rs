@@ -107,7 +107,7 @@ impl Channel {
         fits
     }
 
-    #[inline]
+    #[inline(always)]
     fn can_join(&self, len: usize, steady_bytes: usize) -> bool {
         // Twice the length, since a message that fills most of a packet is not to be copied.
         self.outbound.current_bytes() + FRAME_PREFIX_BYTES + 2 * len < steady_bytes
@@ -150,7 +150,7 @@ impl Channel {
 
     /// Posts the current packet of a steady channel, and rings the doorbell. It returns `None` if that is empty,
     /// or may not leave.
-    #[inline]
+    #[inline(always)]
     pub fn post_current(&mut self, sender: &mut impl Sender, is_early: bool) -> Option<Result<()>> {
         let frame_bytes = self.outbound.current_bytes();
         if frame_bytes == 0 || !sender.is_clear_for(Header::BYTES + frame_bytes) {

@@ -222,7 +222,7 @@ impl Outbound {
     }
 
     /// Sends the current packet, which must have a frame and must not overtake a closed one.
-    #[inline]
+    #[inline(always)]
     pub fn pop_current(
         &mut self,
         departure: Departure<'_, impl Sender + ?Sized>,

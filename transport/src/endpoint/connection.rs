@@ -183,7 +183,7 @@ impl Connection {
 
     /// Queues a small message for the next flush, and returns whether it could. If not, use
     /// [`send`](Self::send).
-    #[inline]
+    #[inline(always)]
     pub fn join(&mut self, message: &[u8]) -> bool {
         self.debug_assert_steadiness();
         let has_joined = self.channel.join(message, self.steady_bytes);

@@ -5,9 +5,11 @@ use std::ptr::copy_nonoverlapping;
 /// The most that one `memcpy` is given. From 2,112 bytes up, glibc copies with `rep movsb`. On Zen
 /// 3 that can take 2 µs for 4 KiB, depending on how the two buffers lie within their pages. Its
 /// vector loop takes 50 ns.
+#[cfg(target_arch = "x86_64")]
 const PIECE_BYTES: usize = 2048;
 /// The longest copy that is made in pieces, which covers any packet. A longer one is left to
 /// `memcpy`.
+#[cfg(target_arch = "x86_64")]
 const MAX_PIECEWISE_BYTES: usize = 1 << 16;
 
 /// The longest copy that needs no call.
@@ -54,31 +56,29 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[cold]
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
-    let is_piecewise = (PIECE_BYTES + 1..=MAX_PIECEWISE_BYTES).contains(&len) && uses_rep_movsb();
-    // SAFETY: the caller vouches for it.
-    unsafe {
-        if is_piecewise {
-            copy_in_pieces(from, to, len)
-        } else {
-            copy_nonoverlapping(from, to, len)
-        }
-    }
-}
-
-/// Whether glibc copies with `rep movsb` on this processor. Where it does not, one `memcpy` is faster than pieces.
-#[inline]
-fn uses_rep_movsb() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("ermsb");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    if (PIECE_BYTES + 1..=MAX_PIECEWISE_BYTES).contains(&len) {
+        // SAFETY: the caller vouches for it.
+        return unsafe { copy_without_rep_movsb(from, to, len) };
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { copy_nonoverlapping(from, to, len) }
 }
 
+/// glibc uses `rep movsb` only on processors with ERMS. On the others, one `memcpy` is faster than pieces.
+#[cfg(target_arch = "x86_64")]
 #[inline(never)]
-unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
+unsafe fn copy_without_rep_movsb(from: *const u8, to: *mut u8, len: usize) {
+    let piece_bytes = if is_x86_feature_detected!("ermsb") { PIECE_BYTES } else { len };
+    // SAFETY: the caller vouches for it.
+    unsafe { copy_in_pieces(from, to, len, piece_bytes) }
+}
+
+#[cfg(any(test, target_arch = "x86_64"))]
+unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize, piece_bytes: usize) {
     let mut done = 0;
     while done < len {
-        let part = PIECE_BYTES.min(len - done);
+        let part = piece_bytes.min(len - done);
         // SAFETY: `done + part <= len`, and the caller vouches for that much.
         unsafe { copy_nonoverlapping(from.add(done), to.add(done), part) };
         done += part;
@@ -131,14 +131,14 @@ mod tests {
         }
     }
 
-    /// Only some processors get here by way of `copy`.
+    /// `copy` makes pieces only on some processors.
     #[test]
     fn pieces_cover_the_range_and_no_more() {
         let source: Vec<_> = (0..5000).map(|index| (index % 251) as u8).collect();
         for len in [2049, 4096, 4097] {
             let mut target = [255; 5000];
             // SAFETY: the two are apart, and both are longer than `len`.
-            unsafe { super::copy_in_pieces(source.as_ptr(), target.as_mut_ptr(), len) };
+            unsafe { super::copy_in_pieces(source.as_ptr(), target.as_mut_ptr(), len, 2048) };
             assert!(target[..len] == source[..len] && target[len] == 255, "{len}");
         }
     }

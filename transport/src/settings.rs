@@ -128,10 +128,10 @@ pub static FORCED_TLS: std::sync::OnceLock<Settings> = std::sync::OnceLock::new(
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Idle {
-    /// It keeps polling, and so takes a whole core.
+    /// The thread keeps polling, and so takes a whole core.
     #[default]
     Spin,
-    /// It polls for this long, and then sleeps until something arrives.
+    /// The thread polls for this long, and then sleeps until something arrives.
     SleepAfter(Duration),
 }
 

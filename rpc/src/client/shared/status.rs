@@ -26,7 +26,7 @@ pub struct Status {
 }
 
 impl Status {
-    /// The same counts, for a member that `error` has put out of use.
+    /// Marks the member as out of use because of `error`. Its counts stay.
     pub(super) fn down(self, error: Error) -> Self {
         Self { address: None, error: Some(error), ..self }
     }

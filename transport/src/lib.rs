@@ -83,7 +83,7 @@ pub mod engine {
     pub use crate::host::{Host, Thread, Unfinished, name_of, record};
     pub use crate::memory::copy::{append, append_after};
     pub use crate::memory::spares;
-    pub use crate::memory::{Arena, Extents, Guard, Loan, Page, Rights, Span, Ticket};
+    pub use crate::memory::{Arena, Extents, Guard, Loan, Page, PlaceInLine, Rights, Span};
     pub use crate::os::fork::{CloseOnFork, PerProcess, Process, ProcessLocal};
     pub use crate::os::lock::{lock, lock_briefly};
     pub use crate::os::wakeup::Wakeup;

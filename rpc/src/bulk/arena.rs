@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use spinrpc_transport::engine::{self, Ticket, Unfinished};
+use spinrpc_transport::engine::{self, PlaceInLine, Unfinished};
 
 use super::{Memory, Readable, Writable};
 use crate::event_loop::{block_anywhere, poll_anywhere};
@@ -48,7 +48,7 @@ impl Arena {
     ///
     /// The wait fails with [`OutOfRange`](ErrorKind::OutOfRange) if the whole arena has fewer than `count` pages.
     pub fn take(&self, count: usize) -> Taking {
-        Taking { arena: self.0.clone(), count, ticket: Ticket::default() }
+        Taking { arena: self.0.clone(), count, place: PlaceInLine::default() }
     }
 
     /// As [`take`](Self::take), but it fails with [`Overloaded`](ErrorKind::Overloaded) where that would wait.
@@ -105,7 +105,7 @@ impl Writable {
 pub struct Taking {
     arena: Arc<engine::Arena>,
     count: usize,
-    ticket: Ticket,
+    place: PlaceInLine,
 }
 
 impl Taking {
@@ -122,7 +122,7 @@ impl Taking {
 
     fn poll_pages(&mut self, waker: Option<&Waker>) -> Poll<Result<Vec<Page>>> {
         self.arena
-            .poll_take(self.count, &mut self.ticket, waker)
+            .poll_take(self.count, &mut self.place, waker)
             .map_ok(|pages| pages.into_iter().map(Page).collect())
     }
 }
@@ -137,7 +137,7 @@ impl Future for Taking {
 
 impl Drop for Taking {
     fn drop(&mut self) {
-        self.arena.leave(&mut self.ticket);
+        self.arena.leave(&mut self.place);
     }
 }
 

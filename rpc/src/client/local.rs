@@ -177,7 +177,7 @@ impl LocalHandle {
 }
 
 impl CallTransport for Rc<LocalHandle> {
-    type Ticket = usize;
+    type Started = usize;
     type Stream = LocalStream;
 
     #[inline]
@@ -215,8 +215,8 @@ impl CallTransport for Rc<LocalHandle> {
         Ok((self.start(method, request, timeout)?, LocalStream { pipe, handle: self.clone() }))
     }
 
-    fn poll(&self, ticket: &mut usize, waker: &Waker) -> Poll<Result<Buffer>> {
-        let call = *ticket as CallId;
+    fn poll(&self, started: &mut usize, waker: &Waker) -> Poll<Result<Buffer>> {
+        let call = *started as CallId;
         let poll = || self.outgoing.poll(call, waker, || self.is_flushed(waker)).map(Ok);
         let polled = self.event_loop.drive(waker, poll);
         polled.map(|answer| answer.unwrap_or_else(|error| Err(self.give_up(call, error))))
@@ -225,10 +225,10 @@ impl CallTransport for Rc<LocalHandle> {
     #[inline]
     fn wait<T>(
         &self,
-        ticket: usize,
+        started: usize,
         read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
     ) -> Result<T> {
-        let call = ticket as CallId;
+        let call = started as CallId;
         self.check_can_wait().map_err(|error| self.give_up(call, error))?;
         if let Some(answer) = self.outgoing.take_or_await(call) {
             return self.read_and_recycle(answer?, |result, _| read(result));
@@ -241,8 +241,8 @@ impl CallTransport for Rc<LocalHandle> {
         output.expect("the reply was read").map_err(|error| cannot_decode("the result", error))
     }
 
-    fn abandon(&self, ticket: usize) {
-        LocalHandle::abandon(self, ticket as CallId);
+    fn abandon(&self, started: usize) {
+        LocalHandle::abandon(self, started as CallId);
     }
 
     #[inline]

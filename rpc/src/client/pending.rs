@@ -33,7 +33,7 @@ pub(super) struct CancelOnDrop<C: CallTransport> {
     /// `None` once a wait has taken it.
     pub transport: Option<C>,
     /// `None` once the outcome has been returned.
-    pub ticket: Option<Result<C::Ticket>>,
+    pub started: Option<Result<C::Started>>,
 }
 
 const USED_AGAIN: &str = "a call was used again after it ended";
@@ -58,21 +58,21 @@ impl<T, C: Caller> Pending<T, C> {
         let mut this = ManuallyDrop::new(self);
         if method.shape == Shape::Unary
             && this.options.is_none()
-            && let Some(Ok(_)) = this.call.ticket
+            && let Some(Ok(_)) = this.call.started
             && let Some(transport) = this.call.transport.take()
-            && let Some(Ok(ticket)) = this.call.ticket.take()
+            && let Some(Ok(started)) = this.call.started.take()
         {
             #[cfg(feature = "simulation")]
             return {
                 let mut record = std::mem::take(&mut this.record);
-                let outcome = transport.wait(ticket, |result| {
+                let outcome = transport.wait(started, |result| {
                     history::end_with_result(&mut record, result);
                     read(result)
                 });
                 history::end_if_failed(&mut record, outcome.map_err(|error| error.context(method)))
             };
             #[cfg(not(feature = "simulation"))]
-            return transport.wait(ticket, read).map_err(|error| error.context(method));
+            return transport.wait(started, read).map_err(|error| error.context(method));
         }
         ManuallyDrop::into_inner(this).wait_for_frame(|result, _| read(result))
     }
@@ -95,33 +95,34 @@ impl<T, C: Caller> Pending<T, C> {
     }
 
     pub(super) fn poll_answer(&mut self, waker: &Waker) -> Poll<Result<Buffer>> {
-        let answer = match self.call.ticket.as_mut().expect(USED_AGAIN) {
-            Ok(ticket) => match self.call.transport.as_ref().expect(USED_AGAIN).poll(ticket, waker)
-            {
-                Poll::Ready(answer) => answer,
-                Poll::Pending => {
-                    self.options
-                        .as_mut()
-                        .map_or(Ok(()), |options| options.check_parent(waker))
-                        .inspect_err(|_| self.call.abandon())?;
-                    return Poll::Pending;
+        let answer = match self.call.started.as_mut().expect(USED_AGAIN) {
+            Ok(started) => {
+                match self.call.transport.as_ref().expect(USED_AGAIN).poll(started, waker) {
+                    Poll::Ready(answer) => answer,
+                    Poll::Pending => {
+                        self.options
+                            .as_mut()
+                            .map_or(Ok(()), |options| options.check_parent(waker))
+                            .inspect_err(|_| self.call.abandon())?;
+                        return Poll::Pending;
+                    }
                 }
-            },
+            }
             Err(error) => Err(error.clone()),
         };
-        self.call.ticket = None;
+        self.call.started = None;
         Poll::Ready(answer)
     }
 
     /// Blocks for what [`Pending::poll_answer`] gives.
     pub(super) fn wait_for_answer(&mut self) -> Result<Buffer> {
-        if let Some(Err(error)) = &self.call.ticket {
+        if let Some(Err(error)) = &self.call.started {
             return Err(error.clone());
         }
         let answer = self.call.transport().clone().block_on(|waker| self.poll_answer(waker));
         // A call that is still under way could not be waited for.
         answer.map_err(|error| {
-            if self.call.ticket.is_some() { error.with_may_have_run(true) } else { error }
+            if self.call.started.is_some() { error.with_may_have_run(true) } else { error }
         })
     }
 
@@ -168,8 +169,8 @@ impl<C: CallTransport> CancelOnDrop<C> {
 
     #[inline(never)]
     fn abandon(&mut self) {
-        if let Some(Ok(ticket)) = self.ticket.take() {
-            self.transport().abandon(ticket);
+        if let Some(Ok(started)) = self.started.take() {
+            self.transport().abandon(started);
         }
     }
 }
@@ -186,7 +187,7 @@ impl<T, C: Caller> Future for Pending<T, C> {
 impl<C: CallTransport> Drop for CancelOnDrop<C> {
     #[inline]
     fn drop(&mut self) {
-        if self.ticket.is_some() {
+        if self.started.is_some() {
             self.abandon();
         }
     }

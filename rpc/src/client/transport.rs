@@ -55,7 +55,7 @@ pub(super) struct Interceptors {
 
 pub trait CallTransport: Clone + Unpin + 'static {
     /// A call that has started. Once its outcome is returned, it must not be used again.
-    type Ticket: Unpin;
+    type Started: Unpin;
     type Stream: StreamTransport;
 
     fn defaults(&self) -> &Defaults;
@@ -74,7 +74,7 @@ pub trait CallTransport: Clone + Unpin + 'static {
         method: &'static Method,
         request: Buffer,
         timeout: Nanos,
-    ) -> Result<Self::Ticket>;
+    ) -> Result<Self::Started>;
 
     /// Starts a request that opens a stream.
     fn open(
@@ -83,15 +83,15 @@ pub trait CallTransport: Clone + Unpin + 'static {
         request: Buffer,
         timeout: Nanos,
         limits: Limits,
-    ) -> Result<(Self::Ticket, Self::Stream)>;
+    ) -> Result<(Self::Started, Self::Stream)>;
 
     /// Gives the reply frame. A one-way message gets an empty one as soon as it is sent.
-    fn poll(&self, ticket: &mut Self::Ticket, waker: &Waker) -> Poll<Result<Buffer>>;
+    fn poll(&self, started: &mut Self::Started, waker: &Waker) -> Poll<Result<Buffer>>;
 
     /// Blocks for the reply of a unary call, and lends its encoded result to `read`.
     fn wait<T>(
         &self,
-        ticket: Self::Ticket,
+        started: Self::Started,
         read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
     ) -> Result<T>;
 
@@ -111,7 +111,7 @@ pub trait CallTransport: Clone + Unpin + 'static {
     }
 
     /// Cancels a call whose answer is not wanted.
-    fn abandon(&self, ticket: Self::Ticket);
+    fn abandon(&self, started: Self::Started);
 
     /// Fails unless this thread may block.
     fn check_can_wait(&self) -> Result<()>;

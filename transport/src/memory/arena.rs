@@ -37,12 +37,12 @@ struct FreeList {
     pages: Vec<u32>,
     /// Who waits for how many pages, in the order that they came.
     waiters: BTreeMap<u64, (usize, Waker)>,
-    last_ticket: u64,
+    last_place: u64,
 }
 
 /// A waiter's place in the line. It must be [given up](Arena::leave) unless the wait has ended.
 #[derive(Default)]
-pub struct Ticket(Option<u64>);
+pub struct PlaceInLine(Option<u64>);
 
 /// The only handle to one page.
 pub struct Page {
@@ -70,7 +70,7 @@ impl Arena {
             Error::new(ErrorKind::InvalidSettings, message)
         })?;
         let free =
-            FreeList { pages: (0..count).collect(), waiters: BTreeMap::new(), last_ticket: 0 };
+            FreeList { pages: (0..count).collect(), waiters: BTreeMap::new(), last_place: 0 };
         let holders = (0..count).map(|_| AtomicU32::new(0)).collect();
         Ok(Arc::new(Self { span, page_bytes, holders, free: Mutex::new(free) }))
     }
@@ -94,12 +94,12 @@ impl Arena {
         self.span.region.ledger.owned().map(|_| lock(&self.free))
     }
 
-    /// Takes `count` pages, if they are free and no earlier ticket waits. Otherwise it joins the line if it
+    /// Takes `count` pages, if they are free and nobody earlier waits. Otherwise it joins the line if it
     /// is given a waker.
     pub fn poll_take(
         self: &Arc<Self>,
         count: usize,
-        ticket: &mut Ticket,
+        place: &mut PlaceInLine,
         waker: Option<&Waker>,
     ) -> Poll<Result<Vec<Page>>> {
         if count > self.pages() {
@@ -108,20 +108,20 @@ impl Arena {
         }
         // The waker is the user's code, so it is cloned and dropped outside the lock.
         let (waker, mut free) = (waker.cloned(), self.free_list()?);
-        let is_first = free.waiters.keys().next().is_none_or(|first| Some(*first) == ticket.0);
+        let is_first = free.waiters.keys().next().is_none_or(|first| Some(*first) == place.0);
         let Some(left) = free.pages.len().checked_sub(count).filter(|_| is_first || count == 0)
         else {
             let replaced = waker.and_then(|waker| {
-                free.last_ticket += 1;
-                let place = *ticket.0.get_or_insert(free.last_ticket);
-                free.waiters.insert(place, (count, waker))
+                free.last_place += 1;
+                let number = *place.0.get_or_insert(free.last_place);
+                free.waiters.insert(number, (count, waker))
             });
             drop((free, replaced));
             return Poll::Pending;
         };
         let indexes = free.pages.split_off(left);
         drop(free);
-        self.leave(ticket);
+        self.leave(place);
         let own = |index: u32| {
             let before = self.holders[index as usize].swap(OWNER, Relaxed);
             debug_assert_eq!(before, 0, "a free page has no holder");
@@ -130,12 +130,12 @@ impl Arena {
         Poll::Ready(Ok(indexes.into_iter().map(own).collect()))
     }
 
-    /// Takes a ticket out of the line.
-    pub fn leave(&self, ticket: &mut Ticket) {
-        if let Some(place) = ticket.0.take()
+    /// Gives up a place in the line.
+    pub fn leave(&self, place: &mut PlaceInLine) {
+        if let Some(number) = place.0.take()
             && let Ok(mut free) = self.free_list()
         {
-            let _waiter = free.waiters.remove(&place);
+            let _waiter = free.waiters.remove(&number);
             wake_first(free);
         }
     }

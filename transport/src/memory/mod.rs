@@ -24,7 +24,7 @@ pub mod spares;
 #[cfg(test)]
 mod tests;
 
-pub use self::arena::{Arena, Page, Ticket};
+pub use self::arena::{Arena, Page, PlaceInLine};
 pub use self::device::DeviceMemory;
 pub use self::extents::Extents;
 pub use self::loan::{Guard, Loan, Rights};

@@ -74,7 +74,7 @@ fn no_page_has_two_owners_while_threads_take_lend_and_drop_in_any_order() {
         let mut loans = Vec::new();
         for round in 0..20_000 {
             loans.truncate(round % 2);
-            let Poll::Ready(pages) = arena.poll_take(3, &mut Ticket::default(), None) else {
+            let Poll::Ready(pages) = arena.poll_take(3, &mut PlaceInLine::default(), None) else {
                 continue;
             };
             let mut pages = pages.unwrap();

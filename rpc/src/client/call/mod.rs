@@ -93,7 +93,7 @@ fn start_with_options<T>(
     send: impl FnOnce(Buffer, Nanos) -> Result<T>,
 ) -> (Result<T>, Option<Box<CallOptions>>) {
     let mut options = options.or_else(|| method.is_intercepted().then(Box::default));
-    let ticket = request.and_then(|mut request| {
+    let started = request.and_then(|mut request| {
         if let Some(options) = &mut options {
             let time_left = options.begin(defaults, method, &mut request.0.metadata)?;
             timeout = timeout.into_iter().chain(time_left).min();
@@ -105,7 +105,7 @@ fn start_with_options<T>(
             None => send(request),
         }
     });
-    (ticket, options)
+    (started, options)
 }
 
 /// Moves a request's metadata, if it has any, to the end of its frame.
@@ -219,14 +219,14 @@ impl<T, C: Caller> Call<T, C> {
             &'static Method,
             Buffer,
             Nanos,
-        ) -> Result<<C::Transport as CallTransport>::Ticket>,
+        ) -> Result<<C::Transport as CallTransport>::Started>,
     ) -> Pending<T, C> {
         let Self { transport, method, decode, request, timeout, options } = self;
         #[cfg(feature = "simulation")]
         let request = spinrpc_transport::engine::Host::check_is_not_unwinding().and(request);
         let (defaults, record) =
             (transport.defaults(), history::begin(&transport, method, &request));
-        let (ticket, options) = match request {
+        let (started, options) = match request {
             Ok(mut request) if options.is_none() && defaults.interceptors.is_none() => {
                 let timeout = timeout.unwrap_or(defaults.timeout);
                 match attach_metadata(&mut request.0) {
@@ -243,7 +243,7 @@ impl<T, C: Caller> Call<T, C> {
                 |request, timeout| send(&transport, method, request, timeout),
             ),
         };
-        let call = CancelOnDrop { transport: Some(transport), ticket: Some(ticket) };
+        let call = CancelOnDrop { transport: Some(transport), started: Some(started) };
         Pending { call, method, decode, options, record }
     }
 }

@@ -249,7 +249,7 @@ fn block<T>(poll: impl FnMut(&Waker) -> Poll<Result<T>>) -> Result<T> {
 }
 
 impl CallTransport for Arc<SharedHandle> {
-    type Ticket = ProcessLocal<ReplyReceiver>;
+    type Started = ProcessLocal<ReplyReceiver>;
     type Stream = SharedStream;
 
     fn defaults(&self) -> &Defaults {
@@ -279,7 +279,7 @@ impl CallTransport for Arc<SharedHandle> {
         method: &'static Method,
         request: Buffer,
         timeout: Nanos,
-    ) -> Result<Self::Ticket> {
+    ) -> Result<Self::Started> {
         self.queue(method, request, timeout, None)
     }
 
@@ -289,32 +289,32 @@ impl CallTransport for Arc<SharedHandle> {
         request: Buffer,
         timeout: Nanos,
         limits: Limits,
-    ) -> Result<(Self::Ticket, SharedStream)> {
+    ) -> Result<(Self::Started, SharedStream)> {
         let (stream, bridge) = SharedStream::new(limits);
         Ok((self.queue(method, request, timeout, Some(bridge))?, stream))
     }
 
-    fn poll(&self, ticket: &mut Self::Ticket, waker: &Waker) -> Poll<Result<Buffer>> {
-        ticket.owned()?;
-        ticket.poll(waker)
+    fn poll(&self, started: &mut Self::Started, waker: &Waker) -> Poll<Result<Buffer>> {
+        started.owned()?;
+        started.poll(waker)
     }
 
     fn wait<T>(
         &self,
-        mut ticket: Self::Ticket,
+        mut started: Self::Started,
         read: impl FnOnce(&[u8]) -> Result<T, CodecError>,
     ) -> Result<T> {
-        if let Err(error) = ticket.owned().and_then(|_| self.check_can_wait()) {
-            self.abandon(ticket);
+        if let Err(error) = started.owned().and_then(|_| self.check_can_wait()) {
+            self.abandon(started);
             return Err(error.with_may_have_run(true));
         }
         let answer =
-            ticket.take().unwrap_or_else(|| self.block_on(|waker| self.poll(&mut ticket, waker)));
+            started.take().unwrap_or_else(|| self.block_on(|waker| self.poll(&mut started, waker)));
         self.read_and_recycle(answer?, |result, _| read(result))
     }
 
-    fn abandon(&self, ticket: Self::Ticket) {
-        if let Ok(receiver) = ticket.into_inner()
+    fn abandon(&self, started: Self::Started) {
+        if let Ok(receiver) = started.into_inner()
             && receiver.stop_waiting()
         {
             let state = lock(&self.state);

@@ -126,9 +126,9 @@ impl<S, C: Caller> StreamCall<S, C> {
         }
         let mut stream = None;
         let pending = self.call.start_with(|transport, method, request, timeout| {
-            let (ticket, opened) = transport.open(method, request, timeout, self.limits)?;
+            let (started, opened) = transport.open(method, request, timeout, self.limits)?;
             stream = Some(opened);
-            Ok(ticket)
+            Ok(started)
         });
         Opening { pending, stream, make: self.make }
     }

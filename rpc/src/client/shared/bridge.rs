@@ -11,7 +11,7 @@ use super::status::SharedStatus;
 use crate::client::local::LocalStream;
 use crate::client::transport::StreamTransport;
 use crate::runtime::Buffer;
-use crate::session::streams::{Limits, Read};
+use crate::session::streams::{Limits, Read, ended_by_server, finished_here};
 use crate::{Error, ErrorKind, Result, wire};
 
 /// A queue takes no more once it has this many items, or this many bytes.
@@ -112,9 +112,8 @@ impl StreamBridge {
                 let Some(last) = &state.last_read else { return (Poll::Pending, is_news) };
                 // The items that were not sent may have loans.
                 state.outbound.clear();
-                let message = "the server has ended the stream; read its answer";
-                let ended = || Error::new(ErrorKind::Closed, message);
-                state.write_error = Some(last.as_ref().err().cloned().unwrap_or_else(ended));
+                state.write_error =
+                    Some(last.as_ref().err().cloned().unwrap_or_else(ended_by_server));
                 (Poll::Ready(()), true)
             })
         })
@@ -167,8 +166,7 @@ impl State {
     }
 
     fn refusal(&self) -> Option<Error> {
-        let finished =
-            || self.is_finished.then(|| Error::new(ErrorKind::Closed, "the stream was finished"));
+        let finished = || self.is_finished.then(finished_here);
         self.abort.clone().or_else(|| self.write_error.clone()).or_else(finished)
     }
 }

@@ -14,10 +14,21 @@ pub(crate) use self::pipe::Pipe;
 use super::{Bulk, SessionIo};
 use crate::overload::InFlight;
 use crate::wire::{CallWindow, Frame, Message, StreamId};
-use crate::{Bytes, Error, Metadata, Result};
+use crate::{Bytes, Error, ErrorKind, Metadata, Result};
 
 /// How much of a stream's items a receiver holds, unless it is told otherwise.
 pub(crate) const DEFAULT_WINDOW_BYTES: u32 = 128 << 10;
+
+/// The error for an item that is sent after this side has finished the stream.
+pub(crate) fn finished_here() -> Error {
+    Error::new(ErrorKind::Closed, "the stream was finished").with_may_have_run(true)
+}
+
+/// The error for an item that is sent after the server has ended the stream.
+pub(crate) fn ended_by_server() -> Error {
+    let message = "the server has ended the stream; read its answer";
+    Error::new(ErrorKind::Closed, message).with_may_have_run(true)
+}
 
 /// What one side asks of its streams.
 #[derive(Clone, Copy, Debug)]

@@ -14,7 +14,7 @@ use async_task::Task;
 use spinrpc_transport::engine::{Nanos, wake};
 
 use super::idle::{IdleTimer, StreamEnd};
-use super::{Limits, Pipes, Read};
+use super::{Limits, Pipes, Read, ended_by_server, finished_here};
 use crate::session::When;
 use crate::wire::{
     self, CONTROL_LANE, Frame, Message, StreamId, kind, malformed, offence, stream_lane,
@@ -227,13 +227,10 @@ impl Pipe {
     }
 
     fn refusal(&self, state: &State) -> Option<Error> {
-        let closed = |why| Error::new(ErrorKind::Closed, why).with_may_have_run(true);
         match &state.failure {
             Some(failure) => Some(failure.clone()),
-            None if state.has_sent_end => Some(closed("the stream was finished")),
-            None => self
-                .is_over(state)
-                .then(|| closed("the server has ended the stream; read its answer")),
+            None if state.has_sent_end => Some(finished_here()),
+            None => self.is_over(state).then(ended_by_server),
         }
     }
 

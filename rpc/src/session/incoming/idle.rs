@@ -78,7 +78,7 @@ impl IncomingHalf {
             // A client that the server means to call has connected in order to wait.
             let is_idle = is_idle && self.outgoing().is_none_or(|half| !half.is_wanted.get());
             quiet_looks.set(if is_idle { quiet_looks.get() + 1 } else { 0 });
-            next_look.set(now + limit / LOOKS.into());
+            next_look.set(now + limit / u32::from(LOOKS));
             if quiet_looks.get() == LOOKS {
                 self.leave(wire::frame(kind::DRAINED, 0, &[]));
             }

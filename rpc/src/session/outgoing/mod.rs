@@ -1,5 +1,6 @@
 //! The half of a session that makes calls: it sends requests, and matches the peer's answers to them.
 
+mod answers;
 mod deadlines;
 mod interception;
 mod lending;
@@ -7,13 +8,14 @@ mod listener;
 mod lost;
 mod phase;
 mod reads;
+mod requests;
 mod table;
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
 
-use spinrpc_transport::engine::{Frames, Lane, Nanos, Refusal, Time, printable, rarely};
+use spinrpc_transport::engine::Time;
 
 use self::deadlines::Timing;
 pub(crate) use self::interception::AsyncClientInterceptor;
@@ -23,14 +25,13 @@ pub(crate) use self::lost::{Epoch, LostMessages};
 use self::phase::Phase;
 use self::reads::Reads;
 pub(crate) use self::reads::{describe_read, split_read};
-use self::table::{PlainCall, Table, not_made};
-use super::streams::{Limits, Pipe, Pipes};
-use super::{Bulk, SessionIo, When};
+use self::table::Table;
+use super::streams::Pipes;
+use super::{Bulk, SessionIo};
 use crate::cancellation::Cancellation;
-use crate::method::{PING, READ};
-use crate::runtime::{Buffer, Runtime};
-use crate::wire::{self, CallId, Frame, Message, StreamId, Welcome, kind, offence};
-use crate::{Address, Error, ErrorKind, Method, Result, schema};
+use crate::runtime::Buffer;
+use crate::wire::{CallId, StreamId, Welcome};
+use crate::{Address, Error, ErrorKind, Result};
 
 pub(crate) struct OutgoingHalf {
     pub io: Rc<SessionIo>,
@@ -102,94 +103,6 @@ impl OutgoingHalf {
         })
     }
 
-    /// Sends a request that nothing holds up, or gives it back for [`start`](Self::start). The slot is
-    /// filled in, and the clock is read, while the request travels. It also returns how many calls are then
-    /// in flight.
-    #[inline(always)]
-    pub fn start_at_once(
-        &self,
-        runtime: &Runtime,
-        method: &'static Method,
-        mut request: Buffer,
-        timeout: Nanos,
-        when: When,
-    ) -> Result<(CallId, usize), Buffer> {
-        let state = &mut *self.state.borrow_mut();
-        let (call, bytes) = (state.calls.next_id(), request.len());
-        if !request.0.loans.is_empty() || !state.calls.admits_at_once(bytes) {
-            return rarely(Err(request));
-        }
-        if state.timing.timeout != timeout {
-            self.change_timeout(state, timeout);
-        }
-        wire::address_request(&mut request, call, state.timing.on_wire);
-        if !self.io.send_small(&request, when) {
-            return rarely(Err(request));
-        }
-        let slot = state.calls.begin(method, timeout, Some(bytes));
-        slot.keep_room(&runtime.buffers, request);
-        slot.deadline = match (when, state.timing.shared_deadline) {
-            (When::Later, Some(shared)) => shared,
-            (When::Later, None) => self.share_deadline(&mut state.timing),
-            _ => self.set_deadline(runtime, timeout),
-        };
-        Ok((call, state.calls.calls_in_flight()))
-    }
-
-    /// Sends any request, or makes it wait for the call window.
-    pub fn start(
-        &self,
-        method: &'static Method,
-        mut request: Buffer,
-        timeout: Nanos,
-        when: When,
-    ) -> Result<CallId> {
-        let mut state = self.state.borrow_mut();
-        let has_loans = !request.0.loans.is_empty();
-        if std::ptr::eq(method, &READ) {
-            return self.start_read(&mut state, request, timeout);
-        } else if state.calls.is_intercepted && method.is_intercepted() {
-            return self.start_intercepted(&mut state, method, request, timeout);
-        } else if has_loans && state.max_request_bytes > 0 {
-            self.reserve_for_loans(&mut request)?;
-        }
-        let (call, bytes) = (state.calls.next_id(), request.len());
-        if bytes > state.max_request_bytes {
-            let refusal = state.refusal(bytes);
-            let counts_ranges = has_loans && refusal.kind() == ErrorKind::TooLarge;
-            return Err(if counts_ranges {
-                refusal.context("with the ranges of its loans")
-            } else {
-                refusal
-            });
-        }
-        state.calls.allow_at_once(true);
-        let is_admitted = state.calls.admits(bytes);
-        let is_sent = !has_loans && is_admitted && self.send(call, &mut request, timeout, when);
-        state.calls.begin(method, timeout, is_sent.then_some(bytes)).deadline =
-            self.set_deadline(&self.io.runtime, timeout);
-        if is_sent {
-            self.io.runtime.buffers.give(request);
-        } else {
-            self.io.runtime.meters.window_waits.add((!is_admitted).into());
-            state.calls.queue(call, request, None);
-            self.release(state);
-        }
-        Ok(call)
-    }
-
-    /// Returns whether the connection took the request.
-    fn send(&self, call: CallId, request: &mut Vec<u8>, time_left: Nanos, when: When) -> bool {
-        wire::address_request(request, call, time_left.into());
-        self.io.send(self.lane(wire::request_lane(request)), request, when).is_some()
-    }
-
-    /// Both sides choose the same ids for their calls. This keeps a request out of the lane of a long reply.
-    fn lane(&self, lane: Lane) -> Lane {
-        const OWN_CALL: Lane = 1 << 30;
-        if self.role != Role::Client && lane < OWN_CALL { lane | OWN_CALL } else { lane }
-    }
-
     /// Sends the requests that now fit the window, lets go of the state, and tells whoever has news.
     fn release(&self, state: RefMut<'_, State>) {
         if state.calls.has_unsent() || !state.calls.to_notify.is_empty() {
@@ -214,55 +127,6 @@ impl OutgoingHalf {
         // A waker may run anything, so the state is not borrowed meanwhile.
         let next = || self.state.borrow_mut().calls.to_notify.pop_front();
         std::iter::from_fn(next).for_each(Listener::notify);
-    }
-
-    /// On a connection that is ending, the requests wait to hear why. That also keeps their loans from
-    /// being lent, which only an answer could end.
-    fn send_queued(&self, state: &mut State) {
-        let runtime = &self.io.runtime;
-        while state.calls.has_unsent()
-            && self.io.with(|connection| connection.is_live())
-            && let Some((call, mut request, time_left)) =
-                state.calls.admit_next(|deadline| runtime.clock().now_for(deadline))
-        {
-            match self.lend(state, call, &mut request) {
-                Ok(()) => {
-                    self.send(call, &mut request, time_left, When::Later);
-                    runtime.buffers.give(request);
-                }
-                Err(error) => {
-                    drop(request);
-                    self.settle(state, call, Err(error)).expect("it has just been charged")
-                }
-            }
-        }
-    }
-
-    /// Makes the stream that `request` is to open. It takes items even before the server's answer.
-    pub fn open_stream(
-        &self,
-        request: &mut [u8],
-        timeout: Nanos,
-        limits: Limits,
-    ) -> Result<Rc<Pipe>> {
-        let state = &mut *self.state.borrow_mut();
-        state.check_open()?;
-        loop {
-            state.last_stream = state.last_stream.wrapping_add(1);
-            let id = match self.role {
-                Role::Client => state.last_stream,
-                Role::ServingClient => state.last_stream & !wire::SERVERS_STREAM,
-                Role::Server => state.last_stream | wire::SERVERS_STREAM,
-            };
-            if let Some(pipe) = self.streams.open(id, limits, 0) {
-                wire::address_stream(request, id, limits.window_bytes);
-                if limits.is_timed {
-                    request[1] |= wire::TIMES_STREAM;
-                    pipe.expire_after(timeout);
-                }
-                return Ok(pipe);
-            }
-        }
     }
 
     #[inline]
@@ -355,130 +219,6 @@ impl OutgoingHalf {
         }
         drop(state);
         self.advance();
-    }
-
-    /// The frame goes in the call's lane, so it neither overtakes the request nor meets the id's next call.
-    fn cancel(&self, call: CallId) {
-        if self.reads.borrow_mut().remove(&call).is_none() {
-            self.io.send(self.lane(call), &wire::header(kind::CANCEL, call)[..], When::Later);
-        }
-    }
-
-    /// Takes replies for as long as they have no metadata and answer plain calls, and returns the rest.
-    #[inline]
-    pub(super) fn take_replies<'a>(
-        &self,
-        runtime: &Runtime,
-        mut frames: Frames<'a>,
-        waiter: &mut Waiter<'_>,
-    ) -> Frames<'a> {
-        if let Some((frame, rest)) = frames.split_whole()
-            && let Some((call, result)) = wire::bare_reply(frame)
-            && waiter.is_waiting()
-            && self.finish_if_awaited(call)
-        {
-            waiter.lend(result);
-            frames = rest;
-        }
-        if frames.is_empty() { frames } else { self.keep_replies(runtime, frames) }
-    }
-
-    /// Ends a call whose reply has come, if its caller is there to read that at once.
-    #[inline]
-    fn finish_if_awaited(&self, call: CallId) -> bool {
-        let mut state = self.state.borrow_mut();
-        let Some(plain) = state.calls.plain(call).filter(PlainCall::is_awaited) else {
-            return rarely(false);
-        };
-        plain.finish();
-        self.release_if_queued(state);
-        true
-    }
-
-    #[inline(never)]
-    fn keep_replies<'a>(&self, runtime: &Runtime, mut frames: Frames<'a>) -> Frames<'a> {
-        let mut state = self.state.borrow_mut();
-        while let Some((frame, rest)) = frames.split_whole()
-            && let Some((call, _)) = wire::bare_reply(frame)
-            && let Some(plain) = state.calls.plain(call)
-        {
-            plain.keep_reply(&runtime.buffers, frame);
-            frames = rest;
-        }
-        self.release_if_queued(state);
-        frames
-    }
-
-    /// Takes any reply.
-    pub(super) fn take_reply(
-        &self,
-        call: CallId,
-        reply: Message<'_>,
-        waiter: &mut Waiter<'_>,
-    ) -> Result<()> {
-        if waiter.is_waiting() && self.finish_if_awaited(call) {
-            waiter.serve(reply);
-            return Ok(());
-        }
-        self.take_answer(call, Ok(self.io.runtime.buffers.keep(reply)))
-    }
-
-    /// Takes a call's reply, or the error that stands in its place.
-    pub(super) fn take_answer(&self, call: CallId, answer: Result<Buffer>) -> Result<()> {
-        let mut state = self.state.borrow_mut();
-        self.settle(&mut state, call, answer)?;
-        self.release(state);
-        Ok(())
-    }
-
-    /// Gives a call its answer, or holds that back until the call's loans are revoked.
-    fn settle(&self, state: &mut State, call: CallId, mut answer: Result<Buffer>) -> Result<()> {
-        if std::ptr::eq(state.calls.method(call)?, &READ) {
-            return Err(not_made());
-        }
-        if !state.lendings.is_empty() {
-            let Some(settled) = self.settle_loans(state, call, answer)? else {
-                return Ok(());
-            };
-            answer = settled;
-        }
-        if let Some(unwanted) = state.calls.answer(call, answer)? {
-            self.io.runtime.buffers.give(unwanted);
-        }
-        Ok(())
-    }
-
-    /// Takes any of the server's frames but a reply or a stream's.
-    pub(super) fn take_other(&self, frame: &Frame<'_>) -> Result<()> {
-        let mut state = self.state.borrow_mut();
-        match (frame.kind, matches!(state.phase, Phase::Connecting { .. } | Phase::Greeting { .. }))
-        {
-            (kind::FAILURE, _) => {
-                let error = wire::parse_failure(frame)?;
-                let is_pong = std::ptr::eq(state.calls.method(frame.id)?, &PING)
-                    && matches!(error.kind(), ErrorKind::UnknownService | ErrorKind::UnknownMethod);
-                let answer =
-                    if is_pong { Ok(self.io.runtime.buffers.empty_reply()) } else { Err(error) };
-                self.settle(&mut state, frame.id, answer)?;
-            }
-            (kind::MISMATCH, _) => {
-                let ours = state.calls.method(frame.id)?.schema();
-                let error = schema::mismatch(ours, &String::from_utf8_lossy(frame.body));
-                self.settle(&mut state, frame.id, Err(error))?;
-            }
-            (kind::ADMITTED, true) => self.enter(&mut state, Phase::Open),
-            (kind::REFUSED, true) => return Err(Refusal::refused(printable(frame.body)).into()),
-            (kind::DRAINING, true) => return Err(phase::shutting_down()),
-            (kind::DRAINING | kind::DRAINED, _) => {
-                self.drain(&mut state, frame.kind == kind::DRAINED)?;
-                self.release(state);
-                self.draining.cancel();
-                return Ok(());
-            }
-            _ => return Err(offence("a server sent a frame out of turn")),
-        }
-        self.release(state);
-        Ok(())
     }
 
     /// Takes the session's timer, and returns whether anything was overdue.

@@ -3,17 +3,20 @@
 //! An id is in use while the caller wants its answer, and also while the server owes one. So a late
 //! reply never meets another call.
 
+mod slot;
+
 use std::collections::{BTreeMap, VecDeque};
-use std::mem;
 use std::time::Duration;
 
 use async_task::Task;
-use spinrpc_transport::engine::{Nanos, Time, append};
+use spinrpc_transport::engine::{Nanos, Time};
 
+pub(super) use self::slot::PlainCall;
+use self::slot::{CallSlot, Request, WindowInUse};
 use super::listener::Listener;
-use super::lost::{Epoch, LostMessages};
+use super::lost::LostMessages;
 use crate::method::Shape;
-use crate::runtime::{Buffer, Buffers};
+use crate::runtime::Buffer;
 use crate::wire::{CallId, CallWindow, offence};
 use crate::{Error, ErrorKind, Method, Result};
 
@@ -42,97 +45,6 @@ struct Unsent {
     request: Buffer,
     /// The task of the interceptors that it waits for. The requests behind it wait too.
     holder: Option<Task<()>>,
-}
-
-/// The part of the call window that is in use. Were its fields of one width, the compiler would move
-/// them through a vector register, at twice the cost.
-#[derive(Default)]
-struct WindowInUse {
-    calls: u32,
-    bytes: usize,
-}
-
-impl WindowInUse {
-    #[inline]
-    fn get(&self) -> CallWindow {
-        CallWindow { calls: self.calls as usize, bytes: self.bytes }
-    }
-
-    #[inline]
-    fn set(&mut self, window: CallWindow) {
-        (self.calls, self.bytes) = (window.calls as u32, window.bytes);
-    }
-}
-
-/// It is free once its request is settled and its caller has gone. Its size is a power of two, so one
-/// shift finds it, and its first four fields can be set by one store.
-#[repr(C, align(128))]
-pub(super) struct CallSlot {
-    request: Request,
-    /// Whether it is a unary call that was sent at once, whose caller wants the reply, and has no outcome and
-    /// no listener. To clear this needlessly is harmless.
-    is_plain: bool,
-    has_caller: bool,
-    /// Whether its caller is blocked on it. That is so for one call of a thread at most.
-    is_awaited: bool,
-    /// The next free slot, while this one is free.
-    next_free: CallId,
-    method: &'static Method,
-    /// The length of the request, once it is sent.
-    bytes: usize,
-    /// The request's key in `waiting_for_window`, while it waits.
-    place: u64,
-    /// A buffer for the reply, left by a request.
-    room: Option<Buffer>,
-    /// The first outcome stands.
-    outcome: Option<Result<Buffer>>,
-    listener: Option<Listener>,
-    pub deadline: Time,
-    timeout: Nanos,
-    epoch: Epoch,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Request {
-    /// Answered, or never sent.
-    Settled,
-    Sent,
-    Waiting,
-}
-
-/// A [plain](CallSlot::is_plain) call whose reply has come. Its request is settled when this is used.
-pub(super) struct PlainCall<'a> {
-    call: CallId,
-    slot: &'a mut CallSlot,
-    in_flight: &'a mut WindowInUse,
-    first_free: &'a mut CallId,
-}
-
-impl PlainCall<'_> {
-    #[inline]
-    pub fn is_awaited(&self) -> bool {
-        self.slot.is_awaited
-    }
-
-    /// Ends the call, for a caller that reads the reply now.
-    #[inline]
-    pub fn finish(self) {
-        self.slot.has_caller = false;
-        self.slot.settle(self.in_flight);
-        self.slot.free(self.call, self.first_free);
-    }
-
-    /// Makes a copy of `reply` the call's outcome.
-    #[inline]
-    pub fn keep_reply(self, buffers: &Buffers, reply: &[u8]) {
-        self.slot.settle(self.in_flight);
-        let buffer = self.slot.room.take().unwrap_or_else(|| buffers.take());
-        mem::forget(self.slot.outcome.replace(Ok(buffer))); // There was none.
-        let Some(Ok(buffer)) = &mut self.slot.outcome else { unreachable!("it was just set") };
-        let bytes = &mut **buffer;
-        bytes.clear();
-        append(bytes, reply);
-    }
 }
 
 impl Table {
@@ -453,67 +365,4 @@ impl Table {
 #[cold]
 pub(super) fn not_made() -> Error {
     offence("it answered a call that was not made")
-}
-
-impl CallSlot {
-    /// Keeps the buffer of a small request that has been sent, unless the slot still has an earlier one.
-    #[inline]
-    pub fn keep_room(&mut self, buffers: &Buffers, request: Buffer) {
-        match self.room {
-            None => mem::forget(self.room.replace(request)),
-            Some(_) => buffers.give(request),
-        }
-    }
-
-    /// Takes its request, which is answered, out of the window.
-    #[inline]
-    fn settle(&mut self, in_flight: &mut WindowInUse) {
-        debug_assert!(self.request == Request::Sent);
-        (self.request, self.is_plain) = (Request::Settled, false);
-        in_flight.set(in_flight.get().minus(self.bytes));
-    }
-
-    /// Puts the slot, whose id is `call`, at the head of the free list.
-    #[inline]
-    fn free(&mut self, call: CallId, first_free: &mut CallId) {
-        debug_assert!(self.is_free());
-        self.next_free = mem::replace(first_free, call);
-    }
-
-    fn is_free(&self) -> bool {
-        !self.has_caller && self.request == Request::Settled
-    }
-
-    #[inline]
-    fn is_waiting(&self) -> bool {
-        self.has_caller && self.outcome.is_none()
-    }
-
-    /// A stream is aborted through its own id, and a one-way message that was sent stands.
-    fn is_cancellable(&self) -> bool {
-        self.method.shape == Shape::Unary && matches!(self.request, Request::Sent)
-    }
-
-    fn add_to(window: CallWindow, slot: &Self) -> CallWindow {
-        if slot.request == Request::Sent { window.plus(slot.bytes) } else { window }
-    }
-
-    fn resolve(&mut self, outcome: Result<Buffer>, to_notify: &mut VecDeque<Listener>) {
-        debug_assert!(self.is_waiting());
-        (self.outcome, self.is_plain) = (Some(outcome), false);
-        if let Some(listener) = self.listener.take() {
-            to_notify.push_back(listener);
-        }
-    }
-
-    /// Keeps the failure of a one-way message, and gives it to the next flush.
-    #[inline(never)]
-    fn account(&self, answer: Result<Buffer>, lost: &mut LostMessages) -> Result<Buffer> {
-        match (self.method.shape, &answer) {
-            (Shape::OneWay, Err(error)) => lost.record(self.epoch, self.method, error),
-            (Shape::Flush, Ok(_)) if self.is_waiting() => lost.report(self.epoch)?,
-            _ => {}
-        }
-        answer
-    }
 }

@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use spinrpc::rustls::ClientConfig;
-use spinrpc::rustls::server::{ClientHello, ResolvesServerCert};
+use spinrpc::rustls::server::{
+    ClientHello, ProducesTickets, ResolvesServerCert, StoresServerSessions,
+};
 use spinrpc::rustls::sign::CertifiedKey;
 use spinrpc::simulation::{Cluster, check};
 use spinrpc::{Connection, ErrorKind, Settings, now, sleep};
@@ -50,6 +52,73 @@ fn signatures_run_on_the_control_thread_and_the_hook_sees_the_certificate() {
     connect(&ours, "").unwrap();
     fails(connect(&ca.issue(&["other"]), ""), ErrorKind::Refused, "who?");
     assert_eq!(*watcher.1.lock().unwrap(), ["spinrpc-control"; 2]);
+}
+
+/// Stands for both of a server's ways to resume a session, and notes each use.
+#[derive(Debug, Default)]
+struct Resumer(Mutex<Vec<&'static str>>);
+
+impl Resumer {
+    fn note(&self, usage: &'static str) -> Option<Vec<u8>> {
+        self.0.lock().unwrap().push(usage);
+        None
+    }
+}
+
+impl ProducesTickets for Resumer {
+    fn enabled(&self) -> bool {
+        true
+    }
+
+    fn lifetime(&self) -> u32 {
+        60
+    }
+
+    fn encrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
+        self.note("a ticket was made")
+    }
+
+    fn decrypt(&self, _: &[u8]) -> Option<Vec<u8>> {
+        self.note("a ticket was read")
+    }
+}
+
+impl StoresServerSessions for Resumer {
+    fn put(&self, _: Vec<u8>, _: Vec<u8>) -> bool {
+        self.note("a session was stored").is_some()
+    }
+
+    fn get(&self, _: &[u8]) -> Option<Vec<u8>> {
+        self.note("a session was looked up")
+    }
+
+    fn take(&self, key: &[u8]) -> Option<Vec<u8>> {
+        self.get(key)
+    }
+
+    fn can_cache(&self) -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_server_keeps_nothing_to_resume_even_if_its_configuration_would() {
+    let ca = Ca::new("ca");
+    let identity = ca.issue(&["127.0.0.1"]);
+    for has_ticketer in [false, true] {
+        let (resumer, mut config) = (Arc::<Resumer>::default(), ca.server(&identity));
+        (config.session_storage, config.send_tls13_tickets) = (resumer.clone(), 2);
+        if has_ticketer {
+            config.ticketer = resumer.clone();
+        }
+        let server = vault().tls(config).listen("tcp://127.0.0.1:0?idle=sleep").start().unwrap();
+        let builder = Connection::builder().tls(ca.client(&identity));
+        for _ in 0..2 {
+            let client = VaultClient::new(builder.connect(&server.addresses()[0]).unwrap());
+            assert_eq!(client.echo("hi".into()).wait().unwrap(), "hi");
+        }
+        assert_eq!(*resumer.0.lock().unwrap(), [""; 0]);
+    }
 }
 
 #[test]

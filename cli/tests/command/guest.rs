@@ -35,9 +35,17 @@ struct Repair;
 
 impl Drop for Repair {
     fn drop(&mut self) {
-        succeeds(shell(
-            "rdma link delete rxe0; ip link set eth0 up; rdma link add rxe0 type rxe netdev eth0",
-        ));
+        succeeds(shell("rdma link delete rxe0; rdma link add rxe0 type rxe netdev eth0"));
+    }
+}
+
+/// Brings the port up again when it is dropped.
+struct RestoreCarrier;
+
+impl Drop for RestoreCarrier {
+    fn drop(&mut self) {
+        succeeds(shell("ip link set eth0 carrier on"));
+        until(|| succeeds(shell("rdma link show rxe0/1")).contains("state ACTIVE"));
     }
 }
 
@@ -161,14 +169,17 @@ fn without_rdma_core_only_rdma_fails() {
 mod destructive {
     use super::*;
 
-    /// Soft-RoCE's connection manager does not work again after its port was down under load.
+    /// The interface only loses its carrier. Setting it down would remove its routes, and the two
+    /// ends' disconnects could then hang in the kernel, as docs/failures.md describes.
     #[test]
     fn a_port_that_goes_down_fails_calls_with_the_cause() {
-        let _repair = Repair;
         let (_server, address) = Running::serve(spinrpc("serve rdma://192.0.2.1:0"));
-        let bench = load(&address);
-        succeeds(shell("ip link set eth0 down"));
+        let (bench, carrier) = (load(&address), RestoreCarrier);
+        succeeds(shell("ip link set eth0 carrier off"));
         bench.fails("the RDMA port went down");
+
+        drop(carrier);
+        succeeds(spinrpc(&format!("ping {address}")));
     }
 
     #[test]

@@ -1,4 +1,7 @@
 //! Striping in a guest that has a second device, at 198.51.100.1. Each test takes that away.
+//!
+//! The interface stays up. Without its routes, the disconnects of a rail's two ends could hang in the
+//! kernel, as docs/failures.md describes.
 
 use std::process::Command;
 
@@ -12,6 +15,14 @@ const PAGES: usize = 1000;
 
 fn moved() -> Vec<u64> {
     device_stats().iter().map(|device| device.read_bytes + device.written_bytes).collect()
+}
+
+/// The numbers of the second device's connected queue pairs.
+fn rail_queue_pairs() -> Vec<String> {
+    let shown = Command::new("rdma").args(["resource", "show", "qp"]).output().unwrap().stdout;
+    let shown = String::from_utf8(shown).unwrap();
+    let ours = shown.lines().filter(|line| line.contains("rxe1/") && line.contains("type RC"));
+    ours.map(|line| line.split_whitespace().nth(3).unwrap().into()).collect()
 }
 
 fn survive(loss: &[&str]) {
@@ -45,9 +56,12 @@ fn survive(loss: &[&str]) {
         let before = moved();
         assert!(before.len() == 2 && before.iter().all(|bytes| *bytes >= 2 << 20), "{before:?}");
 
-        // Lists move without a pause while the device goes.
+        // Lists move without a pause while the device goes. On loopback a rail connects again even over a
+        // port that is down, so its queue pairs show the loss, and the count of rails may not.
+        let rail = rail_queue_pairs();
+        assert_eq!(rail.len(), 2);
         let (from, mut to, mut loser) = (filled(&ours, PAGES), ours.try_take(PAGES).unwrap(), None);
-        while cache.as_ref().rails() == 2 || loser.is_none() {
+        while rail_queue_pairs().iter().any(|number| rail.contains(number)) {
             to.iter_mut().for_each(|page| page.get_mut().unwrap().fill(0));
             let mut call = cache
                 .relay(Readable::from_pages(&from).unwrap(), Writable::from_pages(&mut to).unwrap())
@@ -76,11 +90,11 @@ fn survive(loss: &[&str]) {
 #[test]
 #[ignore = "scripts/test-guest runs it, with a second device"]
 fn a_transfer_survives_the_loss_of_a_port() {
-    survive(&["ip", "link", "set", "eth1", "down"]);
+    survive(&["ip", "link", "set", "eth1", "carrier", "off"]);
 }
 
 #[test]
 #[ignore = "scripts/test-guest runs it, with a second device"]
 fn a_transfer_survives_the_loss_of_a_device() {
-    survive(&["ip", "link", "delete", "eth1"]);
+    survive(&["rdma", "link", "delete", "rxe1"]);
 }

@@ -167,9 +167,6 @@ pub fn decoded(value: &impl quote::ToTokens, ty: &Type) -> (TokenStream, TokenSt
     if is_byte_vec(ty) {
         return (quote!(::spinrpc::__private::ByteVec), quote!(#value.0));
     }
-    if named(ty, "Bytes").is_some_and(|bytes| bytes.arguments.is_none()) {
-        return (quote!(::spinrpc::__private::Shared<#ty>), quote!(#value.0));
-    }
     // Of all references, only these two can point into the request.
     let borrows = |referent: &Type| is_byte_slice(ty) || named(referent, "str").is_some();
     let (mut ty, value) = match referent(ty) {

@@ -119,8 +119,8 @@ pub use futures_core::Stream;
 ///   `skip_serializing_if`. The codec `msgpack` carries them. If the two
 ///   sides' types for a method differ, its calls fail with [`SchemaMismatch`](ErrorKind::SchemaMismatch). The
 ///   manual's page on clusters lists what that cannot see.
-/// - Bytes and vectors of floats are copied in bulk, wherever they stand. A large [`Bytes`] argument, result
-///   or item shares its message's buffer. A [`Readable`] or a [`Writable`] is lent, and its bytes move only
+/// - Bytes and vectors of floats are copied in bulk, wherever they stand. A [`Bytes`] shares the buffer of
+///   a message that is longer than a packet, if it is at least a quarter of that. A [`Readable`] or a [`Writable`] is lent, and its bytes move only
 ///   if the handler asks.
 /// - [`&Context`](Context), [`Reply<T>`] and [`Incoming<T>`] are not arguments that a client passes.
 ///   They are known by those names, alone or after `spinrpc::`. Write a type of your own with such
@@ -186,7 +186,6 @@ pub mod __private {
     pub use crate::client::{Ends, call, open};
     #[cfg(feature = "msgpack")]
     pub use crate::codec::msgpack;
-    pub use crate::codec::sharing::Shared;
     pub use crate::codec::{
         BorrowedBytes, ByteVec, Codec, Decode, Encoder, Format, decode, decode_one,
     };

@@ -13,7 +13,7 @@ use serde::de::{
 };
 
 use super::input::{Input, is_bincode, restate};
-use super::slices;
+use super::{sharing, slices};
 
 /// Structs, tuples, collections, enums and options inside one another. It fits a 2 MiB stack.
 pub(super) const MAX_DEPTH: u16 = 512;
@@ -152,7 +152,15 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Limited<'_, 'de, D> {
         deserialize_bool deserialize_char deserialize_f32 deserialize_f64
         deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
-        deserialize_str deserialize_string deserialize_byte_buf
+        deserialize_str deserialize_string
+    }
+
+    #[inline]
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        match slices::from_bytes::<V>() {
+            Some(convert) => sharing::decode(self).map(convert),
+            None => self.inner.deserialize_byte_buf(visitor),
+        }
     }
 
     #[inline]

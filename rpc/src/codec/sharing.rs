@@ -1,11 +1,11 @@
 //! Lets a `Bytes` share the buffer of the long message that it is decoded from. serde cannot pass a value
 //! its message, so a thread-local does.
 
-use std::any::Any;
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::mem::{self, ManuallyDrop};
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::Deserializer;
 
 use crate::Bytes;
 
@@ -31,23 +31,12 @@ impl Drop for Sharing {
     }
 }
 
-/// A value that is spelled `Bytes`. If it is one, and much of its message, it shares that buffer.
-#[derive(Serialize)]
-#[serde(transparent)]
-pub struct Shared<T>(pub T);
-
-impl<'de, T: Deserialize<'de> + 'static> Deserialize<'de> for Shared<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut value = None::<T>;
-        let Some(bytes) = <dyn Any>::downcast_mut::<Option<Bytes>>(&mut value) else {
-            return T::deserialize(deserializer).map(Self);
-        };
-        *bytes = Some(match serde_bytes::deserialize(deserializer)? {
-            std::borrow::Cow::<[u8]>::Borrowed(part) => share(part),
-            owned => owned.into_owned().into(),
-        });
-        Ok(Self(value.expect("it was just set")))
-    }
+/// Decodes a `Bytes`. If it is much of its message, it shares that buffer.
+pub(super) fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
+    Ok(match serde_bytes::deserialize(deserializer)? {
+        Cow::<[u8]>::Borrowed(part) => share(part),
+        Cow::Owned(bytes) => bytes.into(),
+    })
 }
 
 /// A small part is copied, so that keeping it does not keep the rest.

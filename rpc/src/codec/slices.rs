@@ -1,4 +1,5 @@
 //! Recognises slices and vectors of numbers among serde's generic values, to copy them in bulk.
+//! It recognises `Bytes` too, which can share its message.
 //!
 //! The numbers are `u8`, `i8`, `f32` and `f64`. On a little-endian host, bincode writes them as they
 //! lie in memory. Each test here compares the ids of types, so the compiler folds it to a constant.
@@ -8,8 +9,9 @@ use std::mem::{self, ManuallyDrop};
 use std::{iter, ptr, slice};
 
 use serde::de::value::{Error, SeqDeserializer};
-use serde::de::{Deserialize, DeserializeOwned, Deserializer, Visitor};
+use serde::de::{DeserializeOwned, Deserializer, Visitor};
 
+use crate::Bytes;
 use crate::schema::layout::Kind;
 
 /// A number that bincode writes at its full width. The trait is private, so these four are all.
@@ -92,17 +94,32 @@ pub(super) fn builder<'de, V: Visitor<'de>>() -> Option<Builder<V::Value>> {
 
 #[inline]
 fn builder_of<'de, T: Number, V: Visitor<'de>>() -> Option<Builder<V::Value>> {
-    if !T::IS_IN_WIRE_ORDER || typeid::of::<V::Value>() != typeid::of::<Vec<T>>() {
-        return None;
-    }
-    let mut serdes_own = None;
-    drop(Vec::<T>::deserialize(Spy(&mut serdes_own)));
-    (serdes_own == Some(typeid::of::<V>())).then_some((size_of::<T>(), |bytes| {
+    (T::IS_IN_WIRE_ORDER && is_visitor_of::<Vec<T>, V>()).then_some((size_of::<T>(), |bytes| {
         let vector = ManuallyDrop::new(to_vector::<T>(bytes));
         // SAFETY: the ids showed that `V::Value` is `Vec<T>`, which has no lifetime. Only the copy is
         // dropped.
         unsafe { mem::transmute_copy::<Vec<T>, V::Value>(&vector) }
     }))
+}
+
+/// What turns a `Bytes` into the value of `V`, if that is the visitor of `Bytes` itself.
+#[inline]
+pub(super) fn from_bytes<'de, V: Visitor<'de>>() -> Option<fn(Bytes) -> V::Value> {
+    is_visitor_of::<Bytes, V>().then_some(|bytes| {
+        // SAFETY: the ids showed that `V::Value` is `Bytes`, which has no lifetime. Only the copy is dropped.
+        unsafe { mem::transmute_copy::<Bytes, V::Value>(&ManuallyDrop::new(bytes)) }
+    })
+}
+
+/// Whether `V` yields a `T`, and is the visitor that `T` itself decodes with.
+#[inline]
+fn is_visitor_of<'de, T: DeserializeOwned + 'static, V: Visitor<'de>>() -> bool {
+    if typeid::of::<V::Value>() != TypeId::of::<T>() {
+        return false;
+    }
+    let mut its_own = None;
+    drop(T::deserialize(Spy(&mut its_own)));
+    its_own == Some(typeid::of::<V>())
 }
 
 /// Copies numbers out of `bytes`, which need not be aligned.

@@ -161,6 +161,11 @@ impl OutgoingHalf {
         self.state.borrow_mut().calls.is_ready(call)
     }
 
+    /// Whether a call's request still waits to be sent.
+    pub fn is_queued(&self, call: CallId) -> bool {
+        self.state.borrow().calls.is_queued(call)
+    }
+
     /// Takes a call's outcome, if it has one. After that, the id is not the caller's.
     pub fn take(&self, call: CallId) -> Option<Result<Buffer>> {
         self.state.borrow_mut().calls.take(call, false)

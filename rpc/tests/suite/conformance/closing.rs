@@ -12,6 +12,7 @@ use crate::support::{Net, fails, millis, pattern};
 on_every_fabric![
     a_close_delivers_what_was_sent_and_fails_the_rest,
     a_shared_connection_and_a_pool_close_for_good,
+    a_shared_close_tells_which_calls_never_left,
     the_wait_for_the_end_tells_a_goodbye_from_a_break,
     a_subscription_ends_as_its_server_begins_to_drain,
 ];
@@ -49,6 +50,21 @@ fn a_shared_connection_and_a_pool_close_for_good(net: &Net) {
     fails(pool.add("shm://late"), Closed, "was closed");
     block_on(SharedConnection::lazy(served.address()).close()).unwrap();
     net.until(|| *served.tally.ran.lock().unwrap() == [1, 2] && served.stats().connections == 0);
+}
+
+fn a_shared_close_tells_which_calls_never_left(net: &Net) {
+    let served = net.serve_with(Server::builder().call_window(4, 1 << 20));
+    let probe = ProbeClient::new(SharedConnection::lazy(served.address()));
+    probe.add(1, 2).wait().unwrap();
+    let calls: Vec<_> = (0..10).map(|id| probe.hold(id).start()).collect();
+    // The worker answers this after it has taken up all of those.
+    probe.as_ref().ready().wait().unwrap();
+    block_on(probe.as_ref().close()).unwrap();
+    for (id, call) in calls.into_iter().enumerate() {
+        assert_eq!(fails(call.wait(), Closed, "was closed").may_have_run(), id < 4, "{id}");
+    }
+    net.until(|| served.stats().connections == 0);
+    assert!(served.tally.ran.lock().unwrap().iter().all(|id| *id < 4));
 }
 
 fn the_wait_for_the_end_tells_a_goodbye_from_a_break(net: &Net) {

@@ -10,7 +10,7 @@ use std::task::Poll;
 use slab::Slab;
 use spinrpc_transport::engine::Timers;
 
-use super::Cluster;
+use super::{Attempt, Cluster};
 use crate::client::shared::commands::{CommandReceiver, QueuedCall};
 use crate::client::shared::ending::{Attached, Ending};
 use crate::client::shared::flushes::Flushes;
@@ -80,7 +80,7 @@ impl Cluster {
         match (ending.cause.get(), attached.as_ref().map(|attached| attached.0.clone())) {
             (Some(cause), attached) => {
                 closing.extend(this.members.connections().into_iter().chain(attached));
-                this.fail_all(commands.close(), cause);
+                this.fail_all(commands.close(), &closing, cause);
             }
             // The connection goes on, so nobody may be left waiting for the answers to those messages.
             (None, Some(connection)) => {
@@ -98,10 +98,22 @@ impl Cluster {
         let _ = ending.outcome.set(outcome);
     }
 
-    /// Fails the calls that have begun, and those that are `unseen`.
-    fn fail_all(&mut self, unseen: impl Iterator<Item = QueuedCall>, cause: &Error) {
-        let tags: Vec<_> =
-            self.calls.iter().map(|(tag, ours)| (tag, ours.attempt.is_some())).collect();
+    /// Closes `connections`, and fails the calls that have begun and those that are `unseen`.
+    fn fail_all(
+        &mut self,
+        unseen: impl Iterator<Item = QueuedCall>,
+        connections: &[Connection],
+        cause: &Error,
+    ) {
+        let was_sent =
+            |attempt: &Attempt| !attempt.chosen.connection.outgoing().is_queued(attempt.id);
+        let tags: Vec<_> = self
+            .calls
+            .iter()
+            .map(|(tag, ours)| (tag, ours.attempt.as_ref().is_some_and(was_sent)))
+            .collect();
+        // This drops the requests that wait for a call window, so their loans are back before their callers hear.
+        connections.iter().for_each(|connection| connection.outgoing().close());
         for (tag, was_sent) in tags {
             self.finish(tag, Err(cause.clone().with_may_have_run(was_sent)));
         }

@@ -242,6 +242,10 @@ impl Table {
         Ok(self.slots.get(call as usize).ok_or_else(not_made)?.method)
     }
 
+    pub fn is_queued(&self, call: CallId) -> bool {
+        self.slots[call as usize].request == Request::Waiting
+    }
+
     pub fn is_sent_one_way(&self, call: CallId) -> bool {
         let slot = &self.slots[call as usize];
         slot.method.shape == Shape::OneWay && matches!(slot.request, Request::Sent)

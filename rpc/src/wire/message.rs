@@ -1,6 +1,6 @@
 //! A message that has arrived, wherever its bytes lie.
 
-use spinrpc_transport::engine::spares;
+use spinrpc_transport::engine::spares::Spares;
 
 use crate::Bytes;
 use crate::codec::sharing::Sharing;
@@ -13,8 +13,8 @@ pub struct Message<'a> {
     pub(crate) owner: Option<&'a Bytes>,
 }
 
-/// A large buffer, which goes back to the thread's spares.
-struct Recycled(Vec<u8>);
+/// A large buffer, which goes back to the spares of the thread that received it, wherever it is dropped.
+struct Recycled(Vec<u8>, Spares);
 
 impl AsRef<[u8]> for Recycled {
     fn as_ref(&self) -> &[u8] {
@@ -24,14 +24,14 @@ impl AsRef<[u8]> for Recycled {
 
 impl Drop for Recycled {
     fn drop(&mut self) {
-        spares::give(std::mem::take(&mut self.0));
+        self.1.give(std::mem::take(&mut self.0));
     }
 }
 
 impl<'a> Message<'a> {
     /// Makes the owner of a message that was reassembled.
     pub(crate) fn adopt(assembled: Vec<u8>) -> Bytes {
-        Bytes::from_owner(Recycled(assembled))
+        Bytes::from_owner(Recycled(assembled, Spares::current()))
     }
 
     #[inline]

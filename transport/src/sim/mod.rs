@@ -70,7 +70,7 @@ impl Sim {
     /// The same, with another kind of device.
     pub fn with_devices(seed: u64, profile: Profile) -> Self {
         // What a spare buffer holds can count against a limit, so none is taken over from an earlier run.
-        crate::memory::spares::trim();
+        crate::memory::spares::Spares::default().adopt();
         Self(Schedule::install(seed, profile))
     }
 

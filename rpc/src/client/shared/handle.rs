@@ -20,7 +20,7 @@ use crate::client::transport::{CallTransport, Defaults};
 use crate::codec::CodecError;
 use crate::event_loop::{EventLoop, block_anywhere};
 use crate::method::Shape;
-use crate::runtime::Buffer;
+use crate::runtime::{Buffer, MAX_SPARE_BYTES};
 use crate::session::streams::Limits;
 use crate::{Connection, Error, ErrorKind, Idle, Method, Result};
 
@@ -204,6 +204,11 @@ impl SharedHandle {
         let ((reply, receiver), deadline) = (reply_slot(), self.clock.deadline(timeout));
         let (routing, mut state) = (std::mem::take(&mut request.0.routing), lock(state));
         state.has_sent_one_way |= method.shape == Shape::OneWay;
+        if request.capacity() > MAX_SPARE_BYTES
+            && let Some(ClusterTask { worker: Some(worker), .. }) = &state.task
+        {
+            worker.lend_spares();
+        }
         let call = QueuedCall { method, request, deadline, reply, stream, routing };
         if let Err(call) = state.tell(Command::Call(call)) {
             self.start_task(&mut state)?;

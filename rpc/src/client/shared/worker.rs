@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_lite::StreamExt;
+use spinrpc_transport::engine::spares::Spares;
 use spinrpc_transport::engine::{Host, PerProcess, Permit, contain, lock};
 
 use crate::event_loop::EventLoop;
@@ -16,7 +17,11 @@ use crate::{Idle, Result};
 type Job = Box<dyn FnOnce(Spawner) + Send>;
 
 /// Its thread ends once this is dropped, and its tasks and connections have ended.
-pub(super) struct BackgroundWorker(UnboundedSender<Job>, Arc<AtomicBool>);
+pub(super) struct BackgroundWorker {
+    jobs: UnboundedSender<Job>,
+    is_running: Arc<AtomicBool>,
+    spares: Spares,
+}
 
 /// What the user's code on a worker takes over from the thread that made the connection: its tokio runtime.
 #[derive(Clone)]
@@ -109,7 +114,11 @@ impl BackgroundWorker {
         let ((sender, jobs), host) = (unbounded(), Host::current());
         let is_running = Arc::new(AtomicBool::new(true));
         let ((report, placed), ours) = (mpsc::channel(), is_running.clone());
+        // Simulated threads are one real thread, and so have the same spares.
+        let spares = if host.is_simulated() { Spares::current() } else { Spares::default() };
+        let its_spares = spares.clone();
         let run = move || {
+            its_spares.adopt();
             let _ = report.send(pin(core));
             let _entered = surroundings.map(Surroundings::enter);
             let spawner = Spawner::serve(jobs);
@@ -117,21 +126,32 @@ impl BackgroundWorker {
             // After a panic, this tells every caller that the worker has gone.
             ours.store(false, Ordering::Release);
             spawner.runtime().tasks.drop_all();
+            // Its callers may still hold its spares.
+            spawner.runtime().buffers.trim();
         };
         host.spawn("spinrpc-shared", run)?;
         // A simulated thread has no core, and its starter may hold a lock, which rules out a wait.
         if !host.is_simulated() {
             placed.recv().expect("the thread reports first")?;
         }
-        Ok(Arc::new(Self(sender, is_running)))
+        Ok(Arc::new(Self { jobs: sender, is_running, spares }))
     }
 
     /// It is false only after a panic in the worker's own loop.
     pub fn is_running(&self) -> bool {
-        self.1.load(Ordering::Acquire)
+        self.is_running.load(Ordering::Acquire)
+    }
+
+    /// Has the calling thread take its large buffers from the worker, where its requests end up. A thread with
+    /// a loop keeps its own, since it receives too, and frees them when it goes quiet.
+    #[cold]
+    pub fn lend_spares(&self) {
+        if EventLoop::existing().is_none() {
+            self.spares.adopt();
+        }
     }
 
     pub fn run(&self, job: impl FnOnce(Spawner) + Send + 'static) {
-        let _ = self.0.unbounded_send(Box::new(job));
+        let _ = self.jobs.unbounded_send(Box::new(job));
     }
 }

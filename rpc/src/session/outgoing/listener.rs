@@ -50,6 +50,10 @@ impl Progress {
         }
     }
 
+    pub fn shrink_to(&self, tags: usize) {
+        self.tags.borrow_mut().shrink_to(tags);
+    }
+
     pub fn next(&self) -> Option<usize> {
         self.tags.borrow_mut().pop_front()
     }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::task::{self, Wake, Waker};
 
-use spinrpc::{Bytes, Caller, Connection, Context, ErrorKind, Server, SharedConnection};
+use spinrpc::{Bytes, Caller, Connection, Context, ErrorKind, Server, Settings, SharedConnection};
 
 use crate::support::probe::ProbeClient;
-use crate::support::{Net, Served, allocations, pattern};
+use crate::support::{Net, Served, allocations, millis, pattern};
 
 on_every_fabric![
     every_borrowable_result_is_lent_on_either_kind_of_connection,
@@ -19,9 +19,30 @@ on_every_fabric![
 on_fabric!(lent_on_shm, shm, a_lent_result_and_received_metadata_allocate_nothing);
 on_fabric!(shared_on_shm, shm, a_small_shared_call_allocates_on_neither_of_its_threads);
 on_fabric!(large_on_shm, shm, large_bytes_share_their_buffers_and_take_no_page_faults);
+on_fabric!(nested_on_shm, shm, large_bytes_share_their_buffers_wherever_they_stand);
+on_fabric!(one_sided_on_shm, shm, a_shared_connection_reuses_large_buffers_that_go_one_way);
+on_fabric!(burst_on_shm, shm, a_shared_connection_gives_the_memory_of_a_burst_back);
+
+type Blob = Bytes;
+
+#[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+struct Entry {
+    key: Blob,
+    value: Option<Blob>,
+}
 
 #[spinrpc::service]
 trait Shelf {
+    /// Returns the entry, and how far apart its key and its value lie in this process.
+    fn entry(&self, entry: Entry) -> Result<(Entry, usize), String> {
+        Ok((entry.clone(), entry.distance()))
+    }
+
+    #[wire(codec = "msgpack")]
+    fn named_entry(&self, entry: Entry) -> Result<(Entry, usize), String> {
+        self.entry(entry)
+    }
+
     fn bytes(&self, value: Bytes) -> Bytes {
         value
     }
@@ -55,6 +76,14 @@ trait Shelf {
 }
 
 impl Shelf for () {}
+
+impl Entry {
+    /// The number of bytes from the end of the key to the start of the value, which wraps if that comes first.
+    fn distance(&self) -> usize {
+        let value = self.value.as_ref().unwrap();
+        value.as_ptr().addr().wrapping_sub(self.key.as_ptr_range().end.addr())
+    }
+}
 
 #[allow(unsafe_code)]
 fn page_faults() -> i64 {
@@ -185,4 +214,46 @@ fn large_bytes_share_their_buffers_and_take_no_page_faults(net: &Net) {
     assert!(allocations::take_peak_growth() < 1 << 16, "the result was copied");
     // One new buffer would be 256 faults.
     assert!(faults() - before < 256);
+}
+
+fn large_bytes_share_their_buffers_wherever_they_stand(net: &Net) {
+    let (_served, shelf) = serve(net);
+    let entry = Entry { key: pattern(100_001).into(), value: Some(pattern(200_000).into()) };
+    // In their message only a tag and a length come between the two, and under `msgpack` a name.
+    for (call, between) in [(shelf.entry(entry.clone()), 6), (shelf.named_entry(entry.clone()), 11)]
+    {
+        let (echoed, on_the_server) = call.wait().unwrap().unwrap();
+        assert!(echoed == entry);
+        assert_eq!((on_the_server, echoed.distance()), (between, between));
+    }
+}
+
+fn a_shared_connection_reuses_large_buffers_that_go_one_way(net: &Net) {
+    let served = net.serve();
+    let (probe, payload) =
+        (ProbeClient::new(SharedConnection::lazy(served.address())), pattern(1 << 20));
+    let get = || assert_eq!(probe.produce(1 << 20).wait_with(<[u8]>::len).unwrap(), 1 << 20);
+    let put = || _ = probe.stamp("name", &payload).wait().unwrap();
+    for call in [&get as &dyn Fn(), &put] {
+        (0..10).for_each(|_| call());
+        // A buffer that one thread allocates and the other frees shows in this thread's balance.
+        let before = allocations::bytes_held();
+        (0..50).for_each(|_| call());
+        let balance = allocations::bytes_held() - before;
+        assert!(balance.abs() < 5 << 20, "{balance}");
+    }
+}
+
+fn a_shared_connection_gives_the_memory_of_a_burst_back(net: &Net) {
+    // A connection is seen to be quiet at a check of its keep-alive.
+    let settings = Settings::new().keep_alive(millis(1000));
+    let served = net.serve_with(Server::builder().settings(settings.clone()));
+    let probe = ProbeClient::new(Connection::builder().settings(settings).lazy(served.address()));
+    probe.add(0, 0).wait().unwrap();
+    let (before, payload) = (allocations::bytes_held_by_process(), pattern(500_000));
+    let small: Vec<_> = (0..100_000).map(|number| probe.add(number, 0).start()).collect();
+    small.into_iter().zip(0..).for_each(|(call, sum)| assert_eq!(call.wait().unwrap(), sum));
+    let large: Vec<_> = (0..100).map(|_| probe.echo(&payload).start()).collect();
+    large.into_iter().for_each(|call| assert!(call.wait().unwrap() == payload));
+    net.until(|| allocations::bytes_held_by_process() < before + (3 << 20));
 }

@@ -41,6 +41,13 @@ pub fn bytes_held() -> isize {
     BYTES_HELD.get()
 }
 
+/// What all threads have allocated and not freed.
+pub fn bytes_held_by_process() -> usize {
+    // SAFETY: it only reads the allocator's own statistics.
+    let statistics = unsafe { libc::mallinfo2() };
+    statistics.uordblks + statistics.hblkhd
+}
+
 /// The most that this thread has held since the last call, less what it held then.
 pub fn take_peak_growth() -> isize {
     thread_local!(static BASE: Cell<isize> = const { Cell::new(0) });

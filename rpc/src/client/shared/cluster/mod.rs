@@ -28,7 +28,7 @@ use crate::client::local::LocalStream;
 use crate::client::transport::CallTransport;
 use crate::method::{READ, READY, Shape};
 use crate::routing::Destination;
-use crate::runtime::{Alarm, Buffer, Runtime};
+use crate::runtime::{Alarm, Buffer, MAX_SPARE, Runtime};
 use crate::session::{Epoch, Listener, Progress, not_exported, split_read};
 use crate::wire::{CallId, CallWindow};
 use crate::{Error, ErrorKind, Result};
@@ -118,6 +118,18 @@ impl Cluster {
         self.expire(news.next_deadline.unwrap_or(Time::NEVER), waker);
         while let Some((tag, outcome)) = self.flushes.next_done() {
             self.finish(tag, outcome.map(|()| self.runtime.buffers.empty_reply()));
+        }
+        self.trim(commands);
+    }
+
+    /// Gives back the room of a burst that was deeper than a call window, as it subsides.
+    fn trim(&mut self, commands: &mut Vec<Command>) {
+        const KEPT: usize = 2 * MAX_SPARE;
+        commands.shrink_to(KEPT);
+        self.progress.shrink_to(KEPT);
+        if self.calls.capacity() > KEPT && self.calls.len() <= self.calls.capacity() / 4 {
+            // While a call holds the slab's last entry, this frees nothing, and costs nothing.
+            self.calls.shrink_to_fit();
         }
     }
 

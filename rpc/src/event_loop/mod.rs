@@ -259,6 +259,7 @@ impl Drop for EventLoop {
             self.workers.get_mut().iter().for_each(|worker| worker.stop());
             self.sessions.get_mut().iter().for_each(|(_, session)| session.abandon());
             tasks.drop_all();
+            self.runtime.endpoint.release_all();
         }
     }
 }

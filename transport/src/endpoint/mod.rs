@@ -40,8 +40,9 @@ const CONTROL_GRACE: Duration = Duration::from_secs(1);
 /// A forked child lacks its rings, so keep it and its connections in a
 /// [`ProcessLocal`](crate::os::fork::ProcessLocal).
 ///
-/// Drop it before any [`Connection`] that has not been [settled](Self::settle). A dropped
-/// connection tells control to free the link, so by then no poller may hold its receiving half.
+/// Drop it, or call [`release_all`](Self::release_all), before you drop any [`Connection`] that has not
+/// been [settled](Self::settle). A dropped connection tells control to free the link, so by then no
+/// poller may hold its receiving half.
 pub struct Endpoint {
     /// The pollers, which are borrowed for the whole of a poll.
     pollers: RefCell<Pollers>,
@@ -161,5 +162,10 @@ impl Endpoint {
     #[cold]
     pub fn settle(&self, key: Key, connection: &mut Connection) -> Option<Result<usize>> {
         connection.settle(key, &mut self.pollers.borrow_mut())
+    }
+
+    /// Lets go of every link, for an owner that will drop its connections unsettled, and the endpoint after them.
+    pub fn release_all(&self) {
+        self.pollers.take();
     }
 }

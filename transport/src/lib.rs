@@ -58,6 +58,9 @@ pub use rustls;
 pub use settings::{Idle, Settings};
 
 /// The event-driven interface that `spinrpc` is built on. It may change in any release.
+///
+/// Its types do not enforce one rule, on which its memory safety rests: a `Connection` stays with the `Endpoint` that
+/// made it. The two move between threads together, and the endpoint of a `Standalone` gets no second connection.
 #[doc(hidden)]
 pub mod engine {
     pub use crate::address::Fallback;

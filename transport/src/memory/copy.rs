@@ -53,6 +53,10 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 
 /// Copies more than [`SHORT_COPY_BYTES`]. It is marked cold, so that its callers save registers only when
 /// they call it.
+///
+/// # Safety
+///
+/// As for [`copy_nonoverlapping`].
 #[cold]
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
@@ -66,6 +70,10 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// glibc uses `rep movsb` only on processors with ERMS. On the others, one `memcpy` is faster than pieces.
+///
+/// # Safety
+///
+/// As for [`copy_nonoverlapping`].
 #[cfg(target_arch = "x86_64")]
 #[inline(never)]
 unsafe fn copy_without_rep_movsb(from: *const u8, to: *mut u8, len: usize) {
@@ -74,6 +82,9 @@ unsafe fn copy_without_rep_movsb(from: *const u8, to: *mut u8, len: usize) {
     unsafe { copy_in_pieces(from, to, len, piece_bytes) }
 }
 
+/// # Safety
+///
+/// As for [`copy_nonoverlapping`].
 #[cfg(any(test, target_arch = "x86_64"))]
 unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize, piece_bytes: usize) {
     let mut done = 0;

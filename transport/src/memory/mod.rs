@@ -3,7 +3,8 @@
 //! Lent memory has one rule: safe code gets a reference to bytes only while no loan could change them.
 //! A [`Region`](region::Region) is one allocation. A [`Span`] or an [`Arena`] owns a part of it, and keeps
 //! the account of what is out. A [`Loan`] lasts until whatever may touch its bytes has let go: a device,
-//! another process, or a transfer.
+//! another process, or a transfer. A lasting key outlives its loans, so under one the rule holds only if peers
+//! keep to them.
 
 #[allow(unsafe_code)]
 mod arena;

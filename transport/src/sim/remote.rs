@@ -23,12 +23,10 @@ pub(super) struct Access {
     key: u32,
 }
 
-/// # Safety
-///
-/// The bytes must be lent. If the code under test lets them go too soon, this is its bug showing.
-unsafe fn bytes<'a>(address: u64, len: usize) -> &'a mut [u8] {
-    // SAFETY: the caller vouches for them, and the simulation is one thread.
-    unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(address as usize), len) }
+/// The bytes that a device reaches. They are valid while they are lent, and the simulation is one thread. Bytes that
+/// are lent for reading may have other readers, so no `&mut` may be made of those.
+fn bytes(address: u64, len: usize) -> *mut [u8] {
+    std::ptr::slice_from_raw_parts_mut(with_exposed_provenance_mut(address as usize), len)
 }
 
 impl Access {
@@ -46,13 +44,13 @@ impl Access {
     /// Returns the bytes that a WRITE carries. A READ carries none.
     pub fn outgoing(&self) -> Vec<u8> {
         // SAFETY: it has been posted, and has not completed.
-        if self.is_read { Vec::new() } else { unsafe { bytes(self.local, self.len) }.to_vec() }
+        if self.is_read { Vec::new() } else { unsafe { &*bytes(self.local, self.len) }.to_vec() }
     }
 
     /// Lands the answer to a READ.
     pub fn land(&self, fetched: &[u8]) {
-        // SAFETY: as above.
-        unsafe { bytes(self.local, self.len) }.copy_from_slice(fetched);
+        // SAFETY: as above, and a READ's target is lent for writing.
+        unsafe { &mut *bytes(self.local, self.len) }.copy_from_slice(fetched);
     }
 }
 
@@ -87,12 +85,13 @@ impl Windows {
         if !is_inside || rights.is_some_and(|rights| access.is_read != (rights == Rights::Read)) {
             return None;
         }
-        // SAFETY: a window that is bound covers them.
-        let bytes = unsafe { bytes(access.remote, access.len) };
+        let bytes = bytes(access.remote, access.len);
         if access.is_read {
-            return Some(bytes.to_vec());
+            // SAFETY: a window that is bound covers them.
+            return Some(unsafe { &*bytes }.to_vec());
         }
-        bytes.copy_from_slice(written);
+        // SAFETY: a window that is bound for writing covers them.
+        unsafe { &mut *bytes }.copy_from_slice(written);
         Some(Vec::new())
     }
 }

@@ -18,7 +18,13 @@ thread_local! {
 /// Runs the user's code, and turns a panic into an error.
 #[inline]
 pub(crate) fn guard<T>(code: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(code)).map_err(panicked)
+    guard_as("the handler", code)
+}
+
+/// As [`guard`], with another subject for the error's message.
+#[inline]
+pub(crate) fn guard_as<T>(subject: &str, code: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(|panic| panicked(subject, panic))
 }
 
 /// As [`guard`], for a handler or a task. Unlike a destructor, it does not run on a simulated host that has crashed.
@@ -34,12 +40,12 @@ pub(crate) fn guard_handler<T>(code: impl FnOnce() -> T) -> Result<T> {
 }
 
 #[cold]
-fn panicked(panic: Box<dyn Any + Send>) -> Error {
+fn panicked(subject: &str, panic: Box<dyn Any + Send>) -> Error {
     let message = panic_message(&*panic);
     if !Host::note_panic(message) && ABORTS_ON_PANIC.get() {
         std::process::abort();
     }
-    let error = Error::new(ErrorKind::Panicked, format_args!("the handler panicked: {message}"));
+    let error = Error::new(ErrorKind::Panicked, format_args!("{subject} panicked: {message}"));
     contain(|| drop(panic));
     error.with_may_have_run(true)
 }

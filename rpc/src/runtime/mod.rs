@@ -198,6 +198,7 @@ impl Runtime {
 
 #[cold]
 pub(crate) fn would_deadlock() -> Error {
-    let message = "a handler cannot block its own worker; make it an `async fn`, and `.await`";
+    let message = "a handler cannot block its own worker, nor can the closure of `wait_with`; make a handler an \
+                   `async fn` and use `.await`, or wait after the closure has returned";
     Error::new(ErrorKind::WouldDeadlock, message)
 }

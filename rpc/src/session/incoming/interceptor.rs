@@ -1,7 +1,7 @@
 //! Code that sees every call of a server.
 
 use super::{Context, ServerWorker};
-use crate::guard::guard;
+use crate::guard::{guard, guard_as};
 use crate::routing::Delivery;
 use crate::{Error, Metadata, Outcome, Result};
 
@@ -37,7 +37,7 @@ impl ServerWorker {
         let started = cx.peer.clock.now();
         (1..).zip(&self.interceptors).try_for_each(|(count, interceptor)| {
             cx.interception.set((started, count));
-            guard(|| interceptor.before(cx))
+            guard_as("an interceptor", || interceptor.before(cx))
                 .and_then(|verdict| verdict)
                 .map_err(|refusal| refusal.with_may_have_run(false))
         })

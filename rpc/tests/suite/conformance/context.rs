@@ -21,6 +21,7 @@ on_every_fabric![
     no_call_runs_before_the_accept_hook_has_agreed,
     interceptors_see_every_call_from_both_sides,
     an_interceptor_on_either_side_can_refuse,
+    a_servers_interceptor_that_panics_fails_only_a_call_that_has_not_run,
 ];
 
 const TRACEPARENT: &str = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
@@ -197,4 +198,25 @@ fn an_interceptor_on_either_side_can_refuse(net: &Net) {
         );
         model.note(1, &[]).wait().and_then(|()| model.as_ref().flush().wait()).unwrap();
     });
+}
+
+fn a_servers_interceptor_that_panics_fails_only_a_call_that_has_not_run(net: &Net) {
+    struct Faulty;
+
+    impl ServerInterceptor for Faulty {
+        fn before(&self, cx: &Context) -> Result<()> {
+            assert!(cx.metadata().get("early").is_none(), "too early");
+            Ok(())
+        }
+
+        fn after(&self, _: &Context, _: &Outcome<'_>) {
+            panic!("too late");
+        }
+    }
+
+    let served = net.serve_with(Server::builder().interceptor(|_| Faulty));
+    let probe = served.client();
+    let early = probe.add(1, 2).metadata("early", "yes").wait();
+    assert!(!fails(early, Panicked, "an interceptor panicked: too early").may_have_run());
+    assert_eq!(probe.add(1, 2).wait().unwrap(), 3);
 }

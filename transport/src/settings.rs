@@ -68,7 +68,8 @@ settings! {
     slot_size(bytes: usize): Option<usize> = None;
 
     /// The size of the largest message, up to 2 GiB. The lower of the two sides' limits applies in
-    /// both directions. The default is 64 MiB.
+    /// both directions. The default is 64 MiB. A call's request or reply may be 1,024 bytes longer, so
+    /// that a value of this size fits with its header.
     max_message_size(bytes: usize): usize = 64 << 20;
 
     /// How long connecting may take in all, or a client may take over its handshake. The default

@@ -161,7 +161,8 @@ impl<T, C: Caller> Call<T, C> {
     }
 
     /// Sends the call, blocks until it ends, and lends its result to `read` where it lies. So a result that
-    /// is bytes or text costs no allocation and no copy.
+    /// is bytes or text is not copied into a value of its own. The call allocates nothing if its reply fits one
+    /// packet and the client has no interceptor.
     ///
     /// ```
     /// # #[spinrpc::service]

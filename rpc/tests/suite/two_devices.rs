@@ -25,7 +25,8 @@ fn rail_queue_pairs() -> Vec<String> {
     ours.map(|line| line.split_whitespace().nth(3).unwrap().into()).collect()
 }
 
-fn survive(loss: &[&str]) {
+/// Runs the command `loss` during transfers. If that `removes_device`, the rail cannot connect again.
+fn survive(loss: &[&str], removes_device: bool) {
     Net::verbs().run(|net| {
         let [theirs, ours] =
             [1, 2].map(|lists| Memory::new(lists * PAGES * PAGE_BYTES).unwrap().with_lasting_key());
@@ -79,6 +80,9 @@ fn survive(loss: &[&str]) {
             cache.tables().timeout(millis(30_000)).wait().ok().and(loser.try_wait().unwrap())
         });
         assert!(status.success());
+        if removes_device {
+            net.until(|| cache.tables().wait().is_ok() && cache.as_ref().rails() == 1);
+        }
         cache
             .relay(Readable::from_pages(&from).unwrap(), Writable::from_pages(&mut to).unwrap())
             .wait()
@@ -90,11 +94,11 @@ fn survive(loss: &[&str]) {
 #[test]
 #[ignore = "scripts/test-guest runs it, with a second device"]
 fn a_transfer_survives_the_loss_of_a_port() {
-    survive(&["ip", "link", "set", "eth1", "carrier", "off"]);
+    survive(&["ip", "link", "set", "eth1", "carrier", "off"], false);
 }
 
 #[test]
 #[ignore = "scripts/test-guest runs it, with a second device"]
 fn a_transfer_survives_the_loss_of_a_device() {
-    survive(&["rdma", "link", "delete", "rxe1"]);
+    survive(&["rdma", "link", "delete", "rxe1"], true);
 }

@@ -120,8 +120,8 @@ pub use futures_core::Stream;
 ///   sides' types for a method differ, its calls fail with [`SchemaMismatch`](ErrorKind::SchemaMismatch). The
 ///   manual's page on clusters lists what that cannot see.
 /// - Bytes and vectors of floats are copied in bulk, wherever they stand. A [`Bytes`] shares the buffer of
-///   a message that is longer than a packet, if it is at least a quarter of that. A [`Readable`] or a [`Writable`] is lent, and its bytes move only
-///   if the handler asks.
+///   a message that is longer than a packet, if it is at least a quarter of that. A [`Readable`] or a
+///   [`Writable`] is lent, and its bytes move only if the handler asks.
 /// - [`&Context`](Context), [`Reply<T>`] and [`Incoming<T>`] are not arguments that a client passes.
 ///   They are known by those names, alone or after `spinrpc::`. Write a type of your own with such
 ///   a name as a longer path, like `self::Context`.

@@ -59,8 +59,8 @@ pub use settings::{Idle, Settings};
 
 /// The event-driven interface that `spinrpc` is built on. It may change in any release.
 ///
-/// Its types do not enforce one rule, on which its memory safety rests: a `Connection` stays with the `Endpoint` that
-/// made it. The two move between threads together, and the endpoint of a `Standalone` gets no second connection.
+/// A `Connection` must stay with the `Endpoint` that made it: the two move between threads together, and the endpoint
+/// of a `Standalone` gets no second connection. Memory safety rests on this rule, and the compiler does not check it.
 #[doc(hidden)]
 pub mod engine {
     pub use crate::address::Fallback;

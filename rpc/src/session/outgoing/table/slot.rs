@@ -31,8 +31,8 @@ impl WindowInUse {
     }
 }
 
-/// It is free once its request is settled and its caller has gone. Its size is a power of two, so one
-/// shift finds it, and its first four fields can be set by one store.
+/// The state of one call. A slot is free once its request is settled and its caller has gone. The size is a
+/// power of two, so one shift finds a slot, and the first four fields can be set by one store.
 #[repr(C, align(128))]
 pub(in crate::session::outgoing) struct CallSlot {
     pub(super) request: Request,
